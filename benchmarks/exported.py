@@ -17,8 +17,8 @@ from pathlib import Path
 import torch
 
 from kgen.export import KernelBench, export_kernelbench, read_kernelbench
-from kgen.nn.choice import choose
 from kgen.runtime import backend_for
+from kgen.selection.choice import choose
 from kgen.tuner.timing import Replay, interleaved_us
 from kgen.tuner.workbench import Workbench
 

@@ -26,7 +26,7 @@ import torch
 
 import kgen
 from kgen.nn.inspection import layer_calls
-from kgen.nn.pytorch import tf32_allowed
+from kgen.ops.pytorch import tf32_allowed
 from kgen.problems.files import write_layers
 
 TIMED = ("hifigan", "dac", "wav2vec2")

@@ -55,9 +55,9 @@ def on_gpu(kernel, operands, *tensors):
 def run_cases():
     import torch
 
+    from kgen.check.checker import Checker
+    from kgen.check.operands import Operands
     from kgen.runtime import backend_for
-    from kgen.tuner.check import Checker
-    from kgen.tuner.operands import Operands
 
     torch.set_num_threads(1)
     backend, rng = backend_for(torch.device("cuda")), random.Random(0)

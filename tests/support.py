@@ -9,10 +9,11 @@ from hypothesis import HealthCheck, assume, settings
 from hypothesis import strategies as st
 
 from kgen.generator import STRATEGIES, Config, is_legal
+from kgen.ops import DTYPES, OPS, PADDING_MODES
 from kgen.problems import LAYOUTS, Conv, LayerError, Problem, make_layer
-from kgen.problems.layers import CONV_OPS, PADDING_MODES, POOL_OPS
-from kgen.problems.problem import DTYPES
 
+CONV_OPS = tuple(name for name, op in OPS.items() if op.has_weights)
+POOL_OPS = tuple(name for name, op in OPS.items() if op.kind.endswith("pool"))
 SCALE = float(os.environ.get("KGEN_TEST_SCALE", 1))
 ROOT = Path(__file__).parent.parent
 EDGE_CASES = json.loads((ROOT / "tests/edge_cases.json").read_bytes())
@@ -138,7 +139,7 @@ def cases(draw, strategy, target):
 
 
 def placements():
-    """Options of `kgen.tuner.check.check`: where the operands lie in memory."""
+    """Options of `kgen.check.checker.check`: where the operands lie in memory."""
     misalign = st.just(0) | st.lists(st.integers(0, 7), min_size=4, max_size=4)
     rarely = st.sampled_from([False, False, False, True])
     return st.fixed_dictionaries({"misalign": misalign, "sliced": rarely, "expanded": rarely})

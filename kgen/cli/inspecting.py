@@ -9,11 +9,11 @@ from kgen import cache
 from kgen.cli.options import Backward, Gpu, LayerFlags, takes_layer, target_for
 from kgen.cli.output import UsageError, check_output, note, plural, print_code, write_output
 from kgen.generator import PYTORCH, Target, plan, standalone
-from kgen.nn.choice import choose
+from kgen.ops import one_of
 from kgen.problems import PASSES, Call
 from kgen.problems.files import Entry
-from kgen.problems.layers import one_of
 from kgen.runtime import compile_cubin, compile_ptx, disassemble, visible_targets
+from kgen.selection.choice import choose
 
 
 @takes_layer

@@ -13,10 +13,10 @@ from kgen.export.errors import ExportError
 from kgen.export.planner import planner_body
 from kgen.generator import PYTORCH, Config, Target, plan, standalone
 from kgen.generator.plans import instantiate
-from kgen.nn.choice import choose
 from kgen.problems import Call, Conv, Problem, Shape
 from kgen.problems.files import shape_text
 from kgen.runtime import compile_ptx
+from kgen.selection.choice import choose
 
 FORMAT = 1  # of exported files: raise it when their public names or behaviour change
 

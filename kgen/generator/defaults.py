@@ -12,6 +12,7 @@ from kgen.generator.registry import STRATEGIES
 from kgen.generator.sizes import ceil_div
 from kgen.generator.strategy import Config, Cost
 from kgen.generator.targets import Ceilings, Target
+from kgen.ops import RowConv
 from kgen.problems import Call, Conv, Layer, LayerError, Problem, Shape
 
 COST_WEIGHTS = Path(__file__).with_name("cost_weights.json")
@@ -87,7 +88,8 @@ def _typical_shapes(problem: Problem) -> list[Shape]:
     """Inputs from a streaming step to a long batch. The first ones span that range by themselves."""
     layer = problem.layer
     if isinstance(layer, Conv):
-        least, step = (max(_least_length(layer), 2), 1) if layer.transposed else (_least_length(layer), layer.stride)
+        row = layer.row
+        least, step = (max(_least_length(row), 2), 1) if row.transposed else (_least_length(row), row.stride)
         return [(batch, layer.in_channels, least + min((count - 1) * step, 2**18)) for batch, count in CONV_SIZES]
     outputs = {1: (48, 1000, 30000), 2: (7, 28, 200), 3: (3, 14, 48)}[layer.rank]
     axes = list(zip(layer.window, layer.stride, strict=True))
@@ -107,11 +109,11 @@ def _within_limits(layer: Layer, shape: Shape) -> Shape:
                 *shape[:2],
                 *(max(size - 2 * pad, 1) for size, pad in zip(layer.window, layer.padding, strict=True)),
             )
-        return (*shape[:2], _least_length(layer))
+        return (*shape[:2], _least_length(layer.row))
     return shape
 
 
-def _least_length(layer: Conv) -> int:
+def _least_length(layer: RowConv) -> int:
     padding = sum(layer.padding)
     if layer.transposed:
         return max(ceil_div(padding + 1 - layer.window - layer.output_padding, layer.stride), 0) + 1

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from kgen.generator import dense, direct, pool, pool_grad, weight_grad
+from kgen.generator.conv import direct, tensor, weight_grad
+from kgen.generator.pool import backward, forward
 from kgen.generator.strategy import Strategy
 
 STRATEGIES: dict[str, type[Strategy[Any]]] = {
     strategy.name: strategy
-    for family in (dense, direct, weight_grad, pool, pool_grad)
+    for family in (tensor, direct, weight_grad, forward, backward)
     for strategy in family.STRATEGIES
 }

@@ -1,4 +1,4 @@
-"""Drop-in torch.nn modules and functions. They are imported on first use, since `kgen.nn.choice` needs no torch."""
+"""Drop-in torch.nn modules and functions. They are imported on first use."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

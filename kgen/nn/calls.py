@@ -74,7 +74,7 @@ def layer_of(op: str, args: Args, weight_shape: Shape | None = None, has_bias: b
         return make_layer(op, named)
     left, right = named["padding"]
     layer = make_layer(op, named | {"padding": left if left == right else "same"})
-    if layer.padding != (left, right):
+    if layer.row.padding != (left, right):
         raise LayerError("padding", "is uneven, and not that of 'same'")
     return layer
 

@@ -18,8 +18,8 @@ from kgen.nn.ops import call_text, kernels, transforming
 from kgen.nn.routes import Route, conv_route, pool_route
 from kgen.nn.settings import Settings
 from kgen.nn.steps import StrictError
+from kgen.ops import MAX_EXTENT
 from kgen.problems import LayerError, Shape
-from kgen.problems.layers import MAX_EXTENT
 
 # Each sees every eager call: its op, its input, and its route or why it has none. If one returns true, PyTorch runs it.
 watchers: list[Callable[[str, Tensor, Route | str], bool]] = []

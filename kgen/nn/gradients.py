@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from kgen.nn.pytorch import indices_from_offsets
+from kgen.ops.pytorch import indices_from_offsets
 from kgen.problems import Conv, Layer, Pool, Shape
 
 
@@ -11,7 +11,7 @@ def fold_padding(layer: Layer, padded: Tensor) -> Tensor:
     assert isinstance(layer, Conv)
     if layer.padding_mode == "zeros":
         return padded
-    left, right = layer.padding
+    left, right = layer.row.padding
     length = padded.shape[2] - left - right
     before, inside, after = padded.split([left, length, right], dim=2)
     dx = padded.new_empty(inside.shape).copy_(inside)

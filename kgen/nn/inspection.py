@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from kgen.generator import H100, PYTORCH, Config, named_target, plan, standalone
-from kgen.nn.choice import choose
 from kgen.nn.probe import Sighting, sightings
 from kgen.nn.routes import Route
 from kgen.nn.steps import Step
 from kgen.problems import Conv, Shape
 from kgen.problems.files import MAX_NAME, Entry, shape_text
 from kgen.runtime import backend_for
+from kgen.selection.choice import choose
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from kgen.nn.calls import Args
+from kgen.ops import MAX_EXTENT, PADDING_MODES
 from kgen.problems import Shape, dense_strides
-from kgen.problems.layers import MAX_EXTENT, PADDING_MODES
 
 
 def same_order(shape: Shape, a: Shape, b: Shape) -> bool:

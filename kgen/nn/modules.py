@@ -8,11 +8,11 @@ import torch.nn.functional as F  # noqa: F401  (see `scripted_as`)
 from torch import Tensor, nn
 from torch.nn.modules.utils import _single  # noqa: F401
 
-from kgen.nn import binaries
 from kgen.nn.calls import Args, layer_of
-from kgen.nn.choice import load_winners
 from kgen.nn.dispatch import conv, pool
 from kgen.problems import Layer, LayerError
+from kgen.selection import binaries
+from kgen.selection.choice import load_winners
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

@@ -16,8 +16,8 @@ from torch.autograd import forward_ad
 from kgen.nn.calls import PLAIN_TYPES, Args, fall_back, layer_of
 from kgen.nn.gradients import fold_padding, gather_winners
 from kgen.nn.layouts import pool_layout
-from kgen.nn.pytorch import pytorch_call
 from kgen.nn.routes import ConvRoute, PoolRoute, Route, conv_route, pool_route
+from kgen.ops.pytorch import pytorch_call
 from kgen.problems import Layer, LayerError, Pool, Problem, Shape, dense_strides
 
 _library = torch.library.Library("kgen", "DEF")

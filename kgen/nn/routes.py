@@ -10,10 +10,10 @@ from torch import Tensor
 
 from kgen.nn import layouts
 from kgen.nn.calls import Args, layer_of, plain
-from kgen.nn.choice import winners_of
 from kgen.nn.settings import DTYPE_NAMES, Settings, allows_tf32, stamp
 from kgen.nn.steps import Step
 from kgen.problems import Call, LayerError, Pool, Problem, Shape, dense_strides
+from kgen.selection.choice import winners_of
 
 MAX_ROUTES = 2048  # about 4 KB each
 

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from kgen.generator import PYTORCH, plan
-from kgen.nn import binaries, record
-from kgen.nn.choice import Choice, choose
+from kgen.nn import record
 from kgen.nn.layouts import same_order, with_strides
-from kgen.nn.pytorch import offsets_from_indices, pytorch_call
 from kgen.nn.settings import Settings, allows_tf32, stamp
+from kgen.ops.pytorch import offsets_from_indices, pytorch_call
 from kgen.problems import Call, Operand, Pool, Problem, Shape, dense_strides
 from kgen.runtime import backend_for
+from kgen.selection import binaries
+from kgen.selection.choice import Choice, choose
 
 # Takes the operands that the pass reads and returns those that it writes, in order, with None for absent ones.
 Runner = Callable[..., tuple[Any, ...]]

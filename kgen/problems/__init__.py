@@ -1,7 +1,7 @@
 """What is computed: frozen descriptions of layers and passes, their sizes and their validation. No torch here."""
 
-from kgen.problems.layers import OPS, Conv, Layer, LayerError, Pool, Shape, make_layer
-from kgen.problems.problem import ITEM_SIZE, LAYOUTS, PASSES, Call, Operand, Problem, dense_strides
+from kgen.ops import ITEM_SIZE, LAYOUTS, OPS, Conv, Layer, LayerError, Operand, Pool, Shape, dense_strides, make_layer
+from kgen.problems.problem import PASSES, Call, Problem
 
 __all__ = [
     "ITEM_SIZE",

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kgen.problems.layers import CONV_OPS, OPS, Layer, LayerError, Shape, make_layer, one_of
-from kgen.problems.problem import DTYPES, LAYOUTS, PASSES, Problem
+from kgen.ops import DTYPES, LAYOUTS, OPS, Layer, LayerError, Shape, make_layer, one_of, stated_args
+from kgen.problems.problem import PASSES, Problem
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_ENTRIES = 100_000
@@ -102,8 +102,8 @@ def parse_entry(item: Mapping[str, Any], tf32: bool = True, fields: Sequence[str
     for field in ("op", "input"):
         if field not in given:
             raise LayerError(field, "is missing")
-    op, args, name = _spelled("op", given["op"], OPS), given.get("args", {}), given.get("name", "")
-    shape = _shape(given["input"], rank=int(op[-2]))
+    op, args, name = _spelled("op", given["op"], list(OPS)), given.get("args", {}), given.get("name", "")
+    shape = _shape(given["input"], rank=OPS[op].rank)
     if not isinstance(args, dict):
         raise LayerError("args", "must be an object of the torch.nn constructor's arguments")
     if not isinstance(name, str):
@@ -113,7 +113,7 @@ def parse_entry(item: Mapping[str, Any], tf32: bool = True, fields: Sequence[str
         raise LayerError("count", f"must be a positive whole number, not {count!r:.40}")
     if not isinstance(tf32, bool):
         raise LayerError("tf32", f"must be true or false, not {tf32!r:.40}")
-    layer = make_layer(op, {"in_channels": shape[1], **args} if op in CONV_OPS else args)
+    layer = make_layer(op, {"in_channels": shape[1], **args} if OPS[op].has_weights else args)
     layer.output_shape(shape)
     dtype = _spelled("dtype", given.get("dtype", "float32"), DTYPES)
     layout = _spelled("layout", given.get("layout", "contiguous"), LAYOUTS)
@@ -123,15 +123,7 @@ def parse_entry(item: Mapping[str, Any], tf32: bool = True, fields: Sequence[str
 
 def layer_json(layer: Layer) -> dict[str, Any]:
     """The op and the arguments that differ from PyTorch's defaults, which no new argument will change."""
-    given = layer.args()
-    required: dict[str, Any] = {
-        name: given[name] for name in ("in_channels", "out_channels", "kernel_size") if name in given
-    }
-    defaults = make_layer(layer.op, required).args()
-    return {
-        "op": layer.op,
-        "args": required | {name: value for name, value in given.items() if value != defaults[name]},
-    }
+    return {"op": layer.op, "args": stated_args(layer)}
 
 
 def problem_json(problem: Problem, shape: Shape) -> dict[str, Any]:

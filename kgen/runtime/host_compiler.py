@@ -33,7 +33,7 @@ def core_library() -> Path:
 
 def kernel_library(source: str, kernels: tuple[str, ...], target: Target) -> Path:
     """A library with an `entry_NAME` for each of these kernels."""
-    text = standalone(f'#include "intrinsics.h"\n#include "types.cuh"\n{source}', keep=("ptx.cuh",))
+    text = standalone(f'#include "intrinsics.h"\n#include "lib/types.cuh"\n{source}', keep=("lib/ptx.cuh",))
     text += "".join(f"\nKGEN_ENTRY({name})" for name in kernels)
     return _build(text, [*_KERNEL_FLAGS, f"-D__CUDA_ARCH__={target.capability}0"], [str(core_library()), "-lm"])
 
@@ -76,7 +76,7 @@ def _compiler() -> str:
 @cache
 def _toolchain_digest() -> str:
     version = subprocess.run([_compiler(), "--version"], capture_output=True).stdout
-    files = [path.read_bytes() for path in sorted(HOST.iterdir())]
+    files = [path.read_bytes() for path in sorted(HOST.rglob("*.*"))]
     return hashlib.sha256(b"\0".join([version, os.uname().machine.encode(), *files])).hexdigest()
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import kgen.nn
 from kgen.generator import PYTORCH, Ceilings
 from kgen.nn.inspection import explain
-from kgen.nn.pytorch import tf32_allowed
+from kgen.ops.pytorch import tf32_allowed
 from kgen.problems import Conv, Operand, dense_strides
 from kgen.problems.files import Entry
 from kgen.runtime import backend_for

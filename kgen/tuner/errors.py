@@ -1,8 +1,4 @@
-"""What tuning raises. These cross from workers to a caller that may not have imported torch."""
-
-
-class WrongResult(AssertionError):
-    """A kernel gave a wrong element, or wrote outside its outputs."""
+"""What tuning raises. It crosses from workers to a caller that may not have imported torch."""
 
 
 class TuneError(RuntimeError):

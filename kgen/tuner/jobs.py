@@ -9,9 +9,9 @@ from enum import StrEnum
 from kgen import cache
 from kgen.cache import Winner
 from kgen.generator import PYTORCH, Ceilings, Target, is_legal, spaces
-from kgen.nn.choice import size_distance
 from kgen.problems import Problem, Shape
 from kgen.problems.files import Entry
+from kgen.selection.choice import size_distance
 
 SIMILAR = math.log2(1.5)  # sizes this close share one job
 TYPICAL_S, LARGE_S = 3.5, 11.0  # a job's default time

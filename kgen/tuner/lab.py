@@ -8,14 +8,15 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from kgen.check.checker import USUAL_FILLS, Checker, check
+from kgen.check.errors import WrongResult
+from kgen.check.operands import Operands
 from kgen.generator import Config, Target, plan
 from kgen.problems import Problem, Shape
 from kgen.runtime import Backend, Emulator, backend_for
 from kgen.tuner.ceilings import ceilings
-from kgen.tuner.check import USUAL_FILLS, Checker, check
-from kgen.tuner.errors import TuneError, WrongResult
+from kgen.tuner.errors import TuneError
 from kgen.tuner.memory import free_bytes, needed_bytes, reduced_shape, require_memory
-from kgen.tuner.operands import Operands
 from kgen.tuner.process import WorkerLost
 from kgen.tuner.timing import interleaved_us
 from kgen.tuner.workbench import Workbench

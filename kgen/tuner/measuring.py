@@ -11,10 +11,11 @@ from typing import Any, Protocol
 
 from kgen import cache
 from kgen.cache import Status, Trial, Winner
+from kgen.check.errors import WrongResult
 from kgen.generator import PYTORCH, Config, default_config, is_legal, predicted_us, ranked_guesses, spaces
 from kgen.runtime import CompileError
 from kgen.tuner.compilers import Compiled, Compilers
-from kgen.tuner.errors import TuneError, WrongResult
+from kgen.tuner.errors import TuneError
 from kgen.tuner.jobs import Job, Outcome, Result, measured_winners
 from kgen.tuner.process import WorkerHung, WorkerLost
 from kgen.tuner.schedule import Slot

@@ -41,6 +41,7 @@ def reduced_shape(problem: Problem, shape: Shape, work: float = 2e10) -> Shape:
     """An odd size that takes about `work` operations at most, unless the smallest valid input takes more."""
     layer = problem.layer
     if isinstance(layer, Conv):
+        layer = layer.row
         each = math.prod(layer.weight_shape) + 500 * (layer.in_channels + layer.out_channels) * layer.stride
         batch = 3 if 30 * each < work else 1
         positions = int(min(REDUCED_POSITIONS, work / each / batch)) | 1

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from kgen import cache
 from kgen.generator import H100, Target, spaces
-from kgen.nn.choice import choose
 from kgen.problems.files import Entry
 from kgen.runtime import visible_targets
+from kgen.selection.choice import choose
 from kgen.tuner.compilers import Compilers
 from kgen.tuner.jobs import OnProgress, Progress, Result, make_jobs, skipped
 from kgen.tuner.process import Launcher

@@ -9,14 +9,15 @@ from typing import Any
 
 from kgen import cache
 from kgen.cache import Winner
+from kgen.check.errors import WrongResult
 from kgen.generator import Target, default_config
 from kgen.generator.sizes import ceil_div
-from kgen.nn.choice import Choice, choose
 from kgen.problems.files import shape_text
 from kgen.runtime import CompileError, LaunchError
 from kgen.runtime.driver import checked
+from kgen.selection.choice import Choice, choose
 from kgen.tuner.compilers import Compilers
-from kgen.tuner.errors import TuneError, WrongResult
+from kgen.tuner.errors import TuneError
 from kgen.tuner.jobs import Job, Outcome, Result
 from kgen.tuner.measuring import Measuring
 from kgen.tuner.process import START_S, Launcher, Worker, WorkerLost

@@ -8,13 +8,13 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
+from kgen.check.checker import USUAL_FILLS, Checker, Kernel, default_backend
+from kgen.check.operands import Operands
+from kgen.check.reference_pool import plane_blocks
 from kgen.generator import Ceilings, Config, plan
-from kgen.nn.pytorch import indices_from_offsets, pytorch_call, tf32_allowed
+from kgen.ops.pytorch import indices_from_offsets, pytorch_call, tf32_allowed
 from kgen.problems import Pool, Problem, Shape
 from kgen.runtime import Backend
-from kgen.tuner.check import USUAL_FILLS, Checker, Kernel, default_backend
-from kgen.tuner.operands import Operands
-from kgen.tuner.reference_pool import plane_blocks
 from kgen.tuner.timing import MOST_CALLS, Replay, Run, Stopwatch, input_copies, median_us, once_us
 
 ROTATED = ("x", "dy", "offsets")  # weights stay where they are, as they do in a module

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 
 import kgen.nn
 from kgen import cache
-from kgen.nn import binaries
 from kgen.problems import Problem, make_layer
 from kgen.problems.files import Entry
+from kgen.selection import binaries
 from kgen.tuner import session, stations
 from kgen.tuner.compilers import Compiled
 from tests.cache.records import finish, start, winner

@@ -22,8 +22,8 @@ def load():
 
         def launch_kernels(plan, exact, operands):
             source = scope["KERNEL_PRELUDE"] + scope["EXACT_SIZES" if exact else "ANY_SIZES"] + scope["KERNEL_CODE"]
-            for header in ("types.cuh", "ptx.cuh"):  # the emulator brings its own
-                pasted = headers()[header].replace("#pragma once\n", "").replace('#include "types.cuh"\n', "")
+            for header in ("lib/types.cuh", "lib/ptx.cuh"):  # the emulator brings its own
+                pasted = headers()[header].replace("#pragma once\n", "").replace('#include "lib/types.cuh"\n', "")
                 source = source.replace(pasted, f'#include "{header}"\n')
             sizes = SimpleNamespace(pack=lambda: plan.sizes)
             schedule = SimpleNamespace(sizes=sizes, launches=plan.launches, scratch_bytes=None)

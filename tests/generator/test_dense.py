@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from kgen.check.checker import check, default_backend
+from kgen.check.operands import Operands
 from kgen.generator import H100, Config, plan, ranked_guesses, spaces
-from kgen.generator.dense.tiling import Weights
+from kgen.generator.conv.tensor.tiling import Weights
 from kgen.generator.strategy import SCRATCH_BYTES
 from kgen.problems import Call, Problem, make_layer
-from kgen.tuner.check import check, default_backend
-from kgen.tuner.operands import Operands
 from tests.support import WORKLOADS, passes_of
 
 FILLS = ("integers", "special")
@@ -61,7 +61,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_lengths_around_a_tile(case):
     problem, knobs = CASES[case]
-    tile = 32 * (1 if problem.layer.transposed else problem.layer.stride)
+    tile = 32 * (1 if problem.layer.transposed else problem.layer.row.stride)
     for length in (tile - 1, tile, tile + 1, 3 * tile):
         check(problem, config(problem, **knobs), (2, 20, length), fills=FILLS)
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from kgen.check.checker import check
 from kgen.generator import H100, TARGETS, Config, plan, ranked_guesses
 from kgen.problems import Call, Problem, make_layer
 from kgen.runtime import compile_cubin
-from kgen.tuner.check import check
 
 FILLS = ("integers", "special")
 

@@ -5,14 +5,14 @@ import math
 import pytest
 import torch
 
+from kgen.check.checker import check, default_backend
+from kgen.check.operands import Operands
 from kgen.generator import TARGETS, Config, is_legal, plan, ranked_guesses, spaces
 from kgen.generator.plans import instantiate
-from kgen.generator.pool.geometry import Axis
-from kgen.generator.pool.walks import Walk
-from kgen.nn.pytorch import pytorch_call
+from kgen.generator.pool.forward.geometry import Axis
+from kgen.generator.pool.forward.walks import Walk
+from kgen.ops.pytorch import pytorch_call
 from kgen.problems import Call, Problem, make_layer
-from kgen.tuner.check import check, default_backend
-from kgen.tuner.operands import Operands
 
 
 def pool(op, dtype="float32", layout="contiguous", pass_="forward", **args):

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from kgen.check.checker import check
 from kgen.generator import H100, TARGETS, Config, default_config, plan, spaces
 from kgen.problems import LAYOUTS, Call, Problem, make_layer
 from kgen.runtime import backend_for, compile_cubin
-from kgen.tuner.check import check
 
 
 def gradient(op, dtype="float32", layout="contiguous", **args):

@@ -8,11 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kgen.check.checker import USUAL_FILLS, check
+from kgen.check.operands import Operands
 from kgen.generator import H100, STRATEGIES, TARGETS, default_config, is_legal, plan, ranked_guesses
 from kgen.problems import Call, LayerError, Problem, make_layer
 from kgen.runtime import Emulator, backend_for, compile_cubin
-from kgen.tuner.check import USUAL_FILLS, check
-from kgen.tuner.operands import Operands
 from tests.support import EDGE_CASES, WORKLOADS, cases, examples, passes_of, placements, random_case
 
 each_strategy = pytest.mark.parametrize("strategy", STRATEGIES)

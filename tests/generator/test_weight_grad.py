@@ -5,12 +5,12 @@ import math
 import pytest
 import torch
 
+from kgen.check.checker import check, default_backend
+from kgen.check.operands import Operands
 from kgen.generator import H100, TARGETS, Config, plan, ranked_guesses
 from kgen.generator.strategy import SCRATCH_BYTES
 from kgen.problems import Call, Problem, make_layer
 from kgen.runtime import compile_cubin
-from kgen.tuner.check import check, default_backend
-from kgen.tuner.operands import Operands
 
 FILLS = ("integers", "special")
 UP = "conv_transpose1d"

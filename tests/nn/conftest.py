@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from kgen.nn.pytorch import tf32_allowed
 from kgen.nn.steps import Step
+from kgen.ops.pytorch import tf32_allowed
 
 
 @pytest.fixture(autouse=True)

@@ -11,11 +11,11 @@ from kgen import cache
 from kgen.cache import Winner
 from kgen.generator import H100, PYTORCH, TARGETS, Config, default_config, ranked_guesses
 from kgen.nn import choice, steps
-from kgen.nn.choice import choose
 from kgen.nn.inspection import layer_calls
 from kgen.nn.steps import KernelWarning, StrictError
 from kgen.problems import Problem, make_layer
 from kgen.runtime import CompileError, backend_for
+from kgen.selection.choice import choose
 from tests.nn.layers import assert_close, assert_same_training, conv, exact, network, pair, passes
 
 PROBLEM = Problem(make_layer("conv1d", {"in_channels": 48, "out_channels": 80, "kernel_size": 3}), "float16")

@@ -11,8 +11,8 @@ from torch import nn
 
 import kgen
 from kgen.nn import functional, routes
-from kgen.nn.pytorch import tf32_allowed
 from kgen.nn.steps import StrictError
+from kgen.ops.pytorch import tf32_allowed
 from tests.nn.layers import assert_close, assert_same_training, conv, exact, network, pair, passes, transposed
 
 
@@ -33,7 +33,7 @@ def test_a_module_stands_in_for_pytorchs(name):
 
 def test_imports_are_lazy_and_construction_does_not_start_cuda():
     program = """
-import sys, kgen, kgen.nn.choice
+import sys, kgen, kgen.selection.choice
 assert "torch" not in sys.modules
 kgen.convert(kgen.nn.Conv1d(2, 2, 3))
 assert not {"optuna", "torch._dynamo", "sqlite_utils", "kgen.runtime.gpu"} & set(sys.modules)

@@ -16,7 +16,9 @@ def small_plan():
     """Makes a plan from the bodies of kernels that take `x`, `y`, perhaps `scratch`, and `n.count`."""
 
     def make(*bodies, blocks=1, threads=128, shared=0, count=0, scratch=None, dtype="float", prelude="", overlap=False):
-        source = f'#include "common.cuh"\nusing T = {dtype};\nstruct alignas(8) Sizes {{ int count; }};\n{prelude}\n'
+        source = (
+            f'#include "lib/common.cuh"\nusing T = {dtype};\nstruct alignas(8) Sizes {{ int count; }};\n{prelude}\n'
+        )
         parameters = f"const T* x, float* y, {'' if scratch is None else 'u8* scratch, '}const Sizes n"
         for i, body in enumerate(bodies):
             source += f'extern "C" __global__ void step{i}({parameters}) {{\n'

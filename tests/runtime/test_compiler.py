@@ -6,7 +6,7 @@ import pytest
 from kgen.generator import H100, TARGETS, headers
 from kgen.runtime import CompileError, binary_key, compile_cubin, compile_ptx, compiler, disassemble
 
-SOURCE = """#include "common.cuh"
+SOURCE = """#include "lib/common.cuh"
 extern "C" __global__ void small(u32* y) { y[0] = pair_greater<bf16>(y[1], y[2]) + pair_equal<f16>(y[1], y[2]); }
 extern "C" __global__ void __launch_bounds__(1024) large(volatile float* y) {
   float v[100];
@@ -38,7 +38,7 @@ def test_the_key_follows_all_that_a_binary_depends_on(monkeypatch):
     keys = [binary_key(SOURCE, H100), binary_key(SOURCE + " ", H100), binary_key(SOURCE, TARGETS["A100"])]
     monkeypatch.setitem(headers(), "unused.cuh", "")
     assert binary_key(SOURCE, TARGETS["H200"]) == keys[0]
-    monkeypatch.setitem(headers(), "types.cuh", "// changed\n")
+    monkeypatch.setitem(headers(), "lib/types.cuh", "// changed\n")
     keys.append(binary_key(SOURCE, H100))
     monkeypatch.setattr(compiler, "nvrtc_version", lambda: (99, 0))
     assert len({*keys, binary_key(SOURCE, H100)}) == 5

@@ -26,7 +26,7 @@ def run(small_plan, device):
 def wgmma_wrapper(device):
     if not backend_for(torch.device(device)).target.hopper:
         pytest.skip("wgmma is Hopper's")
-    return _environment().get_template("wgmma.jinja").module.wrapper
+    return _environment().get_template("lib/wgmma.jinja").module.wrapper
 
 
 def assert_same(got, expected):
@@ -37,7 +37,7 @@ def test_every_ptx_helper_has_a_twin():
     def names(text):
         return set(re.findall(r"DEVICE \S+ (\w+)\(", text))
 
-    assert names(headers()["ptx.cuh"]) == names((HOST / "ptx.cuh").read_text()) - {"emulated_wgmma"}
+    assert names(headers()["lib/ptx.cuh"]) == names((HOST / "lib/ptx.cuh").read_text()) - {"emulated_wgmma"}
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

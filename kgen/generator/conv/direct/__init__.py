@@ -1,0 +1,12 @@
+"""Convolutions and their input gradients on the float32 units."""
+
+from typing import Any
+
+from kgen.generator.conv.direct.across import Across
+from kgen.generator.conv.direct.frames import Frames
+from kgen.generator.conv.direct.gather import Gather
+from kgen.generator.conv.direct.stream import Stream
+from kgen.generator.conv.direct.window import Window
+from kgen.generator.strategy import Strategy
+
+STRATEGIES: tuple[type[Strategy[Any]], ...] = (Gather, Window, Stream, Across, Frames)

@@ -1,0 +1,109 @@
+"""What the strategies on the float32 units share: the geometry of taps, and the cost of a grid of warps."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from kgen.generator.conv.forward import ConvSizes, forward_layer
+from kgen.generator.sizes import Divisor, ceil_div, round_up
+from kgen.generator.strategy import Cost, Knobs, Launch, Space, Strategy
+from kgen.generator.targets import Ceilings, Target
+from kgen.ops import RowConv
+from kgen.problems import Call, Problem
+
+# Fitted to trials on an H100.
+CLOCKS_PER_US = 1750
+ROUND_TRIP_US = 0.4  # of a load that misses the caches
+BLOCK_START_US = 0.02
+LONE_WARP_CLOCKS = 1.6  # for each instruction
+ACCESS_CLOCKS = 0.5
+SM_BYTES_PER_CLOCK = 40  # the most that one multiprocessor moves
+FULL_FLIGHT_BYTES = 16 * 1024  # of loads in flight on each multiprocessor, to keep the memory busy
+
+
+def in_step(layer: RowConv) -> int:
+    """Inputs between two columns. conv/direct/taps.cuh says what a column is."""
+    return 1 if layer.transposed else layer.stride
+
+
+def out_step(layer: RowConv) -> int:
+    return layer.stride if layer.transposed else 1
+
+
+def tap_offset(layer: RowConv, tap: int) -> int:
+    reach = tap * layer.dilation - layer.padding[0]
+    return -(reach // layer.stride) if layer.transposed else reach
+
+
+def offset_range(layer: RowConv) -> tuple[int, int]:
+    """The least and the greatest offset of a tap."""
+    ends = tap_offset(layer, 0), tap_offset(layer, layer.kernel_size - 1)
+    return min(ends), max(ends)
+
+
+def depths(count: int, most: int) -> tuple[int, ...]:
+    """Numbers of input channels for one step that divide `count`."""
+    sizes = (size for size in range(1, most + 1) if count % size == 0)
+    return tuple(size for size in sizes if size.bit_count() == 1 or count % 8)
+
+
+def channel_tiles(count: int, most: int) -> tuple[int, ...]:
+    """Numbers of output channels for one thread that waste little of `count`."""
+    sizes = {size for size in (1, 2, 4, 8, 16) if size <= count} | {count}
+    sizes |= {size for size in (3, 5, 6, 10) if count % size == 0 and count % 16}
+    return tuple(sorted(size for size in sizes if size <= most))
+
+
+def points(space: Space, **chosen: tuple[int, ...]) -> Iterator[dict[str, int]]:
+    """Every point of `space`, with some knobs held to those of the chosen values that it has."""
+    axes = [[v for v in values if v in chosen.get(name, values)] or values[-1:] for name, values in space.items()]
+    return (dict(zip(space, point, strict=True)) for point in itertools.product(*axes))
+
+
+@dataclass(frozen=True)
+class TiledSizes(ConvSizes):
+    tiles: Divisor  # along one row
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one warp does."""
+
+    instructions: float
+    accesses: float  # of the L1 cache and shared memory, 128 bytes at most each
+    round_trips: float  # waits for global memory, one after the other
+    flight_bytes: float  # that it loads at once
+    registers: int
+
+
+class DirectStrategy(Strategy[Knobs]):
+    def __init__(self, problem: Problem, target: Target, knobs: Any) -> None:
+        super().__init__(problem, target, knobs)
+        self.layer = forward_layer(problem)
+
+    def resident_blocks(self, threads: int, shared_bytes: int, registers: int) -> int:
+        """Blocks on one multiprocessor. As a launch bound, it sets how far ahead the compiler may load."""
+        scheduler_warps = 512 // round_up(min(registers, 255), 8)  # each of the four has its own registers
+        return max(min(self.target.blocks_per_sm(threads, shared_bytes), 4 * scheduler_warps // (threads // 32)), 1)
+
+    def launch_cost(self, call: Call, launch: Launch, work: Work, traffic: float = 1.0) -> Cost:
+        """`traffic` is the bytes moved, as a multiple of the least."""
+        target, warps = self.target, launch.threads // 32
+        blocks = ceil_div(launch.blocks, target.sms)  # on the busiest multiprocessor
+        fitting = self.resident_blocks(launch.threads, launch.shared_bytes, work.registers)
+        resident = min(blocks, fitting)
+        nbytes = self.problem.nbytes(call.shape) * traffic
+        starved = min(FULL_FLIGHT_BYTES / (fitting * warps * work.flight_bytes), 8)
+        memory = max(
+            nbytes / Ceilings.bytes_per_s * 1e6 * max(starved, 1) ** 0.5,
+            nbytes / launch.blocks * blocks / SM_BYTES_PER_CLOCK / CLOCKS_PER_US,
+        )
+        issue = ceil_div(blocks * warps, 4) * work.instructions * (0.9 + 1.4 / (resident * warps))
+        lesser, greater = sorted((issue, blocks * warps * work.accesses * ACCESS_CLOCKS))
+        compute = (greater + 0.3 * lesser) / CLOCKS_PER_US
+        # A warp's own time counts only as far as other warps do not fill it.
+        warp_us = work.round_trips * ROUND_TRIP_US + work.instructions * LONE_WARP_CLOCKS / CLOCKS_PER_US
+        waiting = warp_us * ceil_div(blocks, resident) + blocks * BLOCK_START_US
+        exposed = waiting * waiting / (waiting + 3.7 * max(memory, compute))
+        return Cost(memory, compute, Ceilings.launch_us + exposed)

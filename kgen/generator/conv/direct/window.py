@@ -1,0 +1,191 @@
+"""Windows in shared memory that slide past the taps in registers, for long filters and for sums over many channels."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kgen.generator.conv.direct.base import (
+    DirectStrategy,
+    TiledSizes,
+    Work,
+    channel_tiles,
+    depths,
+    in_step,
+    offset_range,
+    out_step,
+    points,
+)
+from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
+from kgen.generator.sizes import Divisor, Long, ceil_div, round_up
+from kgen.generator.strategy import Cost, Launch, Schedule, Space
+from kgen.generator.targets import Target
+from kgen.problems import Call, Problem, Shape
+
+MOST_STRIDE = 32
+MOST_WINDOW = 4096
+MOST_SUMS = 128
+MOST_LOADS = 256  # of one thread in one step
+MOST_HELD_LOADS = 48  # halves that wait in registers during a step
+MOST_CHUNK_INPUTS = 400
+UNROLLED_PRODUCTS = 1280  # keeps the inner loop within the instruction cache
+
+
+@dataclass(frozen=True)
+class WindowKnobs:
+    warps: int
+    channels: int  # output channels of one thread
+    columns: int  # of one thread
+    depth: int  # input channels in one step
+    spread: int  # sums are split until each multiprocessor has about this many warps; 0 never splits
+
+
+@dataclass(frozen=True)
+class WindowSizes(TiledSizes):
+    tasks: Long  # tiles of every row
+    slices: Divisor  # warps that share a tile: a power of two
+
+
+def _conflicts(lane_stride: int) -> int:
+    """How many times slower shared memory is when lanes are this many floats apart."""
+    return math.gcd(lane_stride, 32) // math.gcd(lane_stride, 4)
+
+
+class Window(DirectStrategy[WindowKnobs]):
+    name = "direct_window"
+    template = "conv/direct/window.cu.jinja"
+    knobs_type = WindowKnobs
+    sizes_type = WindowSizes
+
+    def __init__(self, problem: Problem, target: Target, knobs: WindowKnobs) -> None:
+        super().__init__(problem, target, knobs)
+        layer, taps = self.layer, self.layer.kernel_size
+        self.channel_tiles = ceil_div(layer.group_out, knobs.channels)
+        self.steps = layer.group_in // knobs.depth
+        self.splits = knobs.spread > 0
+        self.sums = knobs.channels * knobs.columns * out_step(layer)
+        self.input_vector = math.gcd(knobs.columns * in_step(layer), 4)
+        self.output_vector = math.gcd(knobs.columns * out_step(layer), 4)
+        self.chunk = self._chunk()
+        self.chunk_inputs = (
+            (knobs.columns - 1) * in_step(layer) + (self.chunk - 1) * layer.dilation // out_step(layer) + 1
+        )
+        unrolled = UNROLLED_PRODUCTS // 2 // (taps * knobs.channels * knobs.columns)
+        self.unrolled_channels = max(
+            size for size in (1, 2, 3, 4) if size == 1 or (size <= unrolled and knobs.depth % size == 0)
+        )
+
+        self.low_offset, high_offset = offset_range(layer)
+        self.window = (32 * knobs.columns - 1) * in_step(layer) + high_offset - self.low_offset + 1
+        lane_rows = knobs.depth if problem.channels_last else 1
+        self.window_pitch = round_up(self.window, 4)
+        if lane_rows > 1:  # the rows of one load fall in different banks
+            self.window_pitch = round_up(self.window, 32) + round_up(32 // lane_rows, 4)
+        self.filter_pitch = round_up(taps * knobs.channels, 4)
+        self.buffer = knobs.depth * (self.window_pitch + self.filter_pitch)
+        self.warp_floats = max(self.buffer * min(self.steps, 2), 32 * self.sums)
+        self.shared_bytes = 4 * self.warp_floats * knobs.warps
+        self.input_loads = knobs.depth // lane_rows * ceil_div(self.window, 32 // lane_rows)
+        self.weight_loads = knobs.depth * ceil_div(taps, 32 // knobs.channels)
+
+        self.held = (self.input_loads + self.weight_loads) * (problem.item_size == 2)
+        sliding = knobs.columns * min(in_step(layer), max(taps - in_step(layer), self.input_vector)) + min(
+            knobs.channels * 2, 16
+        )
+        working = self.sums + sliding + (self.held if self.steps > 1 else 0)
+        self.registers = round_up((36 if self.steps > 1 else 24) + max(working, self.held), 8)
+        self.least_blocks = self.resident_blocks(32 * knobs.warps, self.shared_bytes, self.registers)
+
+    def _chunk(self) -> int:
+        """Taps in one turn of the inner loop. Every turn must see the same phases and alignments."""
+        layer, knobs = self.layer, self.knobs
+        most = min(
+            UNROLLED_PRODUCTS // (knobs.channels * knobs.columns),
+            MOST_CHUNK_INPUTS // 2 * out_step(layer) // layer.dilation + 1,
+        )
+        if layer.kernel_size <= most:
+            return layer.kernel_size
+        shift = out_step(layer) * self.input_vector
+        unit = math.lcm(shift // math.gcd(shift, layer.dilation), 4 // math.gcd(4, knobs.channels))
+        # Each turn reads a thread's whole run again, and the taps left over make a second copy of the code.
+        sizes = range(unit, max(most, unit) + 1, unit)
+        best = min(sizes, key=lambda size: ceil_div(layer.kernel_size, size) + layer.kernel_size % size / (most + 1))
+        return min(best, layer.kernel_size)
+
+    @classmethod
+    def space(cls, problem: Problem, target: Target) -> Space:
+        if not is_forward_like(problem):
+            return {}
+        layer = forward_layer(problem)
+        if layer.stride > MOST_STRIDE or layer.window > MOST_WINDOW:
+            return {}
+        columns = (1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13, 14, 17, 20, 25)
+        return {
+            "warps": (1, 2, 4, 8, 16) if layer.group_in > 1 else (1, 2, 4, 8),
+            "channels": channel_tiles(layer.group_out, 16),
+            "columns": tuple(count for count in columns if count * layer.stride <= MOST_SUMS),
+            "depth": depths(layer.group_in, 16 if problem.channels_last else 8),
+            "spread": (0, 8, 16, 32) if layer.group_in > 1 else (0,),
+        }
+
+    @classmethod
+    def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterable[WindowKnobs]:
+        space = cls.space(problem, target)
+        channels, columns = space["channels"][-3:], (1, 2, 3, 4, 5, 7, 10, 11, 12, 17, 20)
+        depth = space["depth"][-2:] if problem.channels_last else space["depth"][:3]
+        for point in points(space, warps=(4,), channels=channels, columns=columns, depth=depth, spread=(0,)):
+            yield WindowKnobs(**point)
+        if len(space["spread"]) > 1:
+            for point in points(space, warps=(8,), channels=channels, columns=columns, depth=depth[:2], spread=(16,)):
+                yield WindowKnobs(**point)
+
+    def legal(self) -> bool:
+        knobs = self.knobs
+        return (
+            self.sums <= MOST_SUMS
+            and self.input_loads + self.weight_loads <= MOST_LOADS
+            and self.held <= (MOST_HELD_LOADS if self.steps > 1 else MOST_SUMS + MOST_HELD_LOADS)
+            and self.chunk_inputs <= MOST_CHUNK_INPUTS
+            and self.chunk * knobs.channels * knobs.columns <= 2 * UNROLLED_PRODUCTS
+            and (not self.splits or min(self.steps, knobs.warps) > 1)
+            and self.registers <= min(255, 2048 // knobs.warps)
+            and self.shared_bytes <= self.target.shared_bytes
+        )
+
+    def schedule(self, call: Call) -> Schedule:
+        layer, knobs, sizes = self.layer, self.knobs, conv_sizes(self.problem, call)
+        tiles = ceil_div(sizes.out_length, 32 * knobs.columns * out_step(layer))
+        tasks = sizes.batch * layer.groups * tiles * self.channel_tiles
+        most = min(knobs.warps, self.steps, knobs.spread * self.target.sms * 3 // (2 * tasks))
+        slices = 1 << max(most.bit_length() - 1, 0)
+        launch = Launch(self.name, ceil_div(tasks * slices, knobs.warps), 32 * knobs.warps, self.shared_bytes)
+        return Schedule(WindowSizes(**vars(sizes), tiles=tiles, tasks=tasks, slices=slices), (launch,))
+
+    def cost(self, call: Call) -> Cost:
+        layer, knobs, item_size = self.layer, self.knobs, self.problem.item_size
+        schedule = self.schedule(call)
+        sizes = schedule.sizes
+        assert isinstance(sizes, WindowSizes)
+        turns = ceil_div(self.steps, sizes.slices)
+        # Chunks that meet only padding are skipped.
+        reached = (sizes.length + 32 * knobs.columns * in_step(layer)) * out_step(layer) / layer.dilation
+        chunks = knobs.depth * layer.kernel_size / self.chunk
+        if layer.transposed and self.chunk < layer.kernel_size:
+            chunks *= min(reached / sizes.out_length, 1)
+        inputs = min(self.chunk_inputs, self.chunk * (knobs.columns + self.input_vector))
+        weights, loads = self.chunk * knobs.channels / 4, self.input_loads + self.weight_loads
+        chunk = 4 * weights * knobs.columns + inputs / self.input_vector + weights + 4
+        code = (self.chunk + layer.kernel_size % self.chunk) * knobs.channels * knobs.columns
+        chunk *= 1 + 0.1 * max(code / UNROLLED_PRODUCTS - 1, 0)  # misses of the instruction cache
+        step = chunks * chunk + loads * (4 if item_size == 2 else 1.7) + 25
+        lines = 32 / knobs.depth if self.problem.channels_last else 2
+        accesses = chunks * (inputs * _conflicts(knobs.columns * in_step(layer)) + 2 * weights)
+        accesses += self.input_loads * (1 + lines) + self.weight_loads * (1 + knobs.channels)
+        stores = self.sums + knobs.channels
+        work = Work(
+            instructions=90 + turns * step + stores * (4 + 1 / self.output_vector) + 12 * knobs.channels,
+            accesses=turns * accesses + stores * (2.5 + _conflicts(knobs.columns * out_step(layer))),
+            round_trips=turns + (sizes.slices > 1) / 2,
+            flight_bytes=32 * item_size * max(self.input_loads, self.sums / turns),
+            registers=self.registers,
+        )
+        return self.launch_cost(call, schedule.launches[0], work, traffic=1.04)

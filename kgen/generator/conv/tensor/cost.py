@@ -1,0 +1,120 @@
+"""Counts where the tensor-core kernel's clocks go. The constants are fitted to trials on an H100."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from kgen.generator.conv.tensor.tiling import UNIT_BYTES, Weights
+from kgen.generator.sizes import ceil_div
+from kgen.generator.strategy import Cost
+from kgen.generator.targets import Ceilings
+from kgen.problems import Call
+
+if TYPE_CHECKING:
+    from kgen.generator.conv.tensor.strategy import Dense
+
+CLOCKS_PER_US = 1750
+BYTES_PER_US = Ceilings().bytes_per_s / 1e6
+
+
+@dataclass(frozen=True)
+class Rates:
+    """In clocks, unless the name says otherwise."""
+
+    mma_slowdown: float = 1.8
+    shared_wavefront: float = 0.84
+    chunk: float = 61  # of each consumer, around its products
+    l2_byte: float = 0.01
+    load_latency: float = 750
+    inside_load: float = 13  # of a producer thread's time
+    edge_load: float = 14
+    weight_unit: float = 81
+    short_row: float = 4.6  # how much a load slows down for each batch item that its lanes span
+    store_accumulator: float = 3.4
+    scatter_accumulator: float = 39
+    store_row: float = 3.3
+    store_byte: float = 0.0014
+    unhidden: float = 0.5  # the share of the producers' time that adds to the consumers'
+    launch_us: float = 2.4
+    pack_us: float = 1.2
+    pack_slowdown: float = 0.88
+    split_us: float = 1
+    split_slowdown: float = 2.1
+    resident_unit: float = 1
+    seam_bytes: float = 100  # what a row's seam costs where it splits a sector
+    row_bytes: float = 140  # and what any row of a tile costs
+    small_l1_slowdown: float = 0.044
+
+
+RATES = Rates()
+
+
+def dense_cost(s: "Dense", call: Call) -> Cost:
+    knobs, tiling, sizes, size = s.knobs, s.tiling, s.sizes(call), s.problem.item_size
+    slots = s.target.sms * knobs.blocks
+    if tiling.weights == Weights.RESIDENT and tiling.row_tiles < slots:
+        slots -= slots % tiling.row_tiles
+    rounds, neighbours = ceil_div(sizes.tiles, slots), min(knobs.blocks, ceil_div(sizes.tiles, s.target.sms))
+
+    is_packed = sizes.item_columns % tiling.advance > 0 and sizes.batch > 1
+    spanning = min(tiling.advance / sizes.item_columns, 1) * is_packed if tiling.taps.staged else 1
+    row_bytes = tiling.advance * tiling.taps.up * size
+    store = tiling.accumulators * (RATES.store_accumulator + spanning * RATES.scatter_accumulator)
+    store += knobs.row_repeats * 16 / tiling.taps.row_phases * RATES.store_row * (1 + knobs.bulk)
+    store += tiling.rows / tiling.taps.row_phases * knobs.column_warps * row_bytes * RATES.store_byte
+
+    producer = _producer_clocks(s, sizes.item_columns, sizes.batch)
+    busy, feeding = sizes.split_chunks * _pipe_clocks(s), sizes.split_chunks * producer / knobs.producers
+    # Producers run ahead during the stores, and a second block fills the tensor cores.
+    tile = max(busy * neighbours, busy + store, feeding) + RATES.unhidden * min(feeding, busy + store)
+
+    latency = RATES.launch_us + producer / CLOCKS_PER_US
+    if tiling.weights == Weights.PACKED:
+        latency += RATES.pack_us + RATES.pack_slowdown * (s.weight_bytes + tiling.packed_bytes) / BYTES_PER_US
+    elif tiling.weights == Weights.RESIDENT:
+        latency += min(knobs.waves, rounds) * tiling.chunks * s.chunk_units * RATES.resident_unit / CLOCKS_PER_US
+    if sizes.splits > 1:
+        latency += RATES.split_us + RATES.split_slowdown * sizes.tiles * s.partial_bytes / BYTES_PER_US
+
+    splits_sectors = tiling.seam_bytes < 32 and (sizes.out_length | tiling.taps.crop) * size % 32 > 0
+    written = sizes.batch * s.layer.out_channels * sizes.out_length * size
+    total = s.problem.nbytes(call.shape) - s.weight_bytes / 2  # weights are often still in L2
+    total += written * (RATES.row_bytes + RATES.seam_bytes * splits_sectors) / row_bytes
+    has_small_l1 = (tiling.shared_bytes + 1024) * knobs.blocks > 196 * 1024
+    memory = total * (1 + RATES.small_l1_slowdown * has_small_l1) / BYTES_PER_US
+    return Cost(memory, rounds * tile / CLOCKS_PER_US, latency)
+
+
+def _pipe_clocks(s: "Dense") -> float:
+    """One chunk's time in the busiest of the tensor cores, shared memory and the path from L2."""
+    knobs, tiling = s.knobs, s.tiling
+    products = knobs.taps * knobs.depth * (2 * tiling.parts - 1) * tiling.consumer_warps * knobs.row_repeats
+    tensor = products * knobs.columns / 8 * (1 if s.wgmma else RATES.mma_slowdown)
+    input_units = tiling.window * tiling.units
+    weight_units = 0 if tiling.weights == Weights.RESIDENT else s.chunk_units
+    wavefronts = products * (4 + knobs.columns / (16 if s.wgmma else 4 * knobs.row_repeats))
+    wavefronts += (input_units + weight_units) * tiling.parts / 8
+    wavefronts += input_units * tiling.unit / 32 * min(tiling.taps.position_step, 8)
+    from_l2 = (input_units + weight_units * tiling.parts) * UNIT_BYTES * RATES.l2_byte
+    return max(tensor, wavefronts * RATES.shared_wavefront, from_l2) + RATES.chunk * 8 / tiling.consumer_warps
+
+
+def _producer_clocks(s: "Dense", item_columns: int, batch: int) -> float:
+    """One group's time for one chunk, from start to end."""
+    tiling = s.tiling
+    in_units, pointwise = s.layer.group_in % tiling.unit == 0, s.layer.kernel_size == 1
+    is_vector = in_units and (s.problem.channels_last or (pointwise and item_columns == 1))
+    unit_threads = tiling.units if s.problem.channels_last else min(tiling.units, 4)
+    units = tiling.units // unit_threads * ceil_div(tiling.window, 128 // unit_threads)
+    loads = units * (4 if is_vector else tiling.unit)
+    on_edges = 1 if s.problem.channels_last else min(2 * tiling.columns / item_columns, 1)
+    per_load = RATES.inside_load + on_edges * RATES.edge_load
+    if not (s.problem.channels_last or is_vector):
+        per_load += RATES.short_row * min(32 / (item_columns * tiling.taps.planes), batch)
+        per_load *= math.sqrt(min(tiling.taps.position_step, 8))
+    clocks = ceil_div(loads, s.loads_in_flight) * RATES.load_latency + loads * per_load * math.sqrt(tiling.parts)
+    if tiling.weights == Weights.DIRECT:
+        clocks += ceil_div(s.chunk_units, 128 * s.weight_batch) * RATES.load_latency
+        unit_loads = 1 if in_units and pointwise and not s.layer.transposed else tiling.unit
+        clocks += s.chunk_units / 128 * RATES.weight_unit * math.sqrt(tiling.parts * unit_loads / 4)
+    return clocks

@@ -1,0 +1,9 @@
+"""Weight and bias gradients of convolutions."""
+
+from typing import Any
+
+from kgen.generator.conv.weight_grad.sliding import Sliding
+from kgen.generator.conv.weight_grad.tensor import Tensor
+from kgen.generator.strategy import Strategy
+
+STRATEGIES: tuple[type[Strategy[Any]], ...] = (Tensor, Sliding)

@@ -1,0 +1,138 @@
+"""Weight gradients on the float32 units, from windows of registers. It serves every layer, and suits depthwise ones."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kgen.generator.conv.weight_grad.base import (
+    CLOCKS_PER_US,
+    ROUND_TRIP_US,
+    SplitStrategy,
+    conv_of,
+    even_tiles,
+    is_weight_grad,
+    side_channels,
+    side_lengths,
+)
+from kgen.generator.sizes import ceil_div, round_up
+from kgen.generator.strategy import Cost, Launch, Schedule, Space
+from kgen.generator.targets import Ceilings, Target
+from kgen.ops import MAX_EXTENT
+from kgen.problems import Call, Problem, Shape
+
+MAX_VALUES = 176  # sums and operands that one thread holds
+MAX_PRODUCTS = 1024  # in one run, unrolled
+
+
+@dataclass(frozen=True)
+class SlidingKnobs:
+    lanes: int  # threads that share a set of sums
+    rows: int  # plain channels in that set
+    taps: int
+    run: int  # neighbouring positions that a thread takes at once
+    vector: int  # 1: load 16 bytes at a time
+    waves: int  # how many times the splits may fill the GPU; 0 for no splits
+
+
+class Sliding(SplitStrategy[SlidingKnobs]):
+    name = "wgrad_sliding"
+    template = "conv/weight_grad/sliding.cu.jinja"
+    knobs_type = SlidingKnobs
+
+    def __init__(self, problem: Problem, target: Target, knobs: SlidingKnobs) -> None:
+        super().__init__(problem, target, knobs)
+        layer = self.layer
+        self.threads = max(knobs.lanes, 128)
+        self.row_tiles = ceil_div(self.plain_channels, knobs.rows)
+        self.tap_tiles = ceil_div(layer.kernel_size, knobs.taps)
+        self.teams = layer.groups * self.row_tiles * self.shifted_channels * self.tap_tiles
+        self.split_blocks = ceil_div(self.teams * knobs.lanes, self.threads)
+        self.reach = (knobs.run - 1) * layer.stride + (knobs.taps - 1) * layer.dilation
+        step = math.gcd(layer.stride * (knobs.run > 1), layer.dilation * (knobs.taps > 1)) or 1
+        self.window_step = 1 if knobs.vector and step <= 4 else step
+        self.window = self.reach // self.window_step + 1
+        self.values = knobs.rows * (knobs.taps + knobs.run + layer.bias) + self.window
+        self.shared_bytes = self.threads // 32 * knobs.rows * (knobs.taps + 1) * 4 * (knobs.lanes > 32)
+        self.resident = target.blocks_per_sm(self.threads, self.shared_bytes, round_up(self.values + 36, 8))
+
+    @classmethod
+    def space(cls, problem: Problem, target: Target) -> Space:
+        if not is_weight_grad(problem):
+            return {}
+        layer = conv_of(problem)
+        return {
+            "lanes": (1, 2, 4, 8, 32, 64, 128, 256),
+            "rows": even_tiles(side_channels(layer)[0], (1, 2, 4, 8)),
+            "taps": even_tiles(layer.kernel_size, (1, 8, 16, 32, 48)),
+            "run": (1, 2, 4, 8, 12, 16, 20, 24, 32),
+            "vector": (0, 1),
+            "waves": (0, 1, 4),
+        }
+
+    @classmethod
+    def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[SlidingKnobs]:
+        space = cls.space(problem, target)
+        few = shape[0] * side_lengths(conv_of(problem), shape)[0] <= 512
+        lanes = (1, 8) * few + (4 if problem.channels_last else 128, 32, 256)
+        runs = ((1, 0), (4, 0), (4, 1), (8, 1), (16, 1), (20, 1), (48 // problem.item_size, 1))
+        for team, rows, taps, (run, vector) in itertools.product(lanes, space["rows"][-2:], space["taps"][-3:], runs):
+            yield SlidingKnobs(team, rows, taps, run, vector, 1)
+
+    def legal(self) -> bool:
+        knobs = self.knobs
+        return (
+            self.values <= MAX_VALUES
+            and knobs.rows * knobs.taps * knobs.run <= MAX_PRODUCTS
+            and max(self.reach, knobs.run * self.layer.stride) <= MAX_EXTENT  # so that offsets fit in 32 bits
+            and self.teams < 2**31
+            and self.split_blocks * self.threads < 2**37
+            and not (knobs.vector and knobs.run == 1 and (self.window <= 2 or self.window_step > 1))
+        )
+
+    def _passes(self, call: Call) -> int:
+        """How many runs each thread would take with no splits."""
+        runs = call.shape[0] * ceil_div(side_lengths(self.layer, call.shape)[0], self.knobs.run)
+        return ceil_div(runs, self.knobs.lanes)
+
+    def _splits(self, passes: int) -> int:
+        room = self.knobs.waves * self.resident * self.target.sms // self.split_blocks
+        splits = max(min(room, self.max_splits, passes), 1)
+        saved = passes - ceil_div(passes, splits)
+        return ceil_div(passes, ceil_div(passes, splits)) if saved * ROUND_TRIP_US > self.finish_us(splits) else 1
+
+    def schedule(self, call: Call) -> Schedule:
+        splits = self._splits(self._passes(call))
+        launch = Launch("correlate", self.split_blocks * splits, self.threads, self.shared_bytes)
+        return self.split_schedule(call, self.knobs.run, splits, launch)
+
+    def _fetch(self, count: int, step: int, spacing: int, interleaved: bool) -> tuple[float, float]:
+        """A warp's instructions and L1 clocks for windows of `count` values, `spacing` positions from lane to lane."""
+        size, lanes = self.problem.item_size, min(self.knobs.lanes, 32)
+        if interleaved:
+            return 16 + count * 3, count * lanes
+        lines = 32 // lanes * min(1 + (lanes - 1) * spacing * size / 128, lanes)
+        if self.knobs.vector and step == 1 and count > 2:
+            loads = count * size / 16 + 1
+            lines /= 1 + (spacing * size % 32 == 16)  # an odd number of units from lane to lane meets no bank twice
+            return 28 + loads + count * 2.5, loads * max(lines, 4)
+        return 16 + count * (1.5 if size == 4 else 2.5), count * lines
+
+    def cost(self, call: Call) -> Cost:
+        knobs, passes = self.knobs, self._passes(call)
+        splits = self._splits(passes)
+        passes = ceil_div(passes, splits)
+        window = self._fetch(self.window, self.window_step, knobs.run * self.layer.stride, self.shifted_interleaved)
+        run = self._fetch(knobs.run, 1, knobs.run, self.plain_interleaved)
+        sums = knobs.rows * knobs.taps
+        each_pass = 12 + window[0] + knobs.rows * run[0] + (sums + 2) * knobs.run
+        instructions = passes * each_pass + 100 + 5 * sums
+        accesses = passes * (window[1] + knobs.rows * run[1]) + sums * (32 / min(knobs.lanes, 32))
+        blocks = ceil_div(self.split_blocks * splits, self.target.sms)  # on the busiest multiprocessor
+        warps = blocks * self.threads // 32
+        compute = max(max(warps / 4, 2.5) * instructions, warps * accesses) / CLOCKS_PER_US
+        memory = self.problem.nbytes(call.shape) / Ceilings.bytes_per_s * 1e6
+        memory *= 1 + 16 / max(knobs.lanes * knobs.run * self.problem.item_size, 32)  # for short stretches of a row
+        waiting = passes * ceil_div(blocks, self.resident) * ROUND_TRIP_US
+        first_pass = 3 * each_pass / CLOCKS_PER_US  # its instructions come from memory too
+        return Cost(math.hypot(memory, waiting), compute, Ceilings.launch_us + first_pass + self.finish_us(splits))

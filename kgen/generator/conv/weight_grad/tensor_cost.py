@@ -1,0 +1,131 @@
+"""How long the tensor-core kernel takes, which also decides its number of splits."""
+
+from dataclasses import dataclass
+
+from kgen.generator.conv.weight_grad.base import CLOCKS_PER_US, side_lengths
+from kgen.generator.conv.weight_grad.tiling import Tiling
+from kgen.generator.sizes import ceil_div, round_up
+from kgen.generator.strategy import Cost
+from kgen.generator.targets import Ceilings
+from kgen.problems import Call
+
+# Tensor cores truncate as they add. After this many steps, the drift nears the rounding of the operands or the result.
+MAX_STEPS = {"float32": 4096, "float16": 4096, "bfloat16": 32768}
+STRETCH_UNITS = 0.8
+REREAD_SHARE = 0.15
+
+
+@dataclass(frozen=True)
+class Clocks:
+    """What things cost one multiprocessor, fitted to trials on an H100. A unit is 16 bytes."""
+
+    wgmma: float = 1.2  # for each clock at the tensor cores' peak
+    mma: float = 1.6
+    narrowest: float = 16  # a product of 64 rows, however few its columns
+    access: float = 0.95  # to shared memory
+    plain_unit: float = 0.12  # writing it there
+    box_unit: float = 0.17
+    bulk_unit: float = 0.079
+    bulk_line: float = 46
+    fetched_unit: float = 0.23  # from L2
+    fetched_line: float = 0.88  # each stretch of a row, however short
+    issue: float = 1.1
+    helper_instruction: float = 3.4  # one after the other in a warp
+    consumer_instruction: float = 1.5
+    gather_wait: float = 81
+    handover: float = 150  # a warpgroup's pause between chunks
+    round_trip: float = 500  # of a copy
+    gathered_slice: float = 2800
+    stored_sector: float = 1.7
+    tile: float = 400
+    start: float = 3500
+
+
+CLOCKS = Clocks()
+
+
+def chunk_clocks(tiling: Tiling, call: Call) -> tuple[float, float]:
+    """From one of a block's chunks to the next, and from a chunk's first copy to its last product."""
+    knobs, box, half = tiling.knobs, tiling.box, tiling.problem.item_size == 2
+    unit, (plain_length, shifted_length) = 16 // tiling.problem.item_size, side_lengths(tiling.layer, call.shape)
+    skewed = (tiling.layer.in_channels if tiling.shifted_interleaved else shifted_length) % unit > 0
+    spare = tiling.copies_plain and plain_length % unit > 0
+    fragments, products = knobs.units * tiling.rows / 128, 2 * tiling.terms - 1
+    lines = knobs.pieces * box.tap_boxes * box.lines
+    plain_units, box_units = knobs.columns * (knobs.units + 2 * spare * knobs.pieces), lines * box.units
+    rewritten = spare or not half or not tiling.copies_plain
+
+    # The units that a multiprocessor's blocks share.
+    tensor = fragments * products * max(knobs.columns / 2, CLOCKS.narrowest)
+    tensor *= CLOCKS.wgmma if knobs.wgmma else CLOCKS.mma
+    reads = products * knobs.columns / (4 if knobs.wgmma else knobs.repeats) + 16 * box.gather_clocks[skewed]
+    shared = CLOCKS.access * (fragments * reads + rewritten * (1 + tiling.terms) * plain_units / 8)
+    shared += plain_units * CLOCKS.plain_unit + box_units * (CLOCKS.bulk_unit if knobs.bulk else CLOCKS.box_unit)
+    traffic = (plain_units + box_units + lines * skewed) * CLOCKS.fetched_unit
+    traffic += (knobs.pieces * knobs.columns * tiling.copies_plain + lines) * CLOCKS.fetched_line
+
+    # Instructions of one warp of each kind.
+    turns = ceil_div(8 * knobs.pieces, knobs.helpers)
+    copies = (plain_units + lines * round_up(box.units, 8) * (not knobs.bulk)) / knobs.helpers
+    copying = 60 + 50 * turns * (1 + box.tap_boxes) + 5 * copies
+    slices = tiling.slice_passes(tiling.slice_units)
+    slicing = (
+        4 * rewritten + 14 * spare + 8 * (tiling.terms - 1) + 8 * tiling.layer.bias * (not tiling.layer.transposed)
+    )
+    preparing = 80 * turns + slices * (50 + tiling.slice_units * slicing)
+    gathering = 4 + knobs.repeats * (4 + 4 * tiling.terms + 2 * half)
+    if not knobs.wgmma:
+        gathering += products * knobs.columns * (knobs.repeats + 1) // 16
+    multiplying = 40 + 20 * min(knobs.pieces, knobs.units) + knobs.units * gathering
+    issue = (copying + preparing) * knobs.helpers / 128 + multiplying * knobs.warpgroups
+
+    # The time that each kind of warp spends on a chunk, which holds its stage all along.
+    copier = copying * CLOCKS.helper_instruction + knobs.bulk * lines * 32 / knobs.helpers * CLOCKS.bulk_line
+    preparer = preparing * CLOCKS.helper_instruction + (not tiling.copies_plain) * slices * CLOCKS.gathered_slice
+    waits = knobs.units / (2 * tiling.gathered_steps) * CLOCKS.gather_wait
+    consumer = _slowest(multiplying * CLOCKS.consumer_instruction + waits, tensor / knobs.warpgroups + CLOCKS.handover)
+    journey = max(copier, traffic) + CLOCKS.round_trip + preparer + max(consumer, tensor, shared)
+    busiest = knobs.blocks * _slowest(tensor, shared, traffic, issue * CLOCKS.issue)
+    return _slowest(busiest, copier, preparer, consumer, journey / tiling.stages), journey
+
+
+def choose_splits(tiling: Tiling, call: Call) -> tuple[int, float]:
+    """The best number of splits, and the microseconds that the blocks then take."""
+    knobs = tiling.knobs
+    pieces = call.shape[0] * ceil_div(side_lengths(tiling.layer, call.shape)[0], tiling.piece)
+    slots, chunks = tiling.target.sms * knobs.blocks, ceil_div(pieces, knobs.pieces)
+    chunk, journey = chunk_clocks(tiling, call)
+    tile = CLOCKS.tile + knobs.blocks * tiling.rows * knobs.columns / 8 * CLOCKS.stored_sector
+    most = min(tiling.max_splits, chunks)
+    steps = chunks * knobs.units // 2 if tiling.terms == 1 else 1
+    least = min(ceil_div(steps, MAX_STEPS[tiling.problem.dtype]), most)
+    first = ceil_div(least * tiling.tiles, slots)
+    counts = {least, *(min(waves * slots // tiling.tiles, most) for waves in range(first, first + 4))}
+
+    def time_us(splits: int) -> float:
+        waves = ceil_div(splits * tiling.tiles, slots)
+        return (waves * (ceil_div(chunks, splits) * chunk + tile) + max(journey - chunk, 0)) / CLOCKS_PER_US
+
+    even = sorted(max(ceil_div(chunks, ceil_div(chunks, count)), least) for count in counts)
+    splits = min(even, key=lambda count: time_us(count) + tiling.finish_us(count))
+    return splits, time_us(splits)
+
+
+def memory_us(tiling: Tiling, call: Call) -> float:
+    """Short stretches of a row use the memory poorly, and tiles that share their rows read some of them twice."""
+    stretch = max(tiling.knobs.units / tiling.knobs.pieces, 4)
+    waste = STRETCH_UNITS / stretch + REREAD_SHARE * (tiling.row_tiles * tiling.column_tiles > 1)
+    return tiling.problem.nbytes(call.shape) / Ceilings.bytes_per_s * 1e6 * (1 + waste)
+
+
+def tensor_cost(tiling: Tiling, call: Call) -> Cost:
+    splits, blocks_us = choose_splits(tiling, call)
+    memory = memory_us(tiling, call)
+    # The memory's time passes inside the blocks', so only what sticks out counts.
+    compute = max(_slowest(memory, blocks_us) ** 2 - memory**2, 0) ** 0.5
+    return Cost(memory, compute, CLOCKS.start / CLOCKS_PER_US + tiling.finish_us(splits))
+
+
+def _slowest(*times: float) -> float:
+    """Of things that overlap, though not perfectly."""
+    return sum(time**4 for time in times) ** 0.25

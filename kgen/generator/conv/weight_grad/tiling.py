@@ -1,0 +1,89 @@
+"""What the tensor-core kernel's knobs lead to: its tiles, its shared memory and its registers."""
+
+from dataclasses import dataclass
+
+from kgen.generator.conv.weight_grad.base import SplitStrategy
+from kgen.generator.conv.weight_grad.boxes import choose_box
+from kgen.generator.sizes import ceil_div, round_up
+from kgen.generator.targets import Target
+from kgen.problems import Problem
+
+MAX_STAGES = 8
+
+
+@dataclass(frozen=True)
+class TensorKnobs:
+    warpgroups: int  # of consumers
+    repeats: int  # times 64 rows for each warpgroup
+    columns: int
+    units: int  # of 16 bytes of each plain row, in a chunk
+    pieces: int  # parts of a chunk that may come from different batch items
+    helpers: int  # threads that copy, and as many that prepare
+    blocks: int  # on one multiprocessor
+    paired: int  # 1: a thread's rows are neighbours, so that halves move two at a time
+    bulk: int  # 1: each line of the shifted side is one bulk copy
+    wgmma: int  # 0: mma.sync
+
+
+class Tiling(SplitStrategy[TensorKnobs]):
+    HELPER_REGISTERS = 64
+
+    def __init__(self, problem: Problem, target: Target, knobs: TensorKnobs) -> None:
+        super().__init__(problem, target, knobs)
+        self.terms = 2 if problem.dtype == "float32" and not problem.tf32 else 1
+        self.rows = 64 * knobs.warpgroups * knobs.repeats
+        self.row_tiles = ceil_div(self.filter, self.rows)
+        self.column_tiles = ceil_div(self.plain_channels, knobs.columns)
+        self.tiles = self.layer.groups * self.row_tiles * self.column_tiles
+        self.piece = knobs.units * 16 // problem.item_size // knobs.pieces
+        self.copies_plain = knobs.pieces <= knobs.units and not self.plain_interleaved
+        self.box = choose_box(problem, self.rows, self.piece, knobs.paired > 0)
+        # A slice lies within a copied piece, or has a register for each gathered element.
+        most = knobs.units // knobs.pieces if self.copies_plain else 2 * problem.item_size
+        sizes = (size for size in (8, 4, 2, 1) if size <= most)
+        self.slice_units = min(sizes, key=lambda size: self.slice_passes(size) * (size + 3))
+        self._share_memory()
+        self._share_registers()
+
+    def slice_passes(self, slice_units: int) -> int:
+        return ceil_div(self.knobs.columns * self.knobs.units // slice_units, self.knobs.helpers)
+
+    def _share_memory(self) -> None:
+        knobs, slices = self.knobs, self.knobs.units // self.slice_units
+        self.bias_channels, self.bias_ways = (knobs.columns, slices) if self.layer.bias else (1, 1)
+        if self.layer.bias and self.layer.transposed:
+            self.bias_channels = ceil_div(self.box.channels, self.column_tiles)
+            self.bias_ways = max(max(knobs.helpers // knobs.pieces, 8) // self.bias_channels, 1) * knobs.pieces
+        plain = 16 * (self.terms * knobs.units + (knobs.pieces if self.copies_plain else 1)) * knobs.columns
+        stage = round_up(plain + knobs.pieces * self.box.nbytes, 1024)
+        fixed = round_up(128 + 8 * MAX_STAGES + 4 * self.bias_channels * self.bias_ways, 1024)
+        room = (self.target.shared_bytes + 1024) // knobs.blocks - 1024
+        self.stages = min((room - fixed) // stage, MAX_STAGES)
+        self.shared_bytes = fixed + self.stages * stage
+
+    def _share_registers(self) -> None:
+        knobs = self.knobs
+        self.threads = 128 * knobs.warpgroups + 2 * knobs.helpers
+        self.launch_registers = min(65536 // (self.threads * knobs.blocks) // 8 * 8, 248)
+        spare = self.launch_registers * self.threads - self.HELPER_REGISTERS * 2 * knobs.helpers
+        most = min(spare // (128 * knobs.warpgroups) // 8 * 8, 248) if knobs.wgmma else self.launch_registers
+        indices = 6 * knobs.repeats + (26 if self.problem.item_size == 4 else 32)
+        kept = self.terms * knobs.repeats * knobs.columns // 2 + indices
+        step = 8 * knobs.repeats * self.terms  # two sets of fragments
+        # Narrow tiles gather more steps at once, to cover the wait for each set.
+        steps = (count for count in (4, 2) if 4 * count <= knobs.units and count * step <= min(32, most - kept))
+        self.gathered_steps = next(steps, 1)
+        self.needed_registers = kept + step * self.gathered_steps
+        self.moves_registers = knobs.wgmma > 0 and self.needed_registers + 16 > self.launch_registers < most
+        self.consumer_registers = most if self.moves_registers else self.launch_registers
+
+    def legal(self) -> bool:
+        knobs = self.knobs
+        return (
+            self.stages >= 2
+            and self.launch_registers >= self.HELPER_REGISTERS
+            and self.needed_registers <= self.consumer_registers
+            and knobs.columns // 2 + 32 <= self.launch_registers  # ptxas fits each wgmma in the registers at launch
+            and self.tiles * self.max_splits < 2**31
+            and (knobs.wgmma > 0 or knobs.units * knobs.repeats * knobs.columns * self.terms <= 4096)  # unrolled
+        )

@@ -1,8 +1,0 @@
-"""Convolutions and their input gradients on tensor cores."""
-
-from typing import Any
-
-from kgen.generator.dense.strategy import Mma, Wgmma
-from kgen.generator.strategy import Strategy
-
-STRATEGIES: tuple[type[Strategy[Any]], ...] = (Wgmma, Mma)

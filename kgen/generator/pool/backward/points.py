@@ -1,0 +1,57 @@
+"""Each thread loops over the windows that hold one point of dx. It serves every channels-last pool."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kgen.generator.pool.backward.base import THREADS, GradientStrategy, OwnerSizes, is_pool_gradient, owner_sizes
+from kgen.generator.pool.forward.base import Work, account, vector_widths
+from kgen.generator.strategy import Cost, Schedule, Space
+from kgen.generator.targets import Target
+from kgen.problems import Call, Problem, Shape
+
+
+@dataclass(frozen=True)
+class PointsKnobs:
+    threads: int
+    vector: int  # channels of one thread
+
+
+class Points(GradientStrategy[PointsKnobs]):
+    name = "pool_grad_points"
+    template = "pool/backward/points.cu.jinja"
+    knobs_type = PointsKnobs
+    sizes_type = OwnerSizes
+
+    @classmethod
+    def space(cls, problem: Problem, target: Target) -> Space:
+        if not is_pool_gradient(problem) or not problem.channels_last:
+            return {}
+        return {"threads": THREADS, "vector": vector_widths(problem)}
+
+    @classmethod
+    def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[PointsKnobs]:
+        return (PointsKnobs(256, vector) for vector in vector_widths(problem))
+
+    def legal(self) -> bool:
+        return self.knobs.vector * self.offset_size <= 16
+
+    def _sizes(self, shape: Shape) -> OwnerSizes:
+        return owner_sizes(self.problem, shape, (1, 1, 1), self.knobs.vector)
+
+    def schedule(self, call: Call) -> Schedule:
+        return self.owner_schedule(self._sizes(call.shape), self.knobs.threads)
+
+    def cost(self, call: Call) -> Cost:
+        threads, n = self.knobs.threads, self._sizes(call.shape)
+        channels, visits = n.channels // n.groups, self.visits((n.out_depth, n.out_height, n.out_width))
+        moved = (visits * self.read_bytes + self.problem.item_size) * channels * threads
+        work = Work(
+            instructions=100 + visits * (30 + 3 * channels * self.tensors_read),
+            accesses=moved / 64,
+            cached_bytes=moved / 2,
+            in_flight=self.problem.nbytes(call.shape) / n.owners * threads,
+            trips=1 + visits / 4,
+            registers=40,
+            scatter=self.traffic(call.shape) * 1.05,
+        )
+        return account(self.problem, self.target, call.shape, self.schedule(call).launches[0], work)

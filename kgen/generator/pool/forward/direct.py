@@ -1,0 +1,106 @@
+"""Each thread makes a patch of outputs straight from global memory. It serves every pool, in both layouts."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from kgen.generator.pool.forward.base import (
+    PlaceSizes,
+    Work,
+    account,
+    is_pool_forward,
+    patch_space,
+    place_sizes,
+    vector_widths,
+)
+from kgen.generator.pool.forward.geometry import extents
+from kgen.generator.pool.forward.rows import RowKnobs, RowStrategy
+from kgen.generator.pool.forward.walks import Patch, make_patch
+from kgen.generator.sizes import ceil_div
+from kgen.generator.strategy import Cost, Launch, Schedule, Space
+from kgen.generator.targets import Target
+from kgen.problems import Call, Problem, Shape
+
+MOST_READS = 160  # of registers, in the compiled code
+MOST_RESULTS = 64  # registers
+SECTOR_CLOCKS = 1.5  # to store to one sector of 32 bytes, however little of it is written
+
+
+@dataclass(frozen=True)
+class DirectKnobs(RowKnobs):
+    hoist: int  # whether loads are issued early, at the price of registers
+
+
+class Direct(RowStrategy[DirectKnobs]):
+    name = "pool_direct"
+    template = "pool/forward/direct.cu.jinja"
+    knobs_type = DirectKnobs
+    sizes_type = PlaceSizes
+
+    @classmethod
+    def space(cls, problem: Problem, target: Target) -> Space:
+        if not is_pool_forward(problem):
+            return {}
+        widths = (1, 2, 4, 8, 16) if problem.layer.rank == 1 else (1, 2, 4, 8)
+        patch = patch_space(problem, (1, 2, 4, 8), (1, 2, 4, 8), widths)
+        return {"threads": (64, 128, 256, 512), "vector": vector_widths(problem), **patch, "hoist": (0, 1)}
+
+    @classmethod
+    def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[DirectKnobs]:
+        space = cls.space(problem, target)
+        for vector, *patch in itertools.product(*(space[name] for name in ("vector", "patch_d", "patch_h", "patch_w"))):
+            yield DirectKnobs(256 if math.prod(patch) <= 2 else 128, vector, *(*patch, 1))
+
+    @cached_property
+    def patch(self) -> Patch | None:
+        return make_patch(self.axes, self.patch_shape, MOST_READS // min(self.words, 4))
+
+    def legal(self) -> bool:
+        patch = self.patch
+        if patch is None or patch.outputs * self.words * (1 + self.tracks_taps) > MOST_RESULTS:
+            return False
+        return self.can_load(patch.walks[2])
+
+    def _sizes(self, shape: Shape) -> PlaceSizes:
+        return place_sizes(self.problem, shape, self.patch_shape, self.knobs.vector, self.in_vectors(shape))
+
+    def schedule(self, call: Call) -> Schedule:
+        sizes, threads = self._sizes(call.shape), self.knobs.threads
+        return Schedule(sizes, (Launch(self.name, ceil_div(sizes.places, threads), threads),))
+
+    def cost(self, call: Call) -> Cost:
+        k, patch, size, n = self.knobs, self.patch, self.problem.item_size, self._sizes(call.shape)
+        assert patch
+        depth, height, width = patch.walks
+        row = self.row_work(width, call.shape)
+        if self.channels_apart:
+            stores, store_pitch = patch.outputs * row.lanes, 32
+        elif self.problem.channels_last:
+            stores, store_pitch = patch.outputs, row.lanes * size
+        else:
+            stores, store_pitch = patch.outputs // (1 if n.out_width % k.patch_w else k.patch_w), k.patch_w * size
+        results = [result for result in self.result_sizes if result]
+        merge = patch.merges * row.words * self.merge_instructions * (1.3 if self.packed else 1)
+        finish = patch.outputs * row.lanes * self.finish_instructions + 3 * stores * len(results)
+        sectors = stores * sum(min(32, store_pitch * result / size + 0.5) for result in results)  # of a whole warp
+        # Neighbours share their input through L1 only along the axes that a block spans.
+        e = extents(self.problem, call.shape)
+        fresh = math.prod(call.shape) * size / n.places
+        rows_in_block = max(1, k.threads / (n.groups * n.patches_w))
+        shared_h = 1 + max(0, height.reads * n.patches_h / e.source[1] - 1) / rows_in_block
+        shared_w = 1 + max(0, width.reads * n.patches_w / e.source[2] - 1) * min(1, n.groups / k.threads)
+        reread = depth.reads * n.patches_d / e.source[0] * shared_h * shared_w
+        held = min(patch.written_reads * row.words, 100 if k.hoist else 12 * row.words)
+        trips = max(1, patch.reads * row.words / held / 2)
+        work = Work(
+            instructions=45 + patch.rows * row.instructions + merge + finish,
+            accesses=(patch.rows * row.accesses + sectors * SECTOR_CLOCKS) * k.threads / 32,
+            cached_bytes=(fresh * reread + sectors) * k.threads,
+            in_flight=fresh * k.threads / trips,
+            trips=trips,
+            registers=20 + held + patch.outputs * row.words * self.tracks_taps // 2,
+            scatter=1 + min(0.002 * patch.rows, 0.15) + 0.05 * (not k.hoist),
+        )
+        return account(self.problem, self.target, call.shape, self.schedule(call).launches[0], work)

@@ -1,0 +1,73 @@
+"""What the strategies that reduce rows straight from global memory share: see pool/forward/rows.cuh."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+from kgen.generator.pool.forward.base import PoolStrategy
+from kgen.generator.pool.forward.walks import Walk
+from kgen.generator.sizes import ceil_div
+from kgen.problems import Shape
+
+MOST_ROW = 64  # elements of a row that is loaded in vectors
+
+
+@dataclass(frozen=True)
+class RowKnobs:
+    threads: int
+    vector: int  # elements in one load, along the innermost axis
+    patch_d: int
+    patch_h: int
+    patch_w: int
+
+
+Knobs = TypeVar("Knobs", bound=RowKnobs)
+
+
+@dataclass(frozen=True)
+class RowWork:
+    """What one thread does for one row."""
+
+    lanes: int  # channels
+    words: int  # registers that hold one tap
+    loads: int
+    instructions: float  # to load the row, without merging it
+    accesses: float  # to the L1 cache, for a whole warp
+
+
+class RowStrategy(PoolStrategy[Knobs]):
+    @property
+    def patch_shape(self) -> Shape:
+        return (self.knobs.patch_d, self.knobs.patch_h, self.knobs.patch_w)
+
+    @property
+    def packed(self) -> bool:
+        """Taps are then numbered in 16 bits, which must hold those of a whole patch."""
+        fits = self.layer.taps <= 1024 or not self.tracks_taps
+        return self.problem.channels_last and self.layer.is_max and self.problem.item_size == 2 and fits
+
+    @property
+    def words(self) -> int:
+        """Registers that hold one tap."""
+        return ceil_div(self.knobs.vector, 2 if self.packed else 1) if self.problem.channels_last else 1
+
+    def can_load(self, row: Walk) -> bool:
+        vector = self.knobs.vector
+        if self.problem.channels_last or vector == 1:
+            return True
+        return not row.unroll and row.span <= MOST_ROW and row.outputs * row.axis.stride % vector == 0
+
+    def in_vectors(self, shape: Shape) -> bool:
+        return shape[1 if self.problem.channels_last else -1] % self.knobs.vector == 0
+
+    def row_work(self, row: Walk, shape: Shape) -> RowWork:
+        size, vector = self.problem.item_size, self.knobs.vector if self.in_vectors(shape) else 1
+        if self.problem.channels_last:
+            lanes, loads, pitch = vector, row.reads, vector * size
+            pitch *= row.outputs * row.axis.stride if shape[1] * size < 128 else 1
+        else:
+            lanes, pitch = 1, row.outputs * row.axis.stride * size
+            loads = row.reads if vector == 1 else ceil_div(row.span + -row.axis.padding % vector, vector)
+        words = min(self.words, lanes)
+        unpack = row.reads * lanes * (size == 2 and (not self.packed or lanes == 1))
+        per_load = 2 + 2 * self.problem.channels_last + ceil_div(vector * size, 4)
+        return RowWork(lanes, words, loads, 4 + per_load * loads + unpack, loads * min(32, pitch / 4 + 0.5))

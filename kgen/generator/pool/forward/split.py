@@ -1,0 +1,114 @@
+"""Several threads share each window: for large windows with few outputs, such as those that cover a whole plane."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kgen.generator.pool.forward.base import (
+    PlaceSizes,
+    PoolStrategy,
+    Work,
+    account,
+    is_pool_forward,
+    place_sizes,
+    vector_widths,
+)
+from kgen.generator.pool.forward.geometry import extents, pool_layer
+from kgen.generator.sizes import ceil_div
+from kgen.generator.strategy import Cost, Launch, Schedule, Space
+from kgen.generator.targets import Target
+from kgen.problems import Call, Problem, Shape
+
+LEAST_TAPS = 16
+
+
+@dataclass(frozen=True)
+class SplitKnobs:
+    threads: int
+    parts: int  # threads that share one window
+    vector: int  # elements in one load, along the innermost axis
+
+
+@dataclass(frozen=True)
+class SplitSizes(PlaceSizes):
+    dense: int  # whether every window's taps follow one another in memory
+
+
+class Split(PoolStrategy[SplitKnobs]):
+    name = "pool_split"
+    template = "pool/forward/split.cu.jinja"
+    knobs_type = SplitKnobs
+    sizes_type = SplitSizes
+
+    @classmethod
+    def space(cls, problem: Problem, target: Target) -> Space:
+        if not is_pool_forward(problem) or pool_layer(problem).taps < LEAST_TAPS:
+            return {}
+        parts = tuple(2**power for power in range(1, 11) if 2**power <= pool_layer(problem).taps // 2)
+        return {"threads": (64, 128, 256, 512, 1024), "parts": parts, "vector": vector_widths(problem)}
+
+    @classmethod
+    def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[SplitKnobs]:
+        space = cls.space(problem, target)
+        for parts, vector in itertools.product(space["parts"], space["vector"]):
+            yield SplitKnobs(max(128, parts * _abreast(problem, vector)), parts, vector)
+
+    @property
+    def tracks_taps(self) -> bool:
+        """Even the value needs its tap, to tell which of two zeros came first."""
+        return self.layer.is_max
+
+    @property
+    def abreast(self) -> int:
+        return _abreast(self.problem, self.knobs.vector)
+
+    def legal(self) -> bool:
+        k = self.knobs
+        return k.parts * self.abreast <= k.threads and (self.problem.channels_last or self.layer.taps % k.vector == 0)
+
+    def _sizes(self, shape: Shape) -> SplitSizes:
+        e, vector = extents(self.problem, shape), self.knobs.vector
+        pitches = (e.source[1] * e.source[2], e.source[2], 1)
+        dense, in_vectors, inner_taps = True, math.prod(e.source) % vector == 0, 1
+        for axis, size, outputs, pitch in reversed(list(zip(self.axes, e.source, e.result, pitches, strict=True))):
+            dense &= axis.padding == 0 and axis.span(outputs) <= size
+            dense &= axis.kernel == 1 or axis.dilation * pitch == inner_taps
+            in_vectors &= outputs == 1 or axis.stride * pitch % vector == 0
+            inner_taps *= axis.kernel
+        in_vectors = e.channels % vector == 0 if self.problem.channels_last else dense and in_vectors
+        places = place_sizes(self.problem, shape, (1, 1, 1), vector, in_vectors)
+        return SplitSizes(**vars(places), dense=int(dense))
+
+    def schedule(self, call: Call) -> Schedule:
+        k, sizes = self.knobs, self._sizes(call.shape)
+        slots = k.threads // 32 * self.abreast * k.vector if k.parts * self.abreast > 32 else 0
+        launch = Launch(self.name, ceil_div(sizes.places, k.threads // k.parts), k.threads, 8 * slots)
+        return Schedule(sizes, (launch,))
+
+    def cost(self, call: Call) -> Cost:
+        k, n, size = self.knobs, self._sizes(call.shape), self.problem.item_size
+        vector = k.vector if n.in_vectors else 1
+        lanes = vector if self.problem.channels_last else 1
+        loads = ceil_div(self.layer.taps * lanes, vector * k.parts)
+        team = k.parts * self.abreast
+        merges = loads * vector + lanes * (1.5 * math.log2(min(team, 32) / self.abreast) + team // 32 / 4)
+        run = vector * size * (self.abreast if self.problem.channels_last else k.parts)  # contiguous bytes
+        if not n.dense and not self.problem.channels_last:
+            run = min(run, self.axes[2].kernel * size)
+        read = loads * vector * size * k.threads
+        trips = max(1, loads / 8)
+        work = Work(
+            instructions=60 + loads * (3 if n.dense else 20) + merges * (self.merge_instructions + (size == 2)),
+            accesses=read / min(run, 128),
+            cached_bytes=read * (1 + 16 / run),
+            in_flight=min(read, math.prod(call.shape) * size * k.threads / k.parts / n.places) / trips,
+            trips=trips,
+            registers=24 + min(loads, 8) * ceil_div(vector * size, 4),
+        )
+        return account(self.problem, self.target, call.shape, self.schedule(call).launches[0], work)
+
+
+def _abreast(problem: Problem, vector: int) -> int:
+    """Lanes that read neighbouring channels: enough for 64 bytes."""
+    return 64 // (vector * problem.item_size) if problem.channels_last else 1

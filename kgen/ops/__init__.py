@@ -1,0 +1,34 @@
+"""The op table, each op's layer class, and fused expressions. Only `kgen.ops.pytorch` imports torch."""
+
+from kgen.ops.arguments import MAX_EXTENT, LayerError, one_of
+from kgen.ops.conv import PADDING_MODES, Conv, RowConv
+from kgen.ops.fusion import Expression, FusedOperand, Fusion
+from kgen.ops.layer import Layer, Op
+from kgen.ops.operand import DTYPES, ITEM_SIZE, LAYOUTS, Operand, Shape, dense_strides
+from kgen.ops.pool import Pool
+from kgen.ops.table import OPS, label, make_layer, stated_args
+
+__all__ = [
+    "DTYPES",
+    "ITEM_SIZE",
+    "LAYOUTS",
+    "MAX_EXTENT",
+    "OPS",
+    "PADDING_MODES",
+    "Conv",
+    "Expression",
+    "FusedOperand",
+    "Fusion",
+    "Layer",
+    "LayerError",
+    "Op",
+    "Operand",
+    "Pool",
+    "RowConv",
+    "Shape",
+    "dense_strides",
+    "label",
+    "make_layer",
+    "one_of",
+    "stated_args",
+]

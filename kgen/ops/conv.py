@@ -1,0 +1,213 @@
+"""Convolutions and transposed convolutions."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+from kgen.ops.arguments import MAX_EXTENT, LayerError, check_extent, each_axis, flag, integer, one_of, per_axis
+from kgen.ops.layer import Layer, Op
+from kgen.ops.operand import Operand, Shape
+
+PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+MAX_CONV_BATCH = 2 * 10**9  # counted in 32 bits, and threads step past its end
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A convolution's geometry along one spatial axis."""
+
+    kernel_size: int
+    stride: int
+    padding: tuple[int, int]  # before and after; a transposed convolution crops this much of its output
+    dilation: int
+    output_padding: int
+
+    @property
+    def window(self) -> int:
+        return self.dilation * (self.kernel_size - 1) + 1
+
+
+@dataclass(frozen=True)
+class Channels:
+    """The arguments of a convolution that belong to no axis."""
+
+    transposed: bool
+    in_channels: int
+    out_channels: int
+    groups: int
+    bias: bool
+    padding_mode: str
+
+    @property
+    def group_in(self) -> int:
+        return self.in_channels // self.groups
+
+    @property
+    def group_out(self) -> int:
+        return self.out_channels // self.groups
+
+    @property
+    def weight_channels(self) -> tuple[int, int]:
+        """The sizes of the weight's first two axes."""
+        return (self.in_channels, self.group_out) if self.transposed else (self.out_channels, self.group_in)
+
+
+@dataclass(frozen=True)
+class RowConv(Axis, Channels):
+    """A convolution as a kernel that walks along rows sees it: the channels, and the geometry of the last axis."""
+
+    @property
+    def weight_shape(self) -> Shape:
+        return (*self.weight_channels, self.kernel_size)
+
+    def output_length(self, length: int) -> int:
+        return _output_size(self, self, length)
+
+
+@dataclass(frozen=True)
+class Conv(Channels, Layer):
+    axes: tuple[Axis, ...]
+
+    @classmethod
+    def build(cls, op: Op, args: Mapping[str, Any]) -> Self:
+        transposed = op.kind == "conv_transpose"
+        in_channels, out_channels, groups = (
+            integer(name, args.get(name, 1), 1) for name in ("in_channels", "out_channels", "groups")
+        )
+        sizes = [per_axis(name, args.get(name, 1), op.rank, 1) for name in ("kernel_size", "stride", "dilation")]
+        if in_channels % groups or out_channels % groups:
+            raise LayerError("groups", f"{groups} must divide {in_channels} input and {out_channels} output channels")
+        padding = args.get("padding", 0)
+        if isinstance(padding, list | tuple) and any(isinstance(item, str) for item in padding):
+            raise LayerError("padding", f"must be whole numbers, not {padding!r:.40}")
+        output_padding = per_axis("output_padding", args.get("output_padding", 0), op.rank, 0)
+        given = zip(*sizes, each_axis("padding", padding, op.rank), output_padding, strict=True)
+        axes = tuple(_build_axis(transposed, *values) for values in given)
+        mode = one_of("padding_mode", args.get("padding_mode", "zeros"), PADDING_MODES[: 1 if transposed else None])
+        mode = mode if any(any(axis.padding) for axis in axes) else "zeros"
+        return cls(
+            op.name, transposed, in_channels, out_channels, groups, flag("bias", args.get("bias", True)), mode, axes
+        )
+
+    @property
+    def rank(self) -> int:
+        return len(self.axes)
+
+    @property
+    def family(self) -> str:
+        return "dense" if min(self.group_in, self.group_out) >= 16 else "thin"
+
+    @property
+    def can_use_tf32(self) -> bool:
+        return self.group_in > 1
+
+    @property
+    def weight_shape(self) -> Shape:
+        return (*self.weight_channels, *(axis.kernel_size for axis in self.axes))
+
+    @cached_property
+    def row(self) -> RowConv:
+        channels = (self.transposed, self.in_channels, self.out_channels, self.groups, self.bias, self.padding_mode)
+        return RowConv(*channels, **vars(self.axes[-1]))
+
+    def args(self) -> dict[str, Any]:
+        """Padding that torch.nn cannot state, such as a causal layer's, is a (before, after) pair for each axis."""
+
+        def along(name: str) -> Any:
+            values = tuple(getattr(axis, name) for axis in self.axes)
+            return values[0] if self.rank == 1 else values
+
+        args = {"in_channels": self.in_channels, "out_channels": self.out_channels}
+        args |= {"kernel_size": along("kernel_size"), "stride": along("stride"), "padding": self._stated_padding()}
+        args |= {"dilation": along("dilation"), "groups": self.groups, "bias": self.bias}
+        last = {"output_padding": along("output_padding")} if self.transposed else {"padding_mode": self.padding_mode}
+        return args | last
+
+    def _stated_padding(self) -> Any:
+        pairs = tuple(axis.padding for axis in self.axes)
+        if all(before == after for before, after in pairs):
+            return pairs[0][0] if self.rank == 1 else tuple(before for before, _ in pairs)
+        is_same = all(axis.stride == 1 and axis.padding == _same_padding(axis.window) for axis in self.axes)
+        return "same" if is_same and not self.transposed else pairs
+
+    def output_shape(self, shape: Shape) -> Shape:
+        self.check_input(shape)
+        if shape[1] != self.in_channels:
+            raise LayerError("input", f"has {shape[1]} channels, but the layer takes {self.in_channels}")
+        if shape[0] > MAX_CONV_BATCH:
+            raise LayerError("input", f"has a batch of {shape[0]}, and kgen's limit is {MAX_CONV_BATCH}")
+        sizes = [_checked_output_size(self, axis, size) for axis, size in zip(self.axes, shape[2:], strict=True)]
+        check_extent("input", math.prod(sizes))
+        return (shape[0], self.out_channels, *sizes)
+
+    def operands(self, pass_: str, x: Operand, y: Operand) -> tuple[Operand | None, ...]:
+        w = Operand("w", self.weight_shape, x.dtype)
+        bias = Operand("bias", (self.out_channels,), x.dtype) if self.bias else None
+        if pass_ == "forward":
+            return (x, w, bias, y.as_result("y"))
+        dy = replace(y, name="dy", layout="contiguous")
+        if pass_ == "grad_input":
+            return (dy, w, None, replace(x, layout=y.layout).as_result("dx"))
+        return (x, dy, w.as_result("dw"), bias and bias.as_result("dbias"))
+
+    def flops(self, shape: Shape) -> int:
+        positions = shape[0] * math.prod((shape if self.transposed else self.output_shape(shape))[2:])
+        return 2 * positions * math.prod(self.weight_shape)
+
+    def layouts(self, pass_: str, layout: str, output_layout: str | None) -> tuple[str, str]:
+        """Gradients read a contiguous dy. The output of "grad_input" is dx."""
+        written = output_layout if output_layout and pass_ != "grad_weight" else "contiguous"
+        return "contiguous" if pass_ == "grad_input" else layout, written
+
+    def for_pass(self, pass_: str, shape: Shape) -> tuple[Self, Shape]:
+        """Unless the padding is zeros, "grad_input" gives the gradient of the padded input, for the caller to fold."""
+        if pass_ != "grad_input":
+            return self, shape
+        if self.padding_mode == "zeros":
+            return replace(self, bias=False), shape
+        padded = (size + sum(axis.padding) for axis, size in zip(self.axes, shape[2:], strict=False))
+        axes = tuple(replace(axis, padding=(0, 0)) for axis in self.axes)
+        return replace(self, bias=False, padding_mode="zeros", axes=axes), (*shape[:2], *padded)
+
+
+def _same_padding(window: int) -> tuple[int, int]:
+    return (window - 1) // 2, window // 2
+
+
+def _build_axis(
+    transposed: bool, kernel_size: int, stride: int, dilation: int, given: Any, output_padding: int
+) -> Axis:
+    reach = dilation * (kernel_size - 1)
+    check_extent("dilation", reach)
+    if isinstance(given, str) and not transposed:
+        padding = _same_padding(reach + 1) if one_of("padding", given, ("same", "valid")) == "same" else (0, 0)
+        if given == "same" and stride != 1:
+            raise LayerError("padding", "'same' needs a stride of 1")
+    else:
+        before, after = given if isinstance(given, list | tuple) and len(given) == 2 else (given, given)
+        padding = integer("padding", before, 0), integer("padding", after, 0)
+    check_extent("padding", sum(padding))
+    if output_padding >= max(stride, dilation):
+        raise LayerError("output_padding", "must be smaller than the stride or the dilation")
+    return Axis(kernel_size, stride, padding, dilation, output_padding)
+
+
+def _output_size(layer: Channels, axis: Axis, size: int) -> int:
+    if layer.transposed:
+        return (size - 1) * axis.stride + axis.window - sum(axis.padding) + axis.output_padding
+    return (size + sum(axis.padding) - axis.window) // axis.stride + 1
+
+
+def _checked_output_size(layer: Channels, axis: Axis, size: int) -> int:
+    most = {"reflect": size - 1, "circular": size}.get(layer.padding_mode, MAX_EXTENT)
+    if max(axis.padding) > most:
+        raise LayerError("padding", f"{layer.padding_mode} padding of a length of {size} can be at most {most}")
+    out = _output_size(layer, axis, size)
+    if out < 1 and layer.transposed:
+        raise LayerError("padding", f"crops the whole output of an input of length {size}")
+    if out < 1:
+        padded = size + sum(axis.padding)
+        raise LayerError("kernel_size", f"a window of {axis.window} is wider than the padded input of {padded}")
+    return out

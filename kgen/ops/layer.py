@@ -1,0 +1,88 @@
+"""What every op provides: a row of the op table, and a layer class that holds its arguments."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from kgen.ops.arguments import LayerError, check_extent
+from kgen.ops.operand import Operand, Shape
+
+
+@dataclass(frozen=True)
+class Op:
+    """A row of the op table."""
+
+    name: str  # in torch.nn.functional, on the command line and in files
+    module: str  # the class in torch.nn
+    kind: str  # what ops of different ranks share, such as "conv_transpose" or "max_pool"
+    rank: int  # the number of spatial axes
+    layer_type: type["Layer"]  # gives the sizes and the operands
+    arguments: tuple[str, ...]  # of the torch.nn constructor
+    required: tuple[str, ...]
+    call_arguments: tuple[str, ...]  # of the function, in order, after its tensors
+    training_passes: tuple[str, ...]  # of one training step, in order
+    # The next two need torch, so they are named as "module:function" and loaded on first use.
+    pytorch: str  # PyTorch's own call for any pass
+    reference: str  # the float64 reference
+
+    @property
+    def has_weights(self) -> bool:
+        return "grad_weight" in self.training_passes
+
+
+@dataclass(frozen=True)
+class Layer(ABC):
+    """An op with its fixed arguments. Build one with `make_layer`, which validates them."""
+
+    op: str
+
+    @classmethod
+    @abstractmethod
+    def build(cls, op: Op, args: Mapping[str, Any]) -> Self:
+        """From the constructor's arguments, whose names are already checked. Raises LayerError."""
+
+    @property
+    @abstractmethod
+    def rank(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def family(self) -> str:
+        """Under which heading benchmarks list it."""
+
+    @abstractmethod
+    def args(self) -> dict[str, Any]:
+        """The torch.nn constructor's arguments."""
+
+    @abstractmethod
+    def output_shape(self, shape: Shape) -> Shape:
+        """For a batched input. Raises LayerError if the layer cannot take it."""
+
+    @abstractmethod
+    def operands(self, pass_: str, x: Operand, y: Operand) -> tuple[Operand | None, ...]:
+        """A pass's pointer arguments, inputs first, given the layer's input and output. None is a null pointer."""
+
+    def flops(self, shape: Shape) -> int:
+        return 0
+
+    @property
+    def can_use_tf32(self) -> bool:
+        return False
+
+    def layouts(self, pass_: str, layout: str, output_layout: str | None) -> tuple[str, str]:
+        """The layouts of a pass's input and output, given those that were asked for. None asks for PyTorch's."""
+        return layout, output_layout or "contiguous"
+
+    def for_pass(self, pass_: str, shape: Shape) -> tuple[Self, Shape]:
+        """The layer and the input shape that a pass is computed at, without the arguments that it ignores."""
+        return self, shape
+
+    def check_input(self, shape: Shape) -> None:
+        if len(shape) != self.rank + 2:
+            reason = f"{self.op} takes {self.rank + 2} sizes, batch and channels first, not {len(shape)}"
+            raise LayerError("input", reason)
+        if shape[0] < 0 or any(size < 1 for size in shape[1:]):
+            raise LayerError("input", "every size but the batch must be at least 1")
+        check_extent("input", math.prod(shape[2:]))

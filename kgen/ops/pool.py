@@ -1,0 +1,107 @@
+"""Average and max pools."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from kgen.ops.arguments import MAX_EXTENT, LayerError, check_extent, flag, integer, per_axis
+from kgen.ops.layer import Layer, Op
+from kgen.ops.operand import Operand, Shape
+
+
+@dataclass(frozen=True)
+class Pool(Layer):
+    """A pool of rank 1 to 3. Its sizes have one entry for each axis."""
+
+    is_max: bool
+    kernel_size: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    ceil_mode: bool
+    count_include_pad: bool
+    divisor_override: int | None
+    return_indices: bool
+    argument_names: tuple[str, ...] = field(compare=False, repr=False)
+
+    @classmethod
+    def build(cls, op: Op, args: Mapping[str, Any]) -> Self:
+        kernel_size = per_axis("kernel_size", args["kernel_size"], op.rank, 1)
+        stride, divisor = args.get("stride"), args.get("divisor_override")
+        pool = cls(
+            op.name,
+            op.kind == "max_pool",
+            kernel_size,
+            kernel_size if stride in (None, (), []) else per_axis("stride", stride, op.rank, 1),
+            per_axis("padding", args.get("padding", 0), op.rank, 0),
+            per_axis("dilation", args.get("dilation", 1), op.rank, 1),
+            flag("ceil_mode", args.get("ceil_mode", False)),
+            flag("count_include_pad", args.get("count_include_pad", True)),
+            None if divisor is None else integer("divisor_override", divisor, -MAX_EXTENT),
+            flag("return_indices", args.get("return_indices", False)),
+            op.arguments,
+        )
+        if pool.divisor_override == 0:
+            raise LayerError("divisor_override", "must not be zero")
+        if any(pad > size // 2 for pad, size in zip(pool.padding, kernel_size, strict=True)):
+            raise LayerError("padding", "can be at most half of the kernel size")
+        check_extent("kernel_size", math.prod(pool.window))
+        return pool
+
+    @property
+    def rank(self) -> int:
+        return len(self.kernel_size)
+
+    @property
+    def family(self) -> str:
+        return "pool"
+
+    @property
+    def window(self) -> Shape:
+        return tuple(d * (k - 1) + 1 for k, d in zip(self.kernel_size, self.dilation, strict=True))
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.kernel_size)
+
+    def args(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.argument_names}
+
+    def output_shape(self, shape: Shape) -> Shape:
+        self.check_input(shape)
+        if self.op == "avg_pool3d" and any(n < k for n, k in zip(shape[2:], self.kernel_size, strict=True)):
+            raise LayerError("kernel_size", f"{self.kernel_size} is larger than the input's {shape[2:]}")
+        sizes = []
+        for size, window, stride, pad in zip(shape[2:], self.window, self.stride, self.padding, strict=True):
+            out = (size + 2 * pad - window + (stride - 1 if self.ceil_mode else 0)) // stride + 1
+            if self.ceil_mode and (out - 1) * stride >= size + pad:  # the last window must start inside the input
+                out -= 1
+            if out < 1:
+                raise LayerError(
+                    "kernel_size", f"a window of {window} is wider than the padded input of {size + 2 * pad}"
+                )
+            sizes.append(out)
+        check_extent("input", math.prod(sizes))
+        return (*shape[:2], *sizes)
+
+    def operands(self, pass_: str, x: Operand, y: Operand) -> tuple[Operand | None, ...]:
+        # The winning tap's row-major position in its window, padding counted.
+        offset_dtype = "uint8" if self.taps <= 2**8 else "int16" if self.taps <= 2**15 else "int32"
+        offsets = Operand("offsets", y.shape, offset_dtype, x.layout)
+        if pass_ == "grad_input":
+            return (replace(y, name="dy"), offsets if self.is_max else None, x.as_result("dx"))
+        return (
+            x,
+            y.as_result("y"),
+            Operand("indices", y.shape, "int64", x.layout, written=True) if self.return_indices else None,
+            offsets.as_result("offsets") if pass_ == "forward_train" else None,
+        )
+
+    def layouts(self, pass_: str, layout: str, output_layout: str | None) -> tuple[str, str]:
+        """As PyTorch has them on CUDA: every pool but avg_pool3d keeps channels-last."""
+        written = "contiguous" if self.op == "avg_pool3d" else layout
+        return written if pass_ == "grad_input" else layout, written
+
+    def for_pass(self, pass_: str, shape: Shape) -> tuple[Self, Shape]:
+        return replace(self, return_indices=False) if pass_ == "grad_input" else self, shape

@@ -1,0 +1,110 @@
+"""The op table. Modules, command-line flags, layer files, cache keys and operator schemas all follow from it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kgen.ops.arguments import LayerError, one_of
+from kgen.ops.conv import Conv
+from kgen.ops.layer import Layer, Op
+from kgen.ops.pool import Pool
+
+_CONV = (
+    "in_channels",
+    "out_channels",
+    "kernel_size",
+    "stride",
+    "padding",
+    "dilation",
+    "groups",
+    "bias",
+    "padding_mode",
+)
+_WINDOW = ("kernel_size", "stride", "padding")
+
+
+def _conv(kind: str, module: str, rank: int, arguments: tuple[str, ...], call_arguments: tuple[str, ...]) -> Op:
+    return Op(
+        name=f"{kind}{rank}d",
+        module=f"{module}{rank}d",
+        kind=kind,
+        rank=rank,
+        layer_type=Conv,
+        arguments=arguments,
+        required=_CONV[:3],
+        call_arguments=call_arguments,
+        training_passes=("forward", "grad_input", "grad_weight"),
+        pytorch="kgen.ops.pytorch:conv_call",
+        reference="kgen.check.reference_conv:pieces",
+    )
+
+
+def _pool(kind: str, module: str, rank: int, arguments: tuple[str, ...], training_forward: str) -> Op:
+    return Op(
+        name=f"{kind}{rank}d",
+        module=f"{module}{rank}d",
+        kind=kind,
+        rank=rank,
+        layer_type=Pool,
+        arguments=arguments,
+        required=("kernel_size",),
+        call_arguments=arguments,
+        training_passes=(training_forward, "grad_input"),
+        pytorch="kgen.ops.pytorch:pool_call",
+        reference="kgen.check.reference_pool:pieces",
+    )
+
+
+_AVERAGE = (*_WINDOW, "ceil_mode", "count_include_pad")
+_MAX = (*_WINDOW, "dilation", "ceil_mode", "return_indices")
+
+OPS = {
+    op.name: op
+    for op in (
+        _conv("conv", "Conv", 1, _CONV, ("stride", "padding", "dilation", "groups")),
+        _conv(
+            "conv_transpose",
+            "ConvTranspose",
+            1,
+            (*_CONV, "output_padding"),
+            ("stride", "padding", "output_padding", "groups", "dilation"),
+        ),
+        _pool("avg_pool", "AvgPool", 1, _AVERAGE, "forward"),
+        *(_pool("avg_pool", "AvgPool", rank, (*_AVERAGE, "divisor_override"), "forward") for rank in (2, 3)),
+        *(_pool("max_pool", "MaxPool", rank, _MAX, "forward_train") for rank in (1, 2, 3)),
+    )
+}
+
+
+def make_layer(op: str, args: Mapping[str, Any]) -> Layer:
+    """The layer that torch.nn builds from these constructor arguments. Only checked numbers and names get through."""
+    row = OPS[one_of("op", op, list(OPS))]
+    for name in args:
+        if name not in row.arguments:
+            raise LayerError(name, f"{row.name} has no such argument")
+    for name in row.required:
+        if args.get(name) is None:
+            raise LayerError(name, f"{row.name} needs it")
+    return row.layer_type.build(row, args)
+
+
+def stated_args(layer: Layer) -> dict[str, Any]:
+    """The arguments that are required or differ from PyTorch's defaults, which no new argument will change."""
+    given = layer.args()
+    required = {name: given[name] for name in OPS[layer.op].required}
+    defaults = make_layer(layer.op, required).args()
+    return required | {name: value for name, value in given.items() if value != defaults[name]}
+
+
+def label(layer: Layer) -> str:
+    """As people write the layer: Conv1d(96, 96, 7, dilation=9)."""
+    row = OPS[layer.op]
+    parts = (
+        repr(_compact(value)) if name in row.required else f"{name}={_compact(value)!r}"
+        for name, value in stated_args(layer).items()
+    )
+    return f"{row.module}({', '.join(parts)})"
+
+
+def _compact(value: Any) -> Any:
+    """One number for a size that is the same on every axis."""
+    return value[0] if isinstance(value, tuple) and len(set(value)) == 1 else value

@@ -1,0 +1,1 @@
+"""Which config serves a call, and its compiled kernel. No torch here."""

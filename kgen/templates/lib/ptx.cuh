@@ -1,0 +1,213 @@
+#pragma once
+#include "lib/types.cuh"
+// All inline PTX, but for wgmma's operand lists. The host emulator has a twin of each function.
+
+// The block's dynamic shared memory. Kernels declare no other.
+DEVICE u8* shared_memory() {
+  extern __shared__ __align__(1024) u8 dynamic_shared[];
+  return dynamic_shared;
+}
+DEVICE u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
+
+// The same value, with its origin hidden. Constant offsets from it then stay in the load or store, where the compiler
+// would otherwise fold them into the arithmetic that made it, and repeat all that for each access.
+DEVICE int opaque(int v) {
+  asm("" : "+r"(v));
+  return v;
+}
+template <class E> DEVICE E* opaque(E* global) {
+  asm("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+template <class E> DEVICE E* opaque_shared(E* p) { return (E*)__cvta_shared_to_generic((u32)opaque((int)shared_address(p))); }
+
+// ---- Numbers
+
+DEVICE float to_float(float v) { return v; }
+DEVICE float to_float(bf16 v) { return __uint_as_float((u32)v.bits << 16); }
+DEVICE float to_float(f16 v) {
+  float r;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(v.bits));
+  return r;
+}
+template <class E> DEVICE E from_float(float v) {
+  E r;
+  if constexpr (is_same<E, f16>) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(r.bits) : "f"(v));
+  else if constexpr (is_same<E, bf16>) asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(r.bits) : "f"(v));
+  else r = v;
+  return r;
+}
+// Two halves in one word.
+template <class E> DEVICE u32 pair_from_floats(float low, float high) {
+  u32 r;
+  if constexpr (is_same<E, f16>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low));
+  else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low));
+  return r;
+}
+// Tensor cores would truncate: this rounds to the nearest TF32 value.
+DEVICE float round_tf32(float v) {
+  u32 r;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(r) : "f"(v));
+#else
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(r) : "f"(v));
+#endif
+  return __uint_as_float(r);
+}
+// The larger value, or NaN if either is.
+DEVICE float max_nan(float a, float b) {
+  float r;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b));
+  return r;
+}
+template <class E> DEVICE u32 pair_max_nan(u32 a, u32 b) {
+  u32 r;
+  if constexpr (is_same<E, f16>) asm("max.NaN.f16x2 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b));
+  else asm("max.NaN.bf16x2 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b));
+  return r;
+}
+DEVICE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
+DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xFFFF0000); }
+// 0xFFFF in each half where the comparison holds, and otherwise 0. NaN gives 0, and zeros of either sign are equal.
+template <class E> DEVICE u32 pair_equal(u32 a, u32 b) {
+  u32 r;
+  if constexpr (is_same<E, f16>) asm("set.eq.u32.f16x2 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b));
+#if __CUDA_ARCH__ >= 900
+  else asm("set.eq.u32.bf16x2 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b));
+#else
+  else r = (low_bf16(a) == low_bf16(b) ? 0xFFFFu : 0) | (high_bf16(a) == high_bf16(b) ? 0xFFFF0000u : 0);
+#endif
+  return r;
+}
+template <class E> DEVICE u32 pair_greater(u32 a, u32 b) {
+  u32 r;
+  if constexpr (is_same<E, f16>) asm("set.gt.u32.f16x2 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b));
+#if __CUDA_ARCH__ >= 900
+  else asm("set.gt.u32.bf16x2 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b));
+#else
+  else r = (low_bf16(a) > low_bf16(b) ? 0xFFFFu : 0) | (high_bf16(a) > high_bf16(b) ? 0xFFFF0000u : 0);
+#endif
+  return r;
+}
+
+// ---- Asynchronous copies of 4, 8 or 16 aligned bytes, from global to shared memory
+
+// Reads `valid_bytes`, and fills the rest with zeros.
+template <int BYTES> DEVICE void copy_async(void* to, const void* from, int valid_bytes = BYTES) {
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid_bytes) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(BYTES), "r"(valid_bytes) : "memory");
+}
+DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEVICE void copy_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+// ---- Barriers
+
+// Barrier `id` (1 to 15) among `threads` threads, in whole warps.
+DEVICE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+// Orders this thread's accesses to shared memory before later ones by wgmma and bulk copies.
+DEVICE void fence_async_proxy() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+// An mbarrier in shared memory. A phase ends when it has all its arrivals and all the bytes that it was told to expect.
+struct alignas(8) Barrier { u64 state; };
+DEVICE void barrier_init(Barrier* b, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(b)), "r"(arrivals) : "memory");
+  fence_async_proxy();
+}
+DEVICE void barrier_arrive(Barrier* b) {
+  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(b)) : "memory");
+}
+// Holds the current phase open until this thread's copy_async calls so far have landed. It is not an arrival.
+DEVICE void barrier_track_copies(Barrier* b) {
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(b)) : "memory");
+}
+// Waits for the end of the phase with this parity. On a new barrier, parity 1 passes at once.
+DEVICE void barrier_wait(Barrier* b, int parity) {
+  u32 done;
+  do {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+#else
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+#endif
+                 : "=r"(done) : "r"(shared_address(b)), "r"(parity) : "memory");
+  } while (!done);
+}
+
+// ---- Overlapping launches: see `Launch.overlaps`
+
+DEVICE void release_next_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+DEVICE void await_previous_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// ---- Bulk copies (sm_90 and later). Addresses and sizes are multiples of 16 bytes.
+
+// Holds the barrier's current phase open until the bytes have landed. It is not an arrival: arrive afterwards.
+DEVICE void bulk_load(void* to, const void* from, int bytes, Barrier* b) {
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(b)), "r"(bytes) : "memory");
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(b)) : "memory");
+}
+DEVICE void bulk_store(void* to, const void* from, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(shared_address(from)), "r"(bytes) : "memory");
+}
+DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+// Waits until all but PENDING groups of this thread's stores have read their source. Call it before the block ends.
+template <int PENDING> DEVICE void bulk_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+
+// ---- Tensor cores, one warp at a time
+
+// Four matrices of 8 rows of 16 bytes. Lane i gives row i % 8 of matrix i / 8, and gets word i % 4 of row i / 4 of each.
+template <bool TRANSPOSE = false> DEVICE void load_matrices(u32 (&r)[4], const void* row) {
+  if constexpr (TRANSPOSE)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)) : "memory");
+}
+
+// d[0..3] += a (16 rows) times b (8 columns), over 32 bytes of E. For float, the operands are TF32.
+template <class E> DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
+#define KGEN_MMA(shape, type)                                                                                        \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, " \
+      "{%0, %1, %2, %3};"                                                                                            \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (is_same<E, f16>) KGEN_MMA("m16n8k16", "f16");
+  else if constexpr (is_same<E, bf16>) KGEN_MMA("m16n8k16", "bf16");
+  else KGEN_MMA("m16n8k8", "tf32");
+#undef KGEN_MMA
+}
+
+// ---- Tensor cores, four warps at a time (sm_90a). The product itself is in wgmma.jinja.
+
+// An unswizzled operand in shared memory, made of core matrices: 8 rows of 16 bytes, 128 contiguous bytes in all.
+// The next core matrix along the reduction is `depth_bytes` on, and the next 8 rows are `rows_bytes` on.
+// Adding n to a descriptor moves its start by 16 n bytes.
+DEVICE u64 matrix_descriptor(const void* start, int depth_bytes, int rows_bytes) {
+  return (shared_address(start) >> 4 & 0x3FFF) | (u64)(depth_bytes >> 4) << 16 | (u64)(rows_bytes >> 4) << 32;
+}
+// An operand with rows of 128 bytes, from a multiple of 1024. The 16-byte unit u of row r lies at unit u ^ r % 8.
+// Adding 2, 4 or 6 to the descriptor moves it along the reduction.
+DEVICE u64 swizzled_descriptor(const void* start) { return matrix_descriptor(start, 16, 1024) | 1ull << 62; }
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+// Keeps the compiler from moving uses of an accumulator across a wgmma fence or wait.
+DEVICE void pin_register(float& v) { asm volatile("" : "+f"(v)::"memory"); }
+template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }

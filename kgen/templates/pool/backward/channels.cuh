@@ -1,0 +1,34 @@
+#pragma once
+#include "pool/backward/gradient.cuh"
+// For kernels whose threads each own a place (a point or a tile) and, if channels-last, a group of channels.
+
+struct Owner {
+  i64 item;
+  Position place;
+  int channel;
+};
+
+// The kernel's own part: writes the owner's place in V channels.
+template <int V> DEVICE void gather_place(const T* dy, const Offset* offsets, T* dx, const Owner& owner, const Sizes& n);
+
+// Its `channel` is the number of its group.
+template <class Index> DEVICE Owner owner_of(Index index, const Sizes& n) {
+  const int group = CHANNELS_LAST ? take_digit(index, n.groups) : 0;
+  const Position place = take_position(index, n.places_d, n.places_h, n.places_w);
+  return {index, place, group};
+}
+
+// Gathers this thread's place: VECTOR channels at once where sizes and addresses allow, or else one at a time.
+DEVICE void gather_own_place(const T* dy, const Offset* offsets, T* dx, const Sizes& n) {
+  const i64 thread = (i64)blockIdx.x * THREADS + threadIdx.x;
+  if (thread >= n.owners) return;
+  Owner owner = n.owners <= 0x7FFFFFFF ? owner_of((int)thread, n) : owner_of(thread, n);
+  const bool aligned = ((u64)dy | (u64)dx) % (VECTOR * sizeof(T)) == 0 && (u64)offsets % (VECTOR * sizeof(Offset)) == 0;
+  if (VECTOR == 1 || (aligned && n.groups != n.channels)) {
+    owner.channel *= VECTOR;
+    gather_place<VECTOR>(dy, offsets, dx, owner, n);
+  } else {
+#pragma unroll 1
+    for (; owner.channel < n.channels; owner.channel += n.groups) gather_place<1>(dy, offsets, dx, owner, n);
+  }
+}

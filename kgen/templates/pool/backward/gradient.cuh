@@ -1,0 +1,83 @@
+#pragma once
+#include "pool/forward/positions.cuh"
+// What every input gradient of a pool is made of. Tensors are [item][depth][height][width][channel].
+
+// Takes a position off the low digits of `index`. An axis that the rank lacks costs no division.
+template <class Index, class Base> DEVICE Position take_position(Index& index, Base depth, Base height, Base width) {
+  const int w = take_digit(index, width);
+  const int h = Height::present ? take_digit(index, height) : 0;
+  return {Depth::present ? take_digit(index, depth) : 0, h, w};
+}
+
+DEVICE int input_volume(const Sizes& n) { return Depth::size(n.depth) * Height::size(n.height) * n.width; }
+DEVICE int output_volume(const Sizes& n) { return Depth::size(n.out_depth) * Height::size(n.out_height) * n.out_width; }
+
+// V elements as whole registers, so that a conditional load is one predicated instruction.
+template <class E, int V> struct Packed {
+  static constexpr int BYTES = sizeof(E) * V;
+  u32 words[(BYTES + 3) / 4] = {};
+
+  DEVICE void load_from(const E* p) {
+    if constexpr (BYTES <= 4) {
+      words[0] = load((const typename BitsOf<BYTES>::type*)p);
+    } else {
+      const auto all = load((const Vec<u32, BYTES / 4>*)p);
+#pragma unroll
+      for (int i = 0; i < BYTES / 4; ++i) words[i] = all.at[i];
+    }
+  }
+  DEVICE u32 bits(int v) const {
+    constexpr int WIDTH = 8 * sizeof(E);
+    if (V > 1 && WIDTH == 8) return __byte_perm(words[v / 4], 0, 0x4440 + v % 4);
+    return V == 1 ? words[0] : words[v * WIDTH / 32] >> v * WIDTH % 32 & ~0u >> (32 - WIDTH);
+  }
+};
+
+DEVICE float float_from_bits(u32 bits) { return to_float(bit_cast<T>((BitsOf<sizeof(T)>::type)bits)); }
+
+// One output's gradient for V channels and, in a max pool, the tap that won each.
+template <int V> struct Window {
+  float gradient[V];
+  u32 offset[V];
+};
+
+// Reads the output at index `at` from global memory. One that does not exist has a gradient of zero.
+template <int V> DEVICE Window<V> read_window(const T* dy, const Offset* offsets, i64 at, bool exists = true) {
+  Packed<T, V> gradients;
+  Packed<Offset, IS_MAX ? V : 1> winners;
+  if (exists) gradients.load_from(dy + at);
+  if (IS_MAX && exists) winners.load_from(offsets + at);
+  Window<V> window;
+#pragma unroll
+  for (int v = 0; v < V; ++v) {
+    window.gradient[v] = float_from_bits(gradients.bits(v));
+    window.offset[v] = IS_MAX ? winners.bits(v) : 0;
+  }
+  return window;
+}
+
+// Rounds N sums to T and stores them as one access.
+template <int N> DEVICE void store_rounded(T* to, const float* sums) {
+  if constexpr (N == 1) {
+    *to = from_float<T>(sums[0]);
+  } else {
+    constexpr int WORDS = N * sizeof(T) / 4;
+    Vec<u32, WORDS> packed;
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) {
+      if constexpr (is_same<T, float>) packed.at[i] = __float_as_uint(sums[i]);
+      else packed.at[i] = pair_from_floats<T>(sums[2 * i], sums[2 * i + 1]);
+    }
+    using Bits = typename BitsOf<4 * WORDS>::type;
+    *(Bits*)to = bit_cast<Bits>(packed);
+  }
+}
+
+// The inverse of an average's divisor, where every window has the same.
+constexpr float FIXED_WEIGHT = 1.0 / (DIVISOR_OVERRIDE ? DIVISOR_OVERRIDE : TAPS);
+
+// Otherwise it has one factor for each axis. It is finite for an output that does not exist, too.
+template <class A> DEVICE float axis_weight(int output, int size) {
+  if (!A::overhangs) return 1.0 / A::kernel;
+  return __fdividef(1.0f, (float)max(A::counted(output, size), 1));
+}
