@@ -1,5 +1,6 @@
 #pragma once
 // CUDA's keywords, vector types and intrinsics, for g++.
+#include "functions.h"
 #include "interface.h"
 
 #define __device__

@@ -1,0 +1,2 @@
+#pragma once
+// CUDA's transcendental functions, for g++.
