@@ -21,7 +21,9 @@ class Plan:
 @lru_cache(maxsize=1024)
 def spaces(problem: Problem, target: Target) -> dict[str, Space]:
     """The search space of each strategy that serves this problem."""
-    return {name: space for name, strategy in STRATEGIES.items() if (space := strategy.space(problem, target))}
+    is_plain = problem == problem.plain
+    offered = {name: strategy for name, strategy in STRATEGIES.items() if is_plain or strategy.fuses}
+    return {name: space for name, strategy in offered.items() if (space := strategy.space(problem, target))}
 
 
 @lru_cache(maxsize=4096)
@@ -44,6 +46,7 @@ def plan(problem: Problem, config: Config, target: Target, call: Call) -> Plan:
     strategy = instantiate(problem, config, target)
     if strategy is None:
         raise ValueError(f"{config} is not legal for {problem} on {target.name}")
+    problem.layer.output_shape(call.shape)  # raises if the layer cannot take it
     schedule = strategy.schedule(call)
     return Plan(_source(strategy, schedule.sizes if config.exact else None), schedule)
 

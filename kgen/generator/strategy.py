@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
+from kgen.generator.formula import equals
 from kgen.generator.sizes import Sizes
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
@@ -13,6 +14,7 @@ Knobs = TypeVar("Knobs")
 Space = dict[str, tuple[int, ...]]
 
 SCRATCH_BYTES = 64 * 2**20  # what a convolution may use beyond its packed weights
+CLOCKS_PER_US = 1750  # of an H100 under load
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ PYTORCH = Config("pytorch")  # the winner where PyTorch's own op was faster; it 
 @dataclass(frozen=True)
 class Launch:
     kernel: str
-    blocks: int
+    blocks: int  # 0 at the sizes that do not need this launch
     threads: int
     shared_bytes: int = 0
     # It may start once the launch before it calls release_next_launch(), and must call await_previous_launch() before
@@ -52,6 +54,10 @@ class Schedule:
     sizes: Sizes
     launches: tuple[Launch, ...]
     scratch_bytes: int | None = None  # None: the kernels have no scratch parameter
+
+    def __post_init__(self) -> None:
+        if len(self.launches) > 1:
+            object.__setattr__(self, "launches", tuple(each for each in self.launches if not equals(each.blocks, 0)))
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,7 @@ class Strategy(ABC, Generic[Knobs]):
     template: ClassVar[str]  # rendered with the instance as `s`
     knobs_type: ClassVar[type[Any]]  # a frozen dataclass of ints
     sizes_type: ClassVar[type[Sizes]]
+    fuses: ClassVar[bool] = False  # whether it serves problems with a fusion, or with another output layout
 
     def __init__(self, problem: Problem, target: Target, knobs: Knobs) -> None:
         self.problem, self.target, self.knobs = problem, target, knobs
@@ -89,7 +96,8 @@ class Strategy(ABC, Generic[Knobs]):
         """Whether these knobs compile and fit on the target."""
 
     @abstractmethod
-    def schedule(self, call: Call) -> Schedule: ...
+    def schedule(self, call: Call) -> Schedule:
+        """It also runs on symbols, so it must not branch on the call's sizes: see formula.py."""
 
     @abstractmethod
     def cost(self, call: Call) -> Cost: ...

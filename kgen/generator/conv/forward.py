@@ -1,10 +1,11 @@
 """Every pass of a convolution as a forward one, so that one kernel family serves both ops and both input gradients."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from kgen.generator.sizes import Long, Sizes
 from kgen.ops import RowConv
-from kgen.problems import Call, Conv, Problem, dense_strides
+from kgen.problems import Call, Conv, Problem, Shape
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,15 @@ def is_forward_like(problem: Problem) -> bool:
     return isinstance(problem.layer, Conv) and problem.pass_ in ("forward", "grad_input")
 
 
+def row_conv(problem: Problem) -> RowConv:
+    assert isinstance(problem.layer, Conv)
+    return problem.layer.row
+
+
+@lru_cache(maxsize=1024)
 def forward_layer(problem: Problem) -> RowConv:
     """The layer itself or, for an input gradient, the other op, which reads the same weights."""
-    assert isinstance(problem.layer, Conv)
-    layer = problem.layer.row
+    layer = row_conv(problem)
     if problem.pass_ != "grad_input":
         return layer
     ins, outs = layer.out_channels, layer.in_channels
@@ -35,9 +41,16 @@ def forward_layer(problem: Problem) -> RowConv:
 
 def conv_sizes(problem: Problem, call: Call) -> ConvSizes:
     layer = forward_layer(problem)
-    source, result = call.shape, problem.layer.output_shape(call.shape)
-    strides = call.x_strides or dense_strides(source, problem.layout)
+    batch, _, length = call.shape
+    out_length, strides = row_conv(problem).output_length(length), call.x_strides
     if problem.pass_ == "grad_input":
-        source, result, strides = result, source, dense_strides(result, "contiguous")
+        length, out_length, strides = out_length, length, None
     w_pitch = layer.weight_shape[1] * layer.kernel_size if call.weight_stride is None else call.weight_stride
-    return ConvSizes(source[0], source[2], result[2], strides[0], strides[2 if problem.channels_last else 1], w_pitch)
+    return ConvSizes(batch, length, out_length, *input_pitches(problem, layer.in_channels, length, strides), w_pitch)
+
+
+def input_pitches(problem: Problem, channels: int, length: int, strides: Shape | None) -> tuple[int, int]:
+    """`x_batch_stride` and `x_pitch`. Without `strides`, the input is dense."""
+    if strides is None:
+        return channels * length, channels if problem.channels_last else length
+    return strides[0], strides[2 if problem.channels_last else 1]

@@ -7,13 +7,12 @@ from typing import Any
 
 from kgen.generator.conv.forward import ConvSizes, forward_layer
 from kgen.generator.sizes import Divisor, ceil_div, round_up
-from kgen.generator.strategy import Cost, Knobs, Launch, Space, Strategy
+from kgen.generator.strategy import CLOCKS_PER_US, Cost, Knobs, Launch, Space, Strategy
 from kgen.generator.targets import Ceilings, Target
 from kgen.ops import RowConv
 from kgen.problems import Call, Problem
 
 # Fitted to trials on an H100.
-CLOCKS_PER_US = 1750
 ROUND_TRIP_US = 0.4  # of a load that misses the caches
 BLOCK_START_US = 0.02
 LONE_WARP_CLOCKS = 1.6  # for each instruction

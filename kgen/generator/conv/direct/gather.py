@@ -15,6 +15,7 @@ from kgen.generator.conv.direct.base import (
     tap_offset,
 )
 from kgen.generator.conv.forward import ConvSizes, conv_sizes, forward_layer, is_forward_like
+from kgen.generator.formula import least, most, where
 from kgen.generator.sizes import Divisor, Long, ceil_div, round_up
 from kgen.generator.strategy import Cost, Launch, Schedule, Space
 from kgen.generator.targets import Target
@@ -123,14 +124,14 @@ class Gather(DirectStrategy[GatherKnobs]):
     def schedule(self, call: Call) -> Schedule:
         layer, knobs, sizes = self.layer, self.knobs, conv_sizes(self.problem, call)
         columns = ceil_div(sizes.out_length, self.phases)
-        span = min(round_up(ceil_div(columns, knobs.columns), out_step(layer) // self.phases), columns)
+        span = least(round_up(ceil_div(columns, knobs.columns), out_step(layer) // self.phases), columns)
         units = sizes.batch * layer.groups * span
         lanes, slices = knobs.threads, 1
         if knobs.spread:
             wanted = ceil_div(units, max(self.target.sms * knobs.spread // self.channel_tiles, 1))
-            slices = max(min(knobs.threads // max(wanted, min(units, LEAST_LANES)), self.pieces), 1)
+            slices = most(least(knobs.threads // most(wanted, least(units, LEAST_LANES)), self.pieces), 1)
             slices = ceil_div(self.pieces, ceil_div(self.pieces, slices))  # as few as take the same turns
-            lanes = min(knobs.threads // slices, max(wanted, LEAST_LANES)) if slices > 1 else knobs.threads
+            lanes = where(slices > 1, least(knobs.threads // slices, most(wanted, LEAST_LANES)), knobs.threads)
         launch = Launch(self.name, ceil_div(units, lanes) * self.channel_tiles, knobs.threads, self.shared_bytes)
         return Schedule(GatherSizes(**vars(sizes), span=span, units=units, lanes=lanes, slices=slices), (launch,))
 

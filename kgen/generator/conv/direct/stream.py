@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from kgen.generator.conv.direct.base import DirectStrategy, Work, in_step, out_step, points
 from kgen.generator.conv.forward import ConvSizes, conv_sizes, forward_layer, is_forward_like
+from kgen.generator.formula import gcd, least, most
 from kgen.generator.sizes import Divisor, Long, ceil_div, round_up
 from kgen.generator.strategy import Cost, Launch, Schedule, Space
 from kgen.generator.targets import Target
@@ -85,9 +86,9 @@ class Stream(DirectStrategy[StreamKnobs]):
         # A row starts anywhere in its first sector. A thread's vectors share a phase, and warps store whole sectors.
         span = ceil_div(sizes.out_length + sector - 1, self.vector * knobs.vectors)
         span = round_up(span, math.lcm(out_step(layer) if knobs.vectors > 1 else 1, 2))
-        step = min(sector // math.gcd(sector, sizes.out_length), layer.group_out)
+        step = least(sector // gcd(sector, sizes.out_length), layer.group_out)
         set_units, alike = sizes.batch * layer.groups * step * span, ceil_div(layer.group_out, step)
-        rounds = ceil_div(alike, max(32 * knobs.spread * self.target.sms // set_units, 1))
+        rounds = ceil_div(alike, most(32 * knobs.spread * self.target.sms // set_units, 1))
         sets = ceil_div(alike, rounds)
         extent = (sizes.batch - 1) * sizes.x_batch_stride + (layer.in_channels - 1) * sizes.x_pitch + sizes.length
         stream = StreamSizes(

@@ -16,6 +16,7 @@ from kgen.generator.conv.direct.base import (
     points,
 )
 from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
+from kgen.generator.formula import least, most
 from kgen.generator.sizes import Divisor, Long, ceil_div, round_up
 from kgen.generator.strategy import Cost, Launch, Schedule, Space
 from kgen.generator.targets import Target
@@ -98,17 +99,17 @@ class Window(DirectStrategy[WindowKnobs]):
     def _chunk(self) -> int:
         """Taps in one turn of the inner loop. Every turn must see the same phases and alignments."""
         layer, knobs = self.layer, self.knobs
-        most = min(
+        limit = min(
             UNROLLED_PRODUCTS // (knobs.channels * knobs.columns),
             MOST_CHUNK_INPUTS // 2 * out_step(layer) // layer.dilation + 1,
         )
-        if layer.kernel_size <= most:
+        if layer.kernel_size <= limit:
             return layer.kernel_size
         shift = out_step(layer) * self.input_vector
         unit = math.lcm(shift // math.gcd(shift, layer.dilation), 4 // math.gcd(4, knobs.channels))
         # Each turn reads a thread's whole run again, and the taps left over make a second copy of the code.
-        sizes = range(unit, max(most, unit) + 1, unit)
-        best = min(sizes, key=lambda size: ceil_div(layer.kernel_size, size) + layer.kernel_size % size / (most + 1))
+        sizes = range(unit, max(limit, unit) + 1, unit)
+        best = min(sizes, key=lambda size: ceil_div(layer.kernel_size, size) + layer.kernel_size % size / (limit + 1))
         return min(best, layer.kernel_size)
 
     @classmethod
@@ -155,8 +156,8 @@ class Window(DirectStrategy[WindowKnobs]):
         layer, knobs, sizes = self.layer, self.knobs, conv_sizes(self.problem, call)
         tiles = ceil_div(sizes.out_length, 32 * knobs.columns * out_step(layer))
         tasks = sizes.batch * layer.groups * tiles * self.channel_tiles
-        most = min(knobs.warps, self.steps, knobs.spread * self.target.sms * 3 // (2 * tasks))
-        slices = 1 << max(most.bit_length() - 1, 0)
+        wanted = least(knobs.warps, self.steps, knobs.spread * self.target.sms * 3 // (2 * tasks)) if self.splits else 1
+        slices = 1 << most(wanted.bit_length() - 1, 0)
         launch = Launch(self.name, ceil_div(tasks * slices, knobs.warps), 32 * knobs.warps, self.shared_bytes)
         return Schedule(WindowSizes(**vars(sizes), tiles=tiles, tasks=tasks, slices=slices), (launch,))
 

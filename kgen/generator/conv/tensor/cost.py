@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING
 
 from kgen.generator.conv.tensor.tiling import UNIT_BYTES, Weights
 from kgen.generator.sizes import ceil_div
-from kgen.generator.strategy import Cost
+from kgen.generator.strategy import CLOCKS_PER_US, Cost
 from kgen.generator.targets import Ceilings
 from kgen.problems import Call
 
 if TYPE_CHECKING:
     from kgen.generator.conv.tensor.strategy import Dense
 
-CLOCKS_PER_US = 1750
 BYTES_PER_US = Ceilings().bytes_per_s / 1e6
 
 

@@ -10,6 +10,7 @@ from kgen.generator.conv.tensor import search
 from kgen.generator.conv.tensor.cost import dense_cost
 from kgen.generator.conv.tensor.taps import cut_filter
 from kgen.generator.conv.tensor.tiling import UNIT_BYTES, WGMMA_SPARE_REGISTERS, Knobs, Tiling, Weights
+from kgen.generator.formula import least, most, where
 from kgen.generator.sizes import Divisor, ceil_div, round_up
 from kgen.generator.strategy import SCRATCH_BYTES, Cost, Launch, Schedule, Space, Strategy
 from kgen.generator.targets import Target
@@ -99,13 +100,16 @@ class Dense(Strategy[Knobs]):
 
         # Warps that stay within a batch item store faster, which is worth a few idle columns.
         packed = tiling.taps.item_columns(sizes.length, sizes.out_length)
-        packed = round_up(packed, tiling.unit) if packed >= 2 * tiling.advance else packed  # keeps rows aligned
+        packed = where(packed >= 2 * tiling.advance, round_up(packed, tiling.unit), packed)  # keeps rows aligned
         apart = round_up(packed, tiling.advance)
         is_cheap = ceil_div(tile_count(apart), slots) <= 1.02 * ceil_div(tile_count(packed), slots)
-        item_columns = apart if is_cheap and (self.knobs.splits == 1 or tile_count(packed) > slots // 2) else packed
+        if self.knobs.splits > 1:
+            is_cheap &= tile_count(packed) > slots // 2
+        item_columns = where(is_cheap, apart, packed)
         tiles = tile_count(item_columns)
         room = SCRATCH_BYTES // 2 // (tiles * self.partial_bytes)
-        split_chunks = ceil_div(tiling.chunks, max(min(self.knobs.splits, slots // tiles, room), 1))
+        wanted = most(least(self.knobs.splits, slots // tiles, room), 1) if self.knobs.splits > 1 else 1
+        split_chunks = ceil_div(tiling.chunks, wanted)
         splits = ceil_div(tiling.chunks, split_chunks)
         return DenseSizes(
             **vars(sizes), item_columns=item_columns, tiles=tiles * splits, splits=splits, split_chunks=split_chunks
@@ -117,19 +121,20 @@ class Dense(Strategy[Knobs]):
 
     def schedule(self, call: Call) -> Schedule:
         tiling, sizes = self.tiling, self.sizes(call)
-        blocks = min(sizes.tiles, self.target.sms * self.knobs.blocks * self.knobs.waves)
+        blocks = least(sizes.tiles, self.target.sms * self.knobs.blocks * self.knobs.waves)
         if tiling.weights == Weights.RESIDENT:
-            blocks = max(blocks // tiling.row_tiles, 1) * tiling.row_tiles
+            blocks = most(blocks // tiling.row_tiles, 1) * tiling.row_tiles
         may_overlap, packs = self.target.capability >= 90, tiling.packed_bytes > 0
         launches = [Launch("convolve", blocks, self.threads, tiling.shared_bytes, may_overlap and packs)]
         scratch = tiling.packed_bytes
         if packs:
             launches.insert(0, Launch("pack_weights", tiling.row_tiles * self.pack_blocks, self.PACK_THREADS))
-        if sizes.splits > 1:
+        if self.knobs.splits > 1:
             threads = 32 * tiling.consumer_warps
             quads = self.partial_bytes // UNIT_BYTES // threads
-            launches.append(Launch("add_splits", sizes.tiles // sizes.splits * quads, threads, 0, may_overlap))
-            scratch += sizes.tiles * self.partial_bytes
+            adding = where(sizes.splits > 1, sizes.tiles // sizes.splits * quads, 0)
+            launches.append(Launch("add_splits", adding, threads, 0, may_overlap))
+            scratch += where(sizes.splits > 1, sizes.tiles * self.partial_bytes, 0)
         return Schedule(sizes, tuple(launches), scratch)
 
     def cost(self, call: Call) -> Cost:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache
 
+from kgen.generator.formula import least, most
 from kgen.generator.sizes import ceil_div
 from kgen.ops import RowConv
 
@@ -64,8 +65,8 @@ class Taps:
         if self.chunks > 1 or self.layer.padding_mode != "zeros" or before < 0:
             return columns + self.halo
         # The zeros before one item can also be the zeros after the item before it.
-        shared = max(columns + self.halo - before // self.column_stride, ceil_div(length + before, self.column_stride))
-        return min(columns + self.halo, max(columns, shared))
+        shared = most(columns + self.halo - before // self.column_stride, ceil_div(length + before, self.column_stride))
+        return least(columns + self.halo, most(columns, shared))
 
 
 @lru_cache(maxsize=1024)
