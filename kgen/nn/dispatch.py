@@ -172,7 +172,7 @@ def _constant(function: Any) -> Any:
 
 @_constant
 def _may_use_kernels(device: torch.device, dtype: torch.dtype) -> bool:
-    return not (Settings.current().why_not(device, dtype) or torch.compiler.is_exporting() or transforming())
+    return not (Settings.current().fallback_reason(device, dtype) or torch.compiler.is_exporting() or transforming())
 
 
 @_constant

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kgen.nn import layouts
 from kgen.nn.calls import Args, layer_of, plain
-from kgen.nn.settings import DTYPE_NAMES, Settings, allows_tf32, stamp
+from kgen.nn.settings import DTYPE_NAMES, Settings, allows_tf32, settings_key
 from kgen.nn.steps import Step
 from kgen.problems import Call, LayerError, Pool, Problem, Shape, dense_strides
 from kgen.selection.choice import winners_of
@@ -29,7 +29,7 @@ class Route:
         self.unbatched = len(shape) == int(op[-2]) + 1
         self.shape = (1, *shape) if self.unbatched else tuple(shape)
         self.strides = (shape[0] * strides[0], *strides) if self.unbatched else strides
-        self.reason = self.settings.why_not(device, dtype)
+        self.reason = self.settings.fallback_reason(device, dtype)
         self.forbidden = False  # by KGEN_STRICT, if PyTorch finds the call valid
         self.problem: Problem | None = None
         self.training_pass = "forward_train" if op.startswith("max") else "forward"
@@ -164,14 +164,14 @@ class PoolRoute(Route):
 
 def conv_route(op: str, args: Args, x: Tensor, w: Tensor, has_bias: bool) -> ConvRoute:
     tensors = (x.shape, x.stride(), x.dtype, x.device, w.shape, w.stride(), w.dtype, w.device, has_bias)
-    key = (op, _typed(args), tensors, allows_tf32(), stamp())
+    key = (op, _typed(args), tensors, allows_tf32(), settings_key())
     return _routes.get(key) or _remember(key, ConvRoute(op, args, x, w, has_bias))
 
 
 def pool_route(
     op: str, args: Args, shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device
 ) -> PoolRoute:
-    key = (op, _typed(args), shape, strides, dtype, device, stamp())
+    key = (op, _typed(args), shape, strides, dtype, device, settings_key())
     return _routes.get(key) or _remember(key, PoolRoute(op, args, shape, strides, dtype, device))
 
 

@@ -6,20 +6,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._C import _get_cudnn_enabled, _get_deterministic_algorithms, _get_fp32_precision_getter
 
 from kgen.cache import generation
+from kgen.private import cudnn_enabled, deterministic, encoded_environment, fp32_precision, usable
 
-# os.environ.get takes a microsecond for a missing name. The dict behind it takes 30 ns.
 _environ: Any = os.environ
-_variable = _environ._data.get
+_variable = encoded_environment.get
 _DISABLE, _EMULATE, _STRICT, _RECORD, _CACHE_DIR, _SHIPPED = (
     _environ.encodekey(f"KGEN_{name}") for name in ("DISABLE", "EMULATE", "STRICT", "RECORD", "CACHE_DIR", "SHIPPED")
 )
 _TF32_OVERRIDE, _ZERO = _environ.encodekey("NVIDIA_TF32_OVERRIDE"), _environ.encodevalue("0")
 
 
-def stamp() -> Hashable:
+def settings_key() -> Hashable:
     """A value that changes whenever `Settings.current()` or a stored winner does, and is quick to get."""
     return (
         _variable(_DISABLE),
@@ -28,7 +27,7 @@ def stamp() -> Hashable:
         _variable(_RECORD),
         _variable(_CACHE_DIR),
         _variable(_SHIPPED),
-        _get_deterministic_algorithms(),
+        deterministic(),
         generation(),
     )
 
@@ -37,7 +36,7 @@ def allows_tf32() -> bool:
     """The older allow_tf32 flags set these too. Without cuDNN, PyTorch convolves by matrix products."""
     if _variable(_TF32_OVERRIDE) == _ZERO:  # cuDNN and cuBLAS obey it, whatever PyTorch asks of them
         return False
-    return _get_fp32_precision_getter("cuda", "conv" if _get_cudnn_enabled() else "matmul") == "tf32"
+    return fp32_precision("cuda", "conv" if cudnn_enabled() else "matmul") == "tf32"
 
 
 @dataclass(frozen=True)
@@ -54,12 +53,14 @@ class Settings:
             os.environ.get(name, "").lower() not in ("", "0", "false")
             for name in ("KGEN_DISABLE", "KGEN_EMULATE", "KGEN_STRICT")
         )
-        return cls(disabled, emulate, strict, _get_deterministic_algorithms(), os.environ.get("KGEN_RECORD", ""))
+        return cls(disabled, emulate, strict, deterministic(), os.environ.get("KGEN_RECORD", ""))
 
-    def why_not(self, device: torch.device, dtype: torch.dtype) -> str:
+    def fallback_reason(self, device: torch.device, dtype: torch.dtype) -> str:
         """Why PyTorch runs every call on such tensors, or "" if kernels may."""
         if self.disabled:
             return "KGEN_DISABLE is set"
+        if not usable():
+            return "this version of PyTorch lacks a function that kgen needs"
         if dtype not in DTYPE_NAMES:
             return f"kgen has no {str(dtype).removeprefix('torch.')} kernels"
         if device.type != "cuda" and not (device.type == "cpu" and self.emulate):

@@ -11,7 +11,7 @@ from torch import Tensor
 from kgen.generator import PYTORCH, plan
 from kgen.nn import record
 from kgen.nn.layouts import same_order, with_strides
-from kgen.nn.settings import Settings, allows_tf32, stamp
+from kgen.nn.settings import Settings, allows_tf32, settings_key
 from kgen.ops.pytorch import offsets_from_indices, pytorch_call
 from kgen.problems import Call, Operand, Pool, Problem, Shape, dense_strides
 from kgen.runtime import backend_for
@@ -82,7 +82,7 @@ class Step:
 
     def _load(self) -> Runner:
         assert self.choice is not None
-        key = (self.problem, self.choice.config, self.device, stamp())
+        key = (self.problem, self.choice.config, self.device, settings_key())
         if key not in _failures:
             try:
                 backend = backend_for(self.device)

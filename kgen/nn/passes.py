@@ -1,0 +1,212 @@
+"""Runs one pass of any problem: it chooses the kernel, allocates the results and launches, or falls back to PyTorch.
+
+Eager calls, compiled graphs and users' kernels all run through here, so this is where the profiler, KGEN_RECORD and
+`explain` see them. `LayerPass` holds what no size changes, and `PreparedPass` the little that one size adds.
+"""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kgen.generator import PYTORCH, Config, plan
+from kgen.nn import record
+from kgen.nn.layouts import with_strides
+from kgen.nn.names import running_module_name
+from kgen.nn.observers import ObservedCall, current_observer, observers
+from kgen.nn.settings import Settings, allows_tf32
+from kgen.ops.pytorch import offsets_from_indices, pytorch_call
+from kgen.private import profiler_enabled, profiler_range
+from kgen.problems import Call, Pool, Problem, Shape, dense_strides
+from kgen.runtime import Kernel, backend_for
+from kgen.runtime.allocation import allocator
+from kgen.selection import binaries
+from kgen.selection.choice import Choice, choose
+
+Geometry = tuple[Shape, Shape]  # a tensor's shape and strides
+Results = tuple[Any, ...]  # the operands that a pass writes, in order, with None for absent ones
+
+_warned: set[str] = set()
+
+
+class StrictError(RuntimeError):
+    """PyTorch's op would have run, and KGEN_STRICT forbids it."""
+
+    def __init__(self, what: object, reason: str) -> None:
+        super().__init__(f"KGEN_STRICT is set, and no kernel ran {what}: {reason}")
+
+
+class KernelWarning(RuntimeWarning):
+    """A kernel could not be compiled or loaded, so PyTorch's op ran."""
+
+
+class _Thread(threading.local):
+    falling_back = False  # PyTorch's op is running for kgen, so kgen's dispatcher kernels must not take it over
+
+
+this_thread = _Thread()
+
+
+class LayerPass:
+    """One problem on one device, at any size. It is valid while `settings_key()` stays the same.
+
+    `name` is the module's, for recording; None looks it up on the stack. With `raises`, a kernel that does not compile
+    or load raises its own error.
+    """
+
+    def __init__(self, problem: Problem, device: torch.device, name: str | None = None, raises: bool = False) -> None:
+        self.problem, self.device, self.name, self.raises = problem, device, name, raises
+        self.settings = settings = Settings.current()
+        self.fallback_reason = settings.fallback_reason(device, getattr(torch, problem.dtype))
+        self.allows_pytorch = not (settings.strict or settings.deterministic)  # where it was faster
+        self.empty = allocator(device)
+        self._failures: dict[Config, str] = {}  # so that a kernel that does not compile is not tried at each length
+
+    @cached_property
+    def label(self) -> str:
+        return str(self.problem)
+
+    def prepare(
+        self, call: Call, geometry: Geometry | None = None, fallback_reason: str = "", allow_pytorch: bool = True
+    ) -> "PreparedPass":
+        """Compiles nothing. `geometry` is given to every result, and may differ from theirs only in axes of size 1."""
+        reason, choice = self.fallback_reason or fallback_reason, None
+        if not reason:
+            try:
+                target = backend_for(self.device).target
+                choice = choose(self.problem, call.shape, target, allow_pytorch and self.allows_pytorch).for_call(call)
+            except Exception as error:
+                reason = self._failed(error)
+            if choice is not None and choice.config == PYTORCH:
+                reason = choice.provenance
+                if self.settings.strict:
+                    raise StrictError(self.problem, reason)
+        return PreparedPass(self, call, geometry, choice, reason)
+
+    def load(self, config: Config, call: Call) -> Kernel | str:
+        """The kernel, or why it failed."""
+        if config not in self._failures:
+            try:
+                backend = backend_for(self.device)
+                planned = plan(self.problem, config, backend.plan_target, call)
+                cubin = binaries.supplier(
+                    planned.source, self.problem, call.shape, backend.target, self.device, allows_tf32()
+                )
+                return backend.bind(planned, cubin=cubin)
+            except Exception as error:
+                self._failures[config] = self._failed(error)
+        return self._failures[config]
+
+    def result_kinds(self, shape: Shape, geometry: Geometry | None) -> list[Any]:
+        """The shape, strides and dtype of each result, or None for an absent one."""
+        operands = self.problem.operands(shape)
+        first = next(index for index, operand in enumerate(operands) if operand and operand.written)
+        return [
+            each and (*(geometry or (each.shape, dense_strides(each.shape, each.layout))), getattr(torch, each.dtype))
+            for each in operands[first:]
+        ]
+
+    def _failed(self, error: Exception) -> str:
+        if self.raises:
+            raise error
+        cause = f"{type(error).__name__}: {str(error).strip()[:1000]}"
+        if self.settings.strict:
+            raise StrictError(self.problem, cause) from error
+        reason = f"its kernel failed: {cause}"
+        if cause not in _warned:
+            _warned.add(cause)
+            message = f"kgen: PyTorch runs {self.problem}, and any layer that fails alike, because {reason}"
+            warnings.warn(message, KernelWarning, stacklevel=2)
+        return reason
+
+
+class PreparedPass:
+    """One pass at one size. The kernel is compiled and loaded by the first `run`."""
+
+    __slots__ = ("_geometry", "_kinds", "_launch", "_quick", "call", "choice", "fallback_reason", "layer_pass")
+
+    def __init__(
+        self, layer_pass: LayerPass, call: Call, geometry: Geometry | None, choice: Choice | None, fallback_reason: str
+    ) -> None:
+        self.layer_pass, self.call, self._geometry = layer_pass, call, geometry
+        self.choice, self.fallback_reason = choice, fallback_reason
+        self._kinds: list[Any] = []
+        self._launch: Any = None
+        self._quick = False  # the kernel is loaded, and nothing is being recorded
+
+    def run(self, *inputs: Tensor | None, pytorch: Callable[[], Any] | None = None) -> Any:
+        """Takes the operands that the pass reads, laid out as the problem and the call say, and returns its `Results`.
+
+        Where PyTorch must run, `pytorch()` is returned if it is given, and otherwise the same results by PyTorch's ops.
+        """
+        if not self._quick or observers or profiler_enabled():
+            return self._run_with_care(inputs, pytorch)
+        return self._run_kernel(inputs)
+
+    def _run_kernel(self, inputs: tuple[Tensor | None, ...]) -> Results:
+        empty, kinds = self.layer_pass.empty, self._kinds
+        results = (empty(*kinds[0]),) if len(kinds) == 1 else tuple([kind and empty(*kind) for kind in kinds])
+        self._launch(*inputs, *results)
+        return results
+
+    def _run_with_care(self, inputs: tuple[Tensor | None, ...], pytorch: Callable[[], Any] | None) -> Any:
+        owner, observer = self.layer_pass, current_observer()
+        dry_run = observer is not None and observer.dry_run
+        if self._launch is None and not self.fallback_reason and not dry_run:
+            self._load()
+        with observer.watch(self.observed()) if observer else contextlib.nullcontext():
+            if self.fallback_reason or dry_run:
+                results = pytorch() if pytorch else self._run_pytorch(inputs)
+            elif profiler_enabled():
+                with profiler_range(f"kgen::{owner.label}"):
+                    results = self._run_kernel(inputs)
+            else:
+                results = self._run_kernel(inputs)
+        if owner.settings.record and not observer:
+            if owner.name is None:
+                owner.name = running_module_name()
+            record.note(owner.settings.record, owner.problem, self.call.shape)
+        return results
+
+    def observed(self) -> ObservedCall:
+        owner = self.layer_pass
+        return ObservedCall(owner.label, self.call.shape, self.fallback_reason, owner.problem, self.call, self.choice)
+
+    def _load(self) -> None:
+        assert self.choice is not None
+        kernel = self.layer_pass.load(self.choice.config, self.call)
+        if isinstance(kernel, str):
+            self.fallback_reason = kernel
+        else:
+            self._kinds = self.layer_pass.result_kinds(self.call.shape, self._geometry)
+            self._launch, self._quick = kernel, not self.layer_pass.settings.record
+
+    def _run_pytorch(self, inputs: tuple[Tensor | None, ...]) -> Results:
+        problem, shape = self.layer_pass.problem, self.call.shape
+        operands = problem.operands(shape)
+        named = {
+            operand.name: tensor if tensor.dim() == len(operand.shape) else tensor.reshape(operand.shape)
+            for operand, tensor in zip(operands, inputs, strict=False)
+            if operand and tensor is not None
+        }
+        before, this_thread.falling_back = this_thread.falling_back, True
+        try:
+            found = pytorch_call(problem, shape, named)()
+        finally:
+            this_thread.falling_back = before
+        if problem.pass_ == "forward_train":
+            assert isinstance(problem.layer, Pool)
+            found["offsets"] = offsets_from_indices(problem.layer, shape, found["indices"])
+        kinds = self.layer_pass.result_kinds(shape, self._geometry)
+        written = zip(operands[-len(kinds) :], kinds, strict=True)
+        return tuple(operand and _as_kernel_gives(found[operand.name], *kind) for operand, kind in written)
+
+
+def _as_kernel_gives(result: Tensor, shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
+    """With the same dtype and strides, and not a view, which autograd would not let the caller modify."""
+    return with_strides(result.to(dtype).reshape(shape), strides).as_strided(shape, strides).detach()
