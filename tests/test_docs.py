@@ -8,7 +8,7 @@ import pytest
 import typer
 
 from kgen.cli import app
-from kgen.cli.options import LayerFlags
+from kgen.cli.layer_flags import FLAGS, LayerFlags
 from kgen.generator import TARGETS
 
 ROOT = Path(__file__).parent.parent
@@ -32,7 +32,7 @@ def check_examples(text):
         name = max((name for name in COMMANDS if line.startswith(name)), key=len)
         values = COMMANDS[name].make_context(name, shlex.split(line.removeprefix(name))).params
         if values.get("op"):
-            LayerFlags(**{field: values[field] for field in vars(LayerFlags())}).entry()
+            LayerFlags(**{field: values[field] for field in FLAGS}).entry()
     return len(lines)
 
 

@@ -18,8 +18,9 @@ if TYPE_CHECKING:
     from sqlite_utils import Database
 
 APPLICATION_ID = int.from_bytes(b"kgen")
-VERSION = 1
-# A released schema never changes: a later version adds statements that upgrade it, and keeps reading this one.
+# Version 2 has the tables of version 1, and also rows of fused problems (see `formats.key_row`), which version 1 would
+# take for damage. So an older file is read as it is, and the first write only raises its version.
+VERSION = 2
 _KEY = """layer TEXT NOT NULL, dtype TEXT NOT NULL, layout TEXT NOT NULL, tf32 INTEGER NOT NULL, pass TEXT NOT NULL,
     gpu TEXT NOT NULL, input TEXT NOT NULL"""
 _KEY_COLUMNS = ("layer", "dtype", "layout", "tf32", "pass", "gpu", "input")
@@ -33,7 +34,6 @@ _SCHEMA = (
     """CREATE TABLE binaries (key TEXT PRIMARY KEY, revision TEXT NOT NULL, checksum TEXT NOT NULL,
     registers INTEGER NOT NULL, spill_bytes INTEGER NOT NULL, data BLOB NOT NULL)""",
     f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {VERSION}",
 )
 
 BRIEF_WAIT_S = 5.0  # for a lock, where a model is waiting
@@ -56,9 +56,12 @@ class CacheError(Exception):
 
 
 def path() -> Path:
-    """The database file, which may not exist yet."""
-    folder = os.environ.get("KGEN_CACHE_DIR") or platformdirs.user_cache_dir("kgen", appauthor=False)
-    return Path(os.path.abspath(os.path.expanduser(folder)), "cache.db")
+    """The database file, which may not exist yet. Raises CacheError for a user with no home folder to keep it in."""
+    try:
+        folder = os.environ.get("KGEN_CACHE_DIR") or platformdirs.user_cache_dir("kgen", appauthor=False)
+        return Path(os.path.abspath(Path(folder).expanduser()), "cache.db")
+    except (KeyError, OSError, RuntimeError) as error:
+        raise CacheError("the cache has no folder: set HOME, or set KGEN_CACHE_DIR to an absolute path") from error
 
 
 def exists() -> bool:
@@ -86,7 +89,7 @@ def query(sql: str, parameters: Sequence[Any] = (), wait_s: float = BRIEF_WAIT_S
     # Not "ro", which could not roll back what a killed writer left. A write-protected file still opens.
     with _connect(file, "rw", wait_s) as connection:
         connection.execute("BEGIN")
-        return connection.execute(sql, parameters).fetchall() if _has_schema(connection, file) else []
+        return connection.execute(sql, parameters).fetchall() if _version(connection, file) else []
 
 
 @contextmanager
@@ -98,7 +101,8 @@ def transaction(wait_s: float = LONG_WAIT_S) -> Iterator["Database"]:
     with _connect(file, "rwc", wait_s) as connection:
         connection.execute("PRAGMA cache_spill = OFF")  # lets others read until the commit
         connection.execute("BEGIN IMMEDIATE")
-        if not _has_schema(connection, file):
+        version = _version(connection, file)
+        if not version:
             for statement in _SCHEMA:
                 connection.execute(statement)
         elif file not in _sound and file.stat().st_size <= _CHECKED_BYTES:
@@ -107,6 +111,8 @@ def transaction(wait_s: float = LONG_WAIT_S) -> Iterator["Database"]:
             _sound.add(file)
         if file in _damaged:
             raise damaged("an earlier read failed")
+        if version < VERSION:
+            connection.execute(f"PRAGMA user_version = {VERSION}")
         yield Database(connection, execute_plugins=False, recursive_triggers=False)
         connection.commit()
 
@@ -142,7 +148,7 @@ def _connect(file: Path, mode: str, wait_s: float) -> Iterator[sqlite3.Connectio
         if mode == "rwc":
             file.parent.mkdir(parents=True, exist_ok=True)
         uri = f"{file.as_uri()}?mode={mode}"
-        with _lock, closing(sqlite3.connect(uri, timeout, isolation_level=None, uri=True)) as connection:
+        with _lock, closing(sqlite3.connect(uri, timeout=timeout, isolation_level=None, uri=True)) as connection:
             yield connection
         _busy.discard((file, wait_s))
     except OSError as error:
@@ -156,16 +162,16 @@ def _connect(file: Path, mode: str, wait_s: float) -> Iterator[sqlite3.Connectio
         raise CacheError(f"the cache {file} cannot be used: {error}") from error
 
 
-def _has_schema(connection: sqlite3.Connection, file: Path) -> bool:
-    """False for a new, empty file."""
+def _version(connection: sqlite3.Connection, file: Path) -> int:
+    """The file's format, or 0 for a new, empty file."""
     application, version, changes = (
         connection.execute(f"PRAGMA {name}").fetchone()[0]
         for name in ("application_id", "user_version", "schema_version")
     )
     if (application, version, changes) == (0, 0, 0):
-        return False
+        return 0
     if application != APPLICATION_ID:
         raise damaged("it is another program's database")
     if version > VERSION:
         raise CacheError(f"the cache {file} is from a newer kgen (format {version}); upgrade, or set KGEN_CACHE_DIR")
-    return True
+    return version

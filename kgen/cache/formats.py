@@ -9,8 +9,9 @@ from typing import Any
 
 from kgen.cache.records import Key, Status, Trial, Winner
 from kgen.generator import PYTORCH, Config
-from kgen.problems import Layer, LayerError, Problem, make_layer
+from kgen.problems import Layer, LayerError, Problem
 from kgen.problems.files import (
+    PROBLEM_FIELDS,
     FileError,
     json_list,
     layer_json,
@@ -21,11 +22,12 @@ from kgen.problems.files import (
     shape_text,
 )
 
-FORMAT, VERSION = "kgen-winners", 1
+FORMAT, VERSION = "kgen-winners", 2  # version 2 adds the fields output_layout and fusion
 MAX_WINNERS = 200_000  # in one file
+LEAST_US, MOST_US = 1e-3, 1e15  # of a time, so that the ratio of any two is finite
 
 _TIMES = ("time_us", "torch_us", "floor_us")
-_FIELDS = ("op", "args", "dtype", "layout", "tf32", "pass", "input", "gpu", "config", "measured", *_TIMES, "runner_up")
+_FIELDS = (*PROBLEM_FIELDS, "gpu", "config", "measured", *_TIMES, "runner_up")
 _NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")
 _GPU = re.compile(r"[A-Za-z0-9][A-Za-z0-9 _.,()+-]{0,99}")
 
@@ -79,17 +81,21 @@ def layer_key(layer: Layer) -> str:
     return canonical(layer_json(layer))
 
 
+def layer_range(layer: Layer) -> tuple[str, str]:
+    """The bounds of the `layer` column in all rows of this layer. Their texts differ only after the op's name."""
+    return layer_key(layer).removesuffix("}") + ",", layer_key(layer)
+
+
 def key_row(key: Key) -> tuple[Any, ...]:
+    """A problem's fusion and output layout, if it has any, are the last field in its `layer` column."""
     problem, gpu, shape = key
-    return (
-        layer_key(problem.layer),
-        problem.dtype,
-        problem.layout,
-        problem.tf32,
-        problem.pass_,
-        gpu,
-        shape_text(shape),
-    )
+    return (_layer_column(problem), problem.dtype, problem.layout, problem.tf32, problem.pass_, gpu, shape_text(shape))
+
+
+@lru_cache(maxsize=4096)
+def _layer_column(problem: Problem) -> str:
+    variant = problem.variant_json()
+    return canonical(layer_json(problem.layer) | ({"variant": variant} if variant else {}))
 
 
 def winner_row(winner: Winner) -> tuple[Any, ...]:
@@ -99,7 +105,7 @@ def winner_row(winner: Winner) -> tuple[Any, ...]:
 
 def row_winner(row: Sequence[Any]) -> Winner:
     config, *times, runner_up = row[7:]
-    time_us, torch_us, floor_us = map(_time, _TIMES, times)
+    time_us, torch_us, floor_us = map(_stored_time, _TIMES, times)
     return Winner(*row_key(row), _config(config), time_us, torch_us, floor_us, runner_up and _config(runner_up))
 
 
@@ -111,19 +117,22 @@ def trial_row(trial: Trial) -> tuple[Any, ...]:
 
 def row_trial(row: Sequence[Any]) -> Trial:
     config, status, time_us, *rest = row[8:]
-    return Trial(*row_key(row[1:]), _config(config), Status(status), _time("time_us", time_us), *rest)
+    return Trial(*row_key(row[1:]), _config(config), Status(status), _stored_time("time_us", time_us), *rest)
 
 
 def row_key(row: Sequence[Any]) -> Key:
     problem, shape = _problem(*row[:5]), tuple(map(int, row[6].split("x")))
-    if len(shape) != problem.layer.rank + 2 or min(shape) < 0 or not isinstance(row[5], str):
-        raise ValueError("its input or its GPU is garbled")
+    problem.layer.check_input(shape)
+    if not isinstance(row[5], str):
+        raise ValueError("its GPU is garbled")
     return problem, row[5], shape
 
 
 @lru_cache(maxsize=4096)
 def _problem(layer: str, dtype: str, layout: str, tf32: bool, pass_: str) -> Problem:
-    return Problem(make_layer(**json.loads(layer)), dtype, layout, tf32, pass_)
+    data = json.loads(layer)
+    columns = {"dtype": dtype, "layout": layout, "tf32": tf32, "pass": pass_}
+    return Problem.from_json(data | data.get("variant", {}) | columns)
 
 
 @lru_cache(maxsize=4096)
@@ -149,6 +158,11 @@ def _parse_config(field: str, data: Any) -> Config:
 def _time(field: str, value: Any) -> float | None:
     if value is None:
         return None
-    if type(value) not in (int, float) or not 0 < value < 1e15:
-        raise LayerError(field, f"must be a positive number of microseconds, not {value!r:.40}")
+    if type(value) not in (int, float) or not LEAST_US <= value < MOST_US:
+        raise LayerError(field, f"must be from {LEAST_US:g} to {MOST_US:g} microseconds, not {value!r:.40}")
     return float(value)
+
+
+def _stored_time(field: str, value: Any) -> float | None:
+    """A version 1 cache may hold any positive time."""
+    return _time(field, LEAST_US if isinstance(value, float) and 0 < value < LEAST_US else value)

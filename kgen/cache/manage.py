@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from kgen.cache import database, formats
 from kgen.cache.records import Trial, Winner, revision
 from kgen.cache.store import advance_generation, decoded, insert, select, stored_winner
-from kgen.generator import PYTORCH, STRATEGIES, TARGETS, is_legal
-
-_TARGETS = {target.name: target for target in TARGETS.values()}
+from kgen.generator import PYTORCH, STRATEGIES, is_legal
+from kgen.generator.targets import KNOWN_GPUS
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ def is_stale(winner: Winner) -> bool:
     """Whether this version cannot build it. On a GPU model that kgen has no data for, only its strategy is judged."""
     if winner.config == PYTORCH:
         return False
-    target = _TARGETS.get(winner.gpu)
+    target = KNOWN_GPUS.get(winner.gpu)
     return not is_legal(winner.problem, winner.config, target) if target else winner.config.strategy not in STRATEGIES
 
 

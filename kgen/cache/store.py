@@ -12,15 +12,16 @@ from kgen.cache import database, formats
 from kgen.cache.database import CacheError
 from kgen.cache.records import Binary, Key, Trial, Winner, revision
 from kgen.cache.shipped import shipped_winners
-from kgen.problems import Layer, Problem, Shape
+from kgen.problems import OPS, Layer, Problem, Shape
+from kgen.problems.files import one_line
 
 if TYPE_CHECKING:
     from sqlite_utils import Database
 
 T = TypeVar("T")
 
-_failures: dict[Path, CacheError] = {}
-_unsaved: dict[Path, dict[Key, Winner]] = {}
+_failures: dict[Path | None, CacheError] = {}
+_unsaved: dict[Path | None, dict[Key, Winner]] = {}
 _generation = 0
 
 
@@ -29,17 +30,18 @@ class CacheWarning(UserWarning):
 
 
 def winners(layer: Layer) -> list[Winner]:
-    """The user's and then the shipped winners of a layer and of its gradients, for every dtype, layout and GPU."""
-    layers = {layer, Problem(layer).for_pass("grad_input", (1, 1, 1))[0].layer}
-    keys = [formats.layer_key(each) for each in layers]
+    """The user's and then the shipped winners of a layer and of its gradients: every dtype, layout, fusion and GPU."""
+    any_shape = (1,) * (layer.rank + 2)
+    layers = {layer, *(layer.for_pass(pass_, any_shape)[0] for pass_ in OPS[layer.op].training_passes)}
     own = {}
     with _tolerating():
-        sql = f"SELECT * FROM winners WHERE layer IN ({_slots(keys)})"
-        own = {winner.key: winner for winner in select(formats.row_winner, sql, keys)}
-    for winner in list(_unsaved.get(database.path(), {}).values()):
+        sql = "SELECT * FROM winners WHERE " + " OR ".join(["layer BETWEEN ? AND ?"] * len(layers))
+        bounds = [bound for each in layers for bound in formats.layer_range(each)]
+        own = {winner.key: winner for winner in select(formats.row_winner, sql, bounds)}
+    for winner in list(_unsaved.get(_place(), {}).values()):
         if winner.problem.layer in layers and _replaces(winner, own.get(winner.key)):
             own[winner.key] = winner
-    return [*own.values(), *(winner for key in keys for winner in shipped_winners(key))]
+    return [*own.values(), *(winner for each in layers for winner in shipped_winners(formats.layer_key(each)))]
 
 
 def save_winner(winner: Winner) -> None:
@@ -47,7 +49,7 @@ def save_winner(winner: Winner) -> None:
 
     If the cache cannot be written, the winner still holds for this process.
     """
-    unsaved = _unsaved.setdefault(database.path(), {})
+    unsaved = _unsaved.setdefault(_place(), {})
     if _replaces(winner, unsaved.get(winner.key)):
         unsaved[winner.key] = winner
         with _tolerating():
@@ -60,7 +62,7 @@ def save_winner(winner: Winner) -> None:
 
 def failure() -> CacheError | None:
     """What this process was warned of, if anything: some of its results may not have been saved."""
-    return _failures.get(database.path())
+    return _failures.get(_place())
 
 
 def generation() -> int:
@@ -126,6 +128,14 @@ def insert(db: "Database", table: str, row: Sequence[Any]) -> None:
     db.execute(f"INSERT OR REPLACE INTO {table} VALUES ({_slots(row)})", row)
 
 
+def _place() -> Path | None:
+    """Which cache is in use, or None if there is no folder for one."""
+    try:
+        return database.path()
+    except CacheError:
+        return None
+
+
 def _slots(values: Sequence[Any]) -> str:
     return ", ".join("?" * len(values))
 
@@ -143,6 +153,6 @@ def _tolerating() -> Iterator[None]:
     try:
         yield
     except CacheError as error:
-        if database.path() not in _failures:
-            _failures[database.path()] = CacheError(*error.args)
-            warnings.warn(f"kgen: {error}. Results are not affected.", CacheWarning, stacklevel=4)
+        if _place() not in _failures:
+            _failures[_place()] = CacheError(*error.args)
+            warnings.warn(one_line(f"kgen: {error}. Results are not affected."), CacheWarning, stacklevel=4)

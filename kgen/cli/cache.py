@@ -1,5 +1,6 @@
 """`kgen cache`: look at the cache, share it and prune it."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,7 @@ from typer import Argument, Option
 from kgen import cache
 from kgen.cache.shipped import SHIPPED
 from kgen.cli.options import Json
-from kgen.cli.output import UsageError, note, plural, print_table, write_output
+from kgen.cli.output import UsageError, note, plural, print_table, say, write_output
 from kgen.problems.files import Entry, json_list
 from kgen.report.wording import FIGURES, figures
 
@@ -26,11 +27,14 @@ def list_(as_json: Json = False) -> None:
     elif not winners:
         note(f"No winners in {cache.path()} yet. `kgen tune --help` shows how to find one.")
     else:
-        rows = (
-            [str(Entry(w.problem, w.shape)), w.gpu, w.config.strategy + " (stale)" * cache.is_stale(w), *figures(w)]
-            for w in winners
-        )
-        print_table(["Layer", "GPU", "Winner", *FIGURES], rows, numbers=FIGURES)
+        for gpu in sorted({winner.gpu for winner in winners}):
+            say(f"On {gpu}:")
+            rows = (
+                [str(Entry(w.problem, w.shape)), w.config.strategy + " (stale)" * cache.is_stale(w), *figures(w)]
+                for w in winners
+                if w.gpu == gpu
+            )
+            print_table(["Layer", "Winner", *FIGURES], rows, numbers=FIGURES)
 
 
 def path() -> None:
@@ -40,7 +44,7 @@ def path() -> None:
     Example:
       kgen cache path
     """
-    print(cache.path())
+    (say if sys.stdout.isatty() else print)(str(cache.path()))  # a script needs it to the byte
 
 
 def export(

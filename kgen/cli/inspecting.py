@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from kgen import cache
-from kgen.cli.options import Backward, Gpu, LayerFlags, takes_layer, target_for
+from kgen.cli.layer_flags import LayerFlags, takes_layer
+from kgen.cli.options import Backward, File, Gpu, target_for
 from kgen.cli.output import UsageError, check_output, note, plural, print_code, write_output
 from kgen.generator import PYTORCH, Target, plan, standalone
 from kgen.ops import one_of
@@ -19,6 +20,7 @@ from kgen.selection.choice import choose
 @takes_layer
 def show(
     layer: LayerFlags,
+    file: File = None,
     ptx: Annotated[bool, Option("--ptx", help="Print PTX.")] = False,
     sass: Annotated[bool, Option("--sass", help="Print the machine code.")] = False,
     backward: Backward = False,
@@ -33,15 +35,18 @@ def show(
     Examples:
       kgen show max_pool2d --input 32x64x512x512 --kernel-size 4 --stride 1 --padding 1
       kgen show conv1d --input 8x64x4096 --out-channels 64 --kernel-size 7 --pass grad_weight --ptx
+      kgen show --file layers.json
     """
     for flags, given in (("--ptx and --sass", ptx and sass), ("--backward and --pass", backward and pass_)):
         if given:
             raise UsageError(f"{flags} cannot be combined")
-    entry = layer.entry()
+    entries = [entry for entry in layer.entries(file) if entry.shape[0]]
     if pass_ is not None:
-        entry = Entry(*entry.problem.for_pass(one_of("pass", pass_, PASSES), entry.shape))
+        entries = [_other_pass(entry, one_of("pass", pass_, PASSES)) for entry in entries]
+    if backward:
+        entries = [each for entry in entries for each in entry.training_passes()]
     target = target_for(gpu)
-    for each in entry.training_passes() if backward else [entry]:
+    for each in entries:
         source = _source(each, target)
         if ptx:
             print_code(compile_ptx(source, target), "ptx")
@@ -51,11 +56,17 @@ def show(
             print_code(standalone(source), "cuda")
 
 
+def _other_pass(entry: Entry, pass_: str) -> Entry:
+    if entry.problem.pass_ not in ("forward", pass_):
+        raise UsageError(f"--pass: {entry} is already a {entry.problem.pass_} entry")
+    return Entry(*entry.problem.for_pass(pass_, entry.shape), entry.name)
+
+
 def _source(entry: Entry, target: Target) -> str:
     choice = choose(entry.problem, entry.shape, target, allow_pytorch=False)
     if choice.config == PYTORCH:
         raise UsageError(f"{entry}: {choice.provenance}")
-    note(f"{entry.problem.pass_} on {target.name}: {choice.config} ({choice.provenance})")
+    note(f"{entry.problem} on {target.name}: {choice.config} ({choice.provenance})")
     if choose(entry.problem, entry.shape, target).config == PYTORCH:
         note("PyTorch's op would run. This kernel runs under KGEN_STRICT=1 and in deterministic mode.")
     return plan(entry.problem, choice.config, target, Call(entry.shape)).source

@@ -1,23 +1,25 @@
 """Results go to stdout, and progress, notes and errors to stderr. No text is ever read as markup."""
 
 import os
+import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from kgen import cache
 from kgen.problems.files import one_line, write_text
-from kgen.report.wording import MISSING, duration
+from kgen.report.tables import table_text
+from kgen.report.wording import duration
 from kgen.tuner.jobs import OnProgress, Progress
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 
 class UsageError(Exception):
     """Flags that do not go together."""
+
+
+def say(text: str) -> None:
+    print(one_line(text))
 
 
 def note(text: str) -> None:
@@ -29,33 +31,27 @@ def plural(count: int, noun: str) -> str:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]], numbers: Sequence[str] = ()) -> None:
-    """Leaves out columns that say nothing. Long cells fold, and none is cut short. Piped, each row is one line."""
-    from rich import box
-    from rich.table import Table
-
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    records = [dict(zip(columns, row, strict=True)) for row in rows]
-    shown = [name for name in columns if any(row[name] not in ("", MISSING) for row in records)]
-    for name in shown:
-        table.add_column(name, justify="right" if name in numbers else "left", no_wrap=name in numbers, overflow="fold")
-    for row in records:
-        table.add_row(*(one_line(row[name]) for name in shown))
-    _console().print(table)
+    """Fits the terminal. Piped, each row is one line."""
+    print(table_text(columns, rows, numbers, shutil.get_terminal_size().columns if sys.stdout.isatty() else None))
 
 
 def print_code(text: str, language: str) -> None:
     if not sys.stdout.isatty():
         sys.stdout.write(text)
         return
+    from rich.console import Console
     from rich.syntax import Syntax
 
-    _console().print(Syntax(text, language, theme="ansi_dark", word_wrap=True))
+    Console().print(Syntax(text, language, theme="ansi_dark", word_wrap=True))
 
 
 def check_output(file: Path, source: Path | None = None) -> None:
     """Refuses a place that cannot or must not be written, before any long work."""
-    for kept, what in ((cache.path(), "the cache"), (source, "the input")):
-        if kept and os.path.realpath(file) == os.path.realpath(kept):
+    kept = {"the input": source}
+    with suppress(cache.CacheError):  # there is no folder for a cache, so none can be overwritten
+        kept["the cache"] = cache.path()
+    for what, path in kept.items():
+        if path and os.path.realpath(file) == os.path.realpath(path):
             raise UsageError(f"{file} is {what} itself; write to another file")
     if os.path.isdir(file):
         raise UsageError(f"{file} is a directory")
@@ -91,10 +87,4 @@ def _describe(now: Progress) -> str:
         now.best_us and f"best {duration(now.best_us)}",
         now.entry,
     ]
-    return ", ".join(str(part) for part in parts if part)
-
-
-def _console() -> "Console":
-    from rich.console import Console
-
-    return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000)
+    return one_line(", ".join(str(part) for part in parts if part))

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
-from kgen.cli.options import File, Json, LayerFlags, takes_layer
-from kgen.cli.output import note, plural, print_table, progress_bar
+from kgen.cli.layer_flags import LayerFlags, takes_layer
+from kgen.cli.options import File, Json
+from kgen.cli.output import note, plural, print_table, progress_bar, say
 from kgen.problems.files import json_list, problem_json
 from kgen.report.wording import duration, share, speedup
+from kgen.runtime import supported_targets
 
 if TYPE_CHECKING:
     from kgen.tuner.bench import Row
@@ -40,6 +42,7 @@ def bench(
       kgen bench --file layers.json --backward --json
     """
     entries = layer.entries(file)
+    supported_targets()  # raises on a GPU that kgen cannot use
     from kgen.tuner import bench as timer
 
     with progress_bar() as show:
@@ -78,6 +81,6 @@ def _print_rows(rows: list["Row"]) -> None:
     print_table(["Layer", *numbers, "Ran"], cells, numbers)
     ratios = [row.best_peer_us / row.kgen_us for row in rows if row.best_peer_us and row.kgen_us]
     mean = f" Geometric mean: {speedup(statistics.geometric_mean(ratios), 1)}." if len(ratios) > 1 else ""
-    print(f"{rows[0].pass_.capitalize()} on {rows[0].gpu}.{mean}")
+    say(f"{rows[0].pass_.capitalize()} on {rows[0].gpu}.{mean}")
     if count := sum(row.ran_pytorch for row in rows):
-        print(f"kgen ran PyTorch's own op in {plural(count, 'layer')}.")
+        say(f"kgen ran PyTorch's own op in {plural(count, 'layer')}.")

@@ -9,12 +9,14 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from kgen import cache
-from kgen.cli.options import Backward, Budget, File, Gpu, LayerFlags, takes_layer, target_for, with_gradients
-from kgen.cli.output import check_output, note, plural, print_table, progress_bar, write_output
+from kgen.cli.layer_flags import LayerFlags, takes_layer
+from kgen.cli.options import Backward, Budget, File, Gpu, target_for, with_gradients
+from kgen.cli.output import check_output, note, plural, print_table, progress_bar, say, write_output
 from kgen.export import export_kernelbench, export_layer, read_kernelbench
 from kgen.generator import Target
 from kgen.problems.files import Entry
 from kgen.report.wording import FIGURES, MISSING, figures
+from kgen.runtime import supported_targets
 from kgen.tuner.jobs import Outcome, Result
 
 
@@ -40,6 +42,8 @@ def tune(
     """
     entries = with_gradients(layer.entries(file), backward)
     target = None if gpu is None else target_for(gpu)
+    if gpu is None and ray is None:
+        supported_targets()  # on a GPU that kgen cannot use, fail rather than store estimates for another
     with _saving():
         _tune(entries, budget, target, force=force, ray=ray)
 
@@ -57,7 +61,7 @@ def compile_(layer: LayerFlags, file: File = None, backward: Backward = False, g
     entries, target = with_gradients(layer.entries(file), backward), target_for(gpu)
     with _saving(), progress_bar() as show:
         count = precompile(entries, target, show)
-    print(f"{plural(count, 'kernel')} for {target.name} in {cache.path()}")
+    say(f"{plural(count, 'kernel')} for {target.name} in {cache.path()}")
 
 
 @takes_layer
@@ -87,7 +91,7 @@ def export(
         text = export_layer(entry.problem, entry.shape, target)
     else:
         layer.refuse_beside("--kernelbench")
-        problem = read_kernelbench(kernelbench, tf32=layer.tf32 is not False)
+        problem = read_kernelbench(kernelbench, tf32=layer.tf32)
         _tune([problem.entry], budget, target)
         text = export_kernelbench(problem, target)
     write_output(output, text)
@@ -120,16 +124,16 @@ def _print_results(results: list[Result]) -> None:
             print_table(["Layer", "Winner", *numbers, "Note"], rows, numbers)
         else:  # there is room for more
             label, *cells, remarks = rows[0]
-            print(label)
+            say(label)
             print_table(["Winner", *numbers], [cells], numbers)
             for heading, text in (("Config", shown[0].winner and shown[0].winner.config), ("Note", remarks)):
                 if text:
-                    print(f"{heading}: {text}")
+                    say(f"{heading}: {text}")
         counts = Counter(result.outcome for result in results)
         if counts[Outcome.ESTIMATED]:
-            print("No such GPU is here, so nothing was timed: an estimate is only compiled and checked.")
+            say("No such GPU is here, so nothing was timed: an estimate is only compiled and checked.")
         summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
-        print(f"{summary} for {', '.join(gpus)}. Cache: {cache.path()}")
+        say(f"{summary} for {', '.join(gpus)}. Cache: {cache.path()}")
     for result in results:
         if result.outcome == Outcome.FAILED:
             note(f"kgen: error: {_label(result.entry)}: {result.note}")

@@ -1,53 +1,100 @@
-"""KGEN_RECORD: counts the passes that this process runs, and adds them to a layer file now and then and at exit."""
+"""KGEN_RECORD: counts the passes that this process runs.
+
+A call only adds to a counter. Once a second, a thread sends the counts to a process that keeps the layer file up to
+date (`kgen.problems.recording`).
+"""
 
 import atexit
 import os
+import pickle
+import subprocess
+import sys
 import threading
 import time
 import warnings
-from collections import Counter, defaultdict
+from contextlib import suppress
 from functools import cache
 from multiprocessing.util import Finalize
+from pathlib import Path
+from typing import Any
 
 from kgen.problems import Problem, Shape
-from kgen.problems.files import Entry, FileError, record_layers
+from kgen.problems.files import one_line
 
-FLUSH_EVERY_S = 10.0  # all that a killed process loses
-
-_lock = threading.Lock()
-_counts: defaultdict[str, Counter[tuple[Problem, Shape]]] = defaultdict(Counter)
-_failed: set[str] = set()
-_due = 0.0
+SEND_EVERY_S = 1.0
 
 
-def note(file: str, problem: Problem, shape: Shape) -> None:
-    _flush_at_exit(os.getpid())
-    with _lock:
-        _counts[_absolute(file)][problem, shape] += 1
-    if time.monotonic() >= _due:
-        flush()
+class _Recorder:
+    """The counts for one file that are not sent yet, and the process that writes them."""
+
+    def __init__(self, file: str) -> None:
+        self.path = _absolute(file)
+        # Lists of problem, shape, name and count. The key has the problem's id, because its hash takes microseconds.
+        self.counts: dict[tuple[int, Shape, str], list[Any]] = {}
+        self.writer: subprocess.Popen[bytes] | None = None
+        self.failed = False
+
+    def send(self, wait: bool) -> None:
+        """Hands the counts to the writer. With `wait`, returns once they are in the file and the writer has ended."""
+        with _counting:
+            batch, self.counts = list(self.counts.values()), {}
+        if self.failed or not (batch or self.writer):
+            return
+        try:
+            self.writer = writer = self.writer or _start_writer(self.path)
+        except OSError as error:
+            self._fail(f"its writer could not start: {error}")
+            return
+        assert writer.stdin and writer.stderr
+        # An empty batch goes too: it wakes the writer, which may have counts that are due.
+        unsent = memoryview(pickle.dumps(batch) + (pickle.dumps(None) if wait else b""))
+        with suppress(BrokenPipeError):
+            while unsent:
+                unsent = unsent[writer.stdin.write(unsent) :]
+        if wait or writer.poll() is not None:
+            with writer:
+                complaint = writer.stderr.read().decode(errors="replace").strip()
+            self.writer = None
+            if writer.returncode:
+                self._fail(complaint.rpartition("\n")[2] or f"its writer ended with status {writer.returncode}")
+
+    def _fail(self, reason: str) -> None:
+        self.failed = True
+        warnings.warn(one_line(f"kgen: KGEN_RECORD records nothing: {reason}"), RuntimeWarning, stacklevel=2)
+
+
+_recorders: dict[str, _Recorder] = {}
+_counting, _sending = threading.Lock(), threading.Lock()
+
+
+def note(file: str, problem: Problem, shape: Shape, name: str = "") -> None:
+    """Counts one pass. `name` is the module's, where that is known."""
+    key = (id(problem), shape, name)
+    with _counting:
+        counts = (_recorders.get(file) or _new_recorder(file)).counts
+        if key in counts:
+            counts[key][3] += 1
+        else:
+            counts[key] = [problem, shape, name, 1]
 
 
 def flush() -> None:
-    """Writes what is not written yet. A file that cannot take it costs one warning."""
-    global _due
-    with _lock:
-        pending = dict(_counts)
-        _counts.clear()
-        _due = time.monotonic() + FLUSH_EVERY_S
-    for path, counts in pending.items():
-        try:
-            record_layers(path, [Entry(problem, shape, count=count) for (problem, shape), count in counts.items()])
-        except FileError as error:
-            if path not in _failed:
-                _failed.add(path)
-                warnings.warn(f"kgen: KGEN_RECORD records nothing: {error}", RuntimeWarning, stacklevel=2)
+    """Returns once everything counted so far is written. A file that cannot take it costs one warning."""
+    _send(wait=True)
 
 
-@cache
-def _flush_at_exit(pid: int) -> None:
-    atexit.register(flush)
-    Finalize(None, flush, exitpriority=0)  # multiprocessing's children skip atexit
+def _send(wait: bool) -> None:
+    with _sending:
+        for recorder in list(_recorders.values()):
+            recorder.send(wait)
+
+
+def _new_recorder(file: str) -> _Recorder:
+    if not _recorders:
+        threading.Thread(target=_keep_sending, name="kgen-record", daemon=True).start()
+        atexit.register(flush)
+        Finalize(None, flush, exitpriority=0)  # multiprocessing's children skip atexit
+    return _recorders.setdefault(file, _Recorder(file))
 
 
 @cache
@@ -56,12 +103,37 @@ def _absolute(file: str) -> str:
     return os.path.abspath(os.path.expanduser(file))
 
 
-def _forget() -> None:
-    """The parent writes its own counts."""
-    global _lock
-    _lock = threading.Lock()
-    _counts.clear()
+def _keep_sending() -> None:
+    while True:
+        time.sleep(SEND_EVERY_S)
+        _send(wait=False)
+
+
+def _start_writer(path: str) -> subprocess.Popen[bytes]:
+    """In a session of its own, so that Ctrl-C or a signal to the program's group leaves it to finish."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "kgen.problems.recording", path],
+        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])},
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+    )
+
+
+def _forget_parent() -> None:
+    """A forked child starts afresh. It lets go of the parent's pipes, whose closing tells a writer to finish."""
+    global _counting, _sending
+    _counting, _sending = threading.Lock(), threading.Lock()
+    for recorder in _recorders.values():
+        if writer := recorder.writer:
+            assert writer.stdin and writer.stderr
+            writer.stdin.close()
+            writer.stderr.close()
+            writer.returncode = 0  # not this process's child, so there is nothing to wait for
+    _recorders.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)
+    os.register_at_fork(after_in_child=_forget_parent)

@@ -6,13 +6,12 @@ import os
 import re
 import stat
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kgen.ops import DTYPES, LAYOUTS, OPS, Layer, LayerError, Shape, make_layer, one_of, stated_args
+from kgen.ops import DTYPES, LAYOUTS, OPS, Fusion, Layer, LayerError, Shape, make_layer, one_of, stated_args
 from kgen.problems.problem import PASSES, Problem
 
 MAX_FILE_BYTES = 64 * 2**20
@@ -20,7 +19,8 @@ MAX_ENTRIES = 100_000
 MAX_NAME = 200
 MAX_ELEMENTS = 2**48
 
-_FIELDS = ("name", "op", "input", "dtype", "layout", "args", "pass", "tf32", "count", "fill", "note")
+PROBLEM_FIELDS = ("op", "input", "args", "dtype", "layout", "output_layout", "tf32", "pass", "fusion")
+_FIELDS = ("name", *PROBLEM_FIELDS, "count", "fill", "note")
 _ALIASES = {
     "fp32": "float32",
     "f32": "float32",
@@ -46,8 +46,11 @@ class Entry:
 
     problem: Problem
     shape: Shape
-    name: str = ""
+    name: str = ""  # kept as one short line, so that it is safe to print
     count: int = 1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", one_line(self.name[:MAX_NAME]).strip())
 
     def __str__(self) -> str:
         return self.name or f"{self.problem} on {shape_text(self.shape)}"
@@ -75,22 +78,7 @@ def read_layers(path: str | Path, tf32: bool = True) -> list[Entry]:
 
 
 def write_layers(path: str | Path, entries: Iterable[Entry]) -> None:
-    write_text(path, json_list(map(_entry_json, entries)) + "\n")
-
-
-def record_layers(path: str | Path, entries: Iterable[Entry]) -> None:
-    """Adds entries and their counts to a layer file, which any number of processes may do at once.
-
-    Raises FileError, and changes nothing, if the file holds anything else. Past MAX_ENTRIES the least traffic goes.
-    """
-    with _locked(path) as size:
-        counts: Counter[Entry] = Counter()
-        for entry in [*(read_layers(path) if size else ()), *entries]:
-            counts[replace(entry, count=1)] += entry.count
-        merged = [replace(entry, count=count) for entry, count in counts.items()]
-        if len(merged) > MAX_ENTRIES:
-            merged.sort(key=lambda entry: -entry.count * entry.problem.nbytes(entry.shape))
-        write_layers(path, merged[:MAX_ENTRIES])
+    write_text(path, json_list(map(entry_json, entries)) + "\n")
 
 
 def parse_entry(item: Mapping[str, Any], tf32: bool = True, fields: Sequence[str] = _FIELDS) -> Entry:
@@ -99,26 +87,38 @@ def parse_entry(item: Mapping[str, Any], tf32: bool = True, fields: Sequence[str
         if field not in fields:
             raise LayerError(field, f"is not one of the fields {', '.join(fields)}")
     given = {field: value for field, value in item.items() if value is not None}
+    name, count = given.get("name", ""), given.get("count", 1)
+    if not isinstance(name, str):
+        raise LayerError("name", f"must be text, not {name!r:.40}")
+    if type(count) is not int or not 1 <= count < 2**63:
+        raise LayerError("count", f"must be a positive whole number, not {count!r:.40}")
+    return Entry(*_problem_and_shape({"tf32": tf32} | given), name, count)
+
+
+def _problem_and_shape(given: Mapping[str, Any]) -> tuple[Problem, Shape]:
     for field in ("op", "input"):
         if field not in given:
             raise LayerError(field, "is missing")
-    op, args, name = _spelled("op", given["op"], list(OPS)), given.get("args", {}), given.get("name", "")
-    shape = _shape(given["input"], rank=OPS[op].rank)
+    op, args, tf32 = OPS[_spelled("op", given["op"], list(OPS))], given.get("args", {}), given["tf32"]
+    shape = _shape(given["input"], op.rank)
     if not isinstance(args, dict):
-        raise LayerError("args", "must be an object of the torch.nn constructor's arguments")
-    if not isinstance(name, str):
-        raise LayerError("name", f"must be text, not {name!r:.40}")
-    count, tf32 = given.get("count", 1), given.get("tf32", tf32)
-    if type(count) is not int or not 1 <= count < 2**63:
-        raise LayerError("count", f"must be a positive whole number, not {count!r:.40}")
+        raise LayerError("args", "must be an object of the layer's arguments")
     if not isinstance(tf32, bool):
         raise LayerError("tf32", f"must be true or false, not {tf32!r:.40}")
-    layer = make_layer(op, {"in_channels": shape[1], **args} if OPS[op].has_weights else args)
+    layer = make_layer(op.name, {"in_channels": shape[1], **args} if "in_channels" in op.arguments else args)
     layer.output_shape(shape)
     dtype = _spelled("dtype", given.get("dtype", "float32"), DTYPES)
     layout = _spelled("layout", given.get("layout", "contiguous"), LAYOUTS)
     pass_ = _spelled("pass", given.get("pass", "forward"), PASSES)
-    return Entry(*Problem(layer, dtype, layout, tf32).for_pass(pass_, shape), one_line(name[:MAX_NAME]).strip(), count)
+    problem, shape = Problem(layer, dtype, layout, tf32).for_pass(pass_, shape)
+    if "output_layout" in given:
+        wanted = _spelled("output_layout", given["output_layout"], LAYOUTS)
+        problem = replace(problem, output_layout=wanted)
+        if problem.output_layout != wanted:
+            raise LayerError("output_layout", f"this {op.name}'s {pass_} can only write {problem.output_layout}")
+    if "fusion" in given:
+        problem = replace(problem, fusion=Fusion.from_json(given["fusion"]))
+    return problem, shape
 
 
 def layer_json(layer: Layer) -> dict[str, Any]:
@@ -129,6 +129,11 @@ def layer_json(layer: Layer) -> dict[str, Any]:
 def problem_json(problem: Problem, shape: Shape) -> dict[str, Any]:
     """The fields that `parse_entry` turns back into this problem and shape."""
     return problem.to_json() | layer_json(problem.layer) | {"input": list(shape)}
+
+
+def entry_json(entry: Entry) -> dict[str, Any]:
+    name = {"name": entry.name} if entry.name else {}
+    return name | problem_json(entry.problem, entry.shape) | {"count": entry.count}
 
 
 def read_json(path: str | Path) -> Any:
@@ -187,28 +192,6 @@ def write_text(path: str | Path, text: str) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise FileError(f"{path}: {error.strerror}") from None
-
-
-@contextmanager
-def _locked(path: str | Path) -> Iterator[int]:
-    """Holds the system's lock on the file itself, which a killed process gives up. Yields the file's size."""
-    import fcntl
-
-    try:
-        while True:
-            with open(path, "ab") as file:
-                fcntl.flock(file, fcntl.LOCK_EX)
-                held = os.fstat(file.fileno())
-                if os.path.samestat(held, os.stat(path)):  # else the last holder replaced the file
-                    yield held.st_size
-                    return
-    except OSError as error:
-        raise FileError(f"{path}: {error.strerror}") from None
-
-
-def _entry_json(entry: Entry) -> dict[str, Any]:
-    name = {"name": entry.name} if entry.name else {}
-    return name | problem_json(entry.problem, entry.shape) | {"count": entry.count}
 
 
 def _spelled(field: str, value: Any, choices: Sequence[str]) -> str:

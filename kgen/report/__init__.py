@@ -1,1 +1,1 @@
-"""The HTML report (`page`), and how figures are worded wherever they are shown (`wording`). No torch here."""
+"""The HTML report (`page`), text tables (`tables`), and how figures are worded (`wording`). No torch here."""

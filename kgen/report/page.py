@@ -14,7 +14,8 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import CudaLexer
 
 from kgen.cache import Status, Trial, Winner
-from kgen.generator import PYTORCH, TARGETS, Target, headers, is_legal, plan
+from kgen.generator import PYTORCH, Target, headers, is_legal, plan
+from kgen.generator.targets import KNOWN_GPUS
 from kgen.problems import Call
 from kgen.problems.files import shape_text
 from kgen.report import search, wording
@@ -53,7 +54,7 @@ class Section:
 
 def render_report(winners: Sequence[Winner], trials: Iterable[Trial], local: Iterable[Target] = ()) -> str:
     """Shows the MAX_LAYERS winners that take the longest. `local` adds GPU models to those that kgen knows."""
-    targets = {target.name: target for target in (*TARGETS.values(), *local)}
+    targets = KNOWN_GPUS | {target.name: target for target in local}
     by_key = defaultdict(list)
     for trial in trials:
         by_key[trial.problem, trial.gpu, trial.shape].append(trial)

@@ -18,10 +18,12 @@ from typing import Any
 from kgen.generator import Target, headers, standalone
 from kgen.runtime.errors import CompileError
 
+_EMBEDDED = (87, 88, 101, 110)  # the capabilities of Tegra GPUs, whose machine code runs on no others
+
 
 @dataclass(frozen=True)
 class Binary:
-    cubin: bytes
+    cubin: bytes  # or PTX for the driver to finish, where NVRTC knows no architecture of the GPU's generation
     registers: int  # the most of any of its kernels
     spill_bytes: int  # likewise
     log: str
@@ -29,13 +31,26 @@ class Binary:
 
 def compile_cubin(source: str, target: Target) -> Binary:
     with _compiled(source, target) as program:
-        cubin, log = _fetch(program, "CUBIN"), _text(program, "ProgramLog")
+        cubin = _fetch(program, "PTX" if architecture(target).startswith("compute") else "CUBIN")
+        log = _text(program, "ProgramLog")
     return Binary(cubin, _most(r"Used (\d+) registers", log), _most(r"(\d+) bytes spill stores", log), log)
 
 
 def compile_ptx(source: str, target: Target) -> str:
     with _compiled(source, target) as program:
         return _text(program, "PTX")
+
+
+def architecture(target: Target) -> str:
+    """The best architecture that both the GPU and NVRTC know.
+
+    Machine code runs on later GPUs of the same major version, such as sm_100 on sm_103. Beyond that only PTX does.
+    """
+    known = _known_capabilities()
+    older = [each for each in known if each < target.capability and each not in _EMBEDDED]
+    if target.capability in known or not older:
+        return target.arch
+    return f"{'sm' if max(older) // 10 == target.capability // 10 else 'compute'}_{max(older)}"
 
 
 def usable_cores() -> int:
@@ -49,6 +64,8 @@ def binary_key(source: str, target: Target) -> str:
 
 
 def disassemble(cubin: bytes) -> str:
+    if not cubin.startswith(b"\x7fELF"):
+        raise CompileError("this NVRTC is too old to make machine code for that GPU: the driver makes it from the PTX")
     from cuda.pathfinder import find_nvidia_binary_utility
 
     nvdisasm = _from_wheel("bin/nvdisasm") or find_nvidia_binary_utility("nvdisasm")
@@ -68,12 +85,20 @@ def nvrtc_version() -> tuple[int, int]:
     try:
         _, major, minor = _nvrtc().nvrtcVersion()
     except (ImportError, OSError, RuntimeError) as error:
+        if sys.platform != "linux":
+            raise CompileError("kgen compiles kernels only on Linux") from error
         raise CompileError(
             "NVRTC was not found. It comes with PyTorch's CUDA builds, where cuda-bindings must have the same major "
             "version as torch.version.cuda. With CPU-only PyTorch it is the extra [nvrtc]: "
             "pip install 'nvidia-cuda-nvrtc==13.*'"
         ) from error
     return major, minor
+
+
+@cache
+def _known_capabilities() -> list[int]:
+    nvrtc_version()  # gives the clear error if there is no NVRTC
+    return list(_checked(_nvrtc().nvrtcGetSupportedArchs())[0])
 
 
 @cache
@@ -95,7 +120,7 @@ def _from_wheel(file: str) -> Path | None:
 
 
 def _flags(target: Target) -> list[str]:
-    flags = [f"--gpu-architecture={target.arch}", "--std=c++17", "--ptxas-options=--verbose"]
+    flags = [f"--gpu-architecture={architecture(target)}", "--std=c++17", "--ptxas-options=--verbose"]
     if nvrtc_version() >= (12, 4):
         flags.append("--minimal")  # leaves out textures and the device runtime, and so starts sooner
     if nvrtc_version() >= (12, 9):

@@ -1,9 +1,13 @@
 """What the CUDA driver says about the GPUs. No torch here, and no context is made."""
 
+import importlib.util
+import runpy
+import sys
+from pathlib import Path
 from typing import Any
 
 from kgen.generator import Target
-from kgen.runtime.errors import LaunchError
+from kgen.runtime.errors import LaunchError, UnsupportedGpu
 
 _ATTRIBUTES = (
     "COMPUTE_CAPABILITY_MAJOR",
@@ -23,8 +27,31 @@ def checked(doing: str, result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
+def unsupported(index: int) -> str:
+    """Why kgen cannot run on PyTorch's GPU of this index, or "" if it can. It asks the driver: keep the answer."""
+    if reason := _unsupported_system():
+        return reason
+    targets = visible_targets()
+    return (
+        targets[index].unsupported if index < len(targets) else "this GPU is unsupported: CUDA's driver does not see it"
+    )
+
+
+def supported_targets() -> list[Target]:
+    """The visible GPUs that kgen has kernels for. Raises UnsupportedGpu if there are only others."""
+    if _torch_is_for_rocm():
+        raise UnsupportedGpu(_unsupported_system())
+    targets = visible_targets()
+    supported = [target for target in targets if not target.unsupported]
+    if targets and not supported:
+        raise UnsupportedGpu(targets[0].unsupported)
+    return supported
+
+
 def visible_targets() -> list[Target]:
     """The GPUs in PyTorch's order: none without a driver. It starts CUDA, which a later fork cannot then use."""
+    if _unsupported_system():
+        return []
     from cuda.bindings import driver
 
     try:
@@ -47,3 +74,17 @@ def target_of(index: int) -> Target:
         checked("querying the GPU", driver.cuDeviceGetAttribute(attribute, device)) for attribute in attributes
     )
     return Target(name, 10 * major + minor, sms, shared_bytes)
+
+
+def _unsupported_system() -> str:
+    if _torch_is_for_rocm():
+        return "this GPU is unsupported: PyTorch is a ROCm build, and kgen has kernels only for NVIDIA's GPUs"
+    return "" if sys.platform == "linux" else "this GPU is unsupported: kgen's kernels run only on Linux"
+
+
+def _torch_is_for_rocm() -> bool:
+    """Where torch is not imported yet, this reads its one small file of versions, since importing takes seconds."""
+    if "torch.version" in sys.modules:
+        return bool(sys.modules["torch.version"].hip)
+    spec = importlib.util.find_spec("torch")
+    return bool(spec and spec.origin and runpy.run_path(str(Path(spec.origin).with_name("version.py")))["hip"])

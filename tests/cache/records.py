@@ -1,12 +1,15 @@
 """Sample records, and child processes to use them from."""
 
 import multiprocessing
+from dataclasses import replace
 
 from kgen.cache import Status, Trial, Winner
 from kgen.generator import H100, Config
+from kgen.ops import Expression, Fusion
 from kgen.problems import Problem, make_layer
 
 CONV = Problem(make_layer("conv1d", {"in_channels": 4, "out_channels": 8, "kernel_size": 3, "padding": 1}), tf32=True)
+FUSED = replace(CONV, fusion=Fusion(epilogue=Expression((), (("mul", "x", "2.0"),), (("v0", "float32"),))))
 CONFIG = Config.of("tiles", {"threads": 128, "unroll": 2})
 SHAPE = (2, 4, 64)
 TRIAL = Trial(CONV, H100.name, SHAPE, CONFIG, Status.OK, 5.0, 40, 0)

@@ -1,6 +1,7 @@
 """Many processes, killed processes, and caches that cannot be used."""
 
 import os
+import pwd
 import random
 import resource
 import signal
@@ -10,6 +11,7 @@ import threading
 import time
 import warnings
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 import sqlite_utils  # noqa: F401  (once, and not in every child)
@@ -52,7 +54,7 @@ FAULTS = {
     "cut short": (lambda: rewrite(lambda data: data[:9000]), "damaged"),
     "one bad page": (lambda: rewrite(lambda data: data[:4096] + b"\xaa" * 4096 + data[8192:]), "damaged"),
     "another program's": (lambda: execute("PRAGMA application_id = 0"), "damaged"),
-    "newer": (lambda: execute("PRAGMA user_version = 2"), "newer"),
+    "newer": (lambda: execute(f"PRAGMA user_version = {database.VERSION + 1}"), "newer"),
 }
 
 
@@ -85,12 +87,25 @@ def test_a_folder_that_cannot_be_made(tmp_path, monkeypatch):
             read()
 
 
+@pytest.mark.parametrize("folder", ["", "~/cache"])
+def test_a_user_with_no_home_and_no_account(tmp_path, monkeypatch, folder):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KGEN_CACHE_DIR", folder)
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", Mock(side_effect=KeyError("no such user")))
+    finish(start(use_everything, "set KGEN_CACHE_DIR"))
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_locked_cache_is_waited_for_once_and_used_when_free(monkeypatch):
     cache.save_winner(winner())
     waits, connect = [], sqlite3.connect
     with closing(connect(cache.path())) as holder:
         holder.execute("BEGIN EXCLUSIVE")
-        monkeypatch.setattr(sqlite3, "connect", lambda at, wait, **kw: waits.append(wait) or connect(at, 0, **kw))
+        monkeypatch.setattr(
+            sqlite3, "connect", lambda at, *, timeout, **kw: waits.append(timeout) or connect(at, timeout=0, **kw)
+        )
         use_everything("locked")
     assert [wait for wait in waits if wait] == [database.BRIEF_WAIT_S, database.LONG_WAIT_S]
     assert cache.all_winners() == [winner()]

@@ -82,6 +82,7 @@ def test_an_interrupted_merge_adds_nothing():
         {"config": {"strategy": "tiles", "source": "x"}},
         {"runner_up": "tiles"},
         {"time_us": -1},
+        {"torch_us": 5e-324},
         {"time_us": float("nan")},
         {"torch_us": "fast"},
         {"measured": False},
@@ -97,7 +98,7 @@ def test_only_numbers_and_names_are_imported(tmp_path, change):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("[]", "not a file from"), ('{"format": "kgen-winners", "version": 2}', "upgrade")]
+    ("text", "cause"), [("[]", "not a file from"), ('{"format": "kgen-winners", "version": 99}', "upgrade")]
 )
 def test_other_and_newer_files_are_refused(tmp_path, text, cause):
     (tmp_path / "file").write_text(text)

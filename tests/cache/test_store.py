@@ -47,7 +47,8 @@ def test_lookups_use_an_index(monkeypatch):
         database, "query", lambda sql, *args: plans.extend(query(f"EXPLAIN QUERY PLAN {sql}", *args)) or []
     )
     cache.winners(CONV.layer), cache.trials(CONV, H100.name, SHAPE), cache.binary("key")
-    assert [step[-1].split()[0] for step in plans] == ["SEARCH"] * 3
+    steps = [step[-1].split()[0] for step in plans]
+    assert steps.count("SEARCH") == 4 and "SCAN" not in steps  # the winners of the layer and of its gradient are two
 
 
 @pytest.mark.parametrize(

@@ -1,25 +1,24 @@
 import inspect
 import subprocess
 import sys
-from dataclasses import fields
 
 import pytest
 import torch
 
 from kgen import cache
-from kgen.cli.options import LayerFlags
+from kgen.cli.layer_flags import FLAGS, LayerFlags
 from kgen.problems import OPS, make_layer
 
 CONV = "conv1d --input 2x4x64 --out-channels 4 --kernel-size 3"
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", [name for name, op in OPS.items() if hasattr(torch.nn, op.module or "")])
 def test_each_constructor_argument_is_a_flag_with_pytorchs_default(op):
-    kind = getattr(torch.nn, "".join(word.capitalize() for word in op.split("_")))
+    kind = getattr(torch.nn, OPS[op].module)
     parameters = {name: p for name, p in inspect.signature(kind).parameters.items() if name not in ("device", "dtype")}
-    assert parameters.keys() <= {field.name for field in fields(LayerFlags)}
+    assert parameters.keys() <= FLAGS.keys()
     required = {name: 2 for name, p in parameters.items() if p.default is p.empty}
-    flags = LayerFlags(op, "1x2" + "x8" * int(op[-2]), **{name: "2" for name in required})
+    flags = LayerFlags(op, "1x2" + "x8" * OPS[op].rank, **{name: "2" for name in required})
     assert flags.entry().problem.layer == make_layer(op, {name: p.default for name, p in parameters.items()} | required)
 
 
@@ -28,11 +27,17 @@ def test_a_size_for_each_axis(text):
     assert LayerFlags("max_pool2d", "1x2x8x8", kernel_size=text).entry().problem.layer.kernel_size == (3, 5)
 
 
+def test_causal_padding_and_an_output_layout():
+    flags = {"out_channels": "4", "kernel_size": "3", "padding": "[[2, 0]]", "output_layout": "channels_last"}
+    problem = LayerFlags("conv1d", "2x4x64", **flags).entry().problem
+    assert (problem.layer.row.padding, problem.output_layout) == ((2, 0), "channels_last")
+
+
 @pytest.mark.parametrize(
     ("line", "named"),
     [
         ("tune", "--file"),
-        ("tune conv2d --input 2x4x64", "OP"),
+        ("tune linear --input 2x4x64", "OP"),
         ("tune conv1d --out-channels 4 --kernel-size 3", "--input"),
         ("tune conv1d --input 2x4x64 --kernel-size 3", "--out-channels"),
         (f"tune {CONV} --input 2xfourx64", "--input"),

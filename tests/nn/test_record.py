@@ -1,12 +1,16 @@
+import io
 import os
+import pickle
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
 
 import kgen
 from kgen.nn import record
+from kgen.problems import Problem, make_layer, recording
 from kgen.problems.files import read_layers
 from tests.nn.layers import conv, network
 
@@ -65,3 +69,30 @@ def test_another_kind_of_file_is_left_alone(file):
             conv(kgen.nn)(torch.zeros(1, 4, 8))
             record.flush()
     assert (len(caught), file.read_text()) == (1, "notes")
+
+
+def test_the_program_reads_no_file_and_an_idle_one_loses_nothing_to_sigterm(file):
+    program = """
+import sys, time
+from kgen.nn import record
+from kgen.problems import Problem, make_layer
+sys.addaudithook(lambda event, args: event == "open" and "layers" in str(args[0]) and print("opened", flush=True))
+for _ in range(5):
+    record.note(sys.argv[1], Problem(make_layer("avg_pool1d", {"kernel_size": 2})), (1, 1, 8), "encoder.pool")
+time.sleep(600)
+"""
+    with subprocess.Popen([sys.executable, "-c", program, file], stdout=subprocess.PIPE) as process:
+        for _ in range(1200):
+            if file.exists() and file.stat().st_size:
+                break
+            time.sleep(0.1)
+        process.terminate()
+        assert process.stdout.read() == b""
+    assert [(entry.name, entry.count) for entry in read_layers(file)] == [("encoder.pool", 5)]
+
+
+def test_the_writer_saves_what_it_holds_when_its_program_is_gone(file):
+    problem = Problem(make_layer("avg_pool1d", {"kernel_size": 2}))
+    batch = pickle.dumps([(problem, (1, 1, 8), "", 2)])
+    recording.serve(str(file), io.BytesIO(3 * batch + batch[:-9]))
+    assert recorded(file) == {("avg_pool1d", "forward", 8): 6}

@@ -1,12 +1,11 @@
 import json
-import multiprocessing
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from kgen.problems import Problem, files, make_layer
-from kgen.problems.files import Entry, FileError, read_layers, record_layers, write_layers
+from kgen.problems.files import Entry, FileError, read_layers, write_layers
 
 ROOT = Path(__file__).parents[2]
 CLEAN = {
@@ -79,7 +78,7 @@ def test_an_entrys_own_tf32_beats_the_default(file):
 @pytest.mark.parametrize(
     ("change", "field"),
     [
-        ({"op": "conv2d"}, "op"),
+        ({"op": "linear"}, "op"),
         ({"op": None}, "op"),
         ({"dtype": "float64"}, "dtype"),
         ({"dtype": ["float32"]}, "dtype"),
@@ -98,6 +97,10 @@ def test_an_entrys_own_tf32_beats_the_default(file):
         ({"count": 0}, "count"),
         ({"tf32": "no"}, "tf32"),
         ({"pass": "forward_train"}, "pass"),
+        ({"output_layout": "nhwc"}, "output_layout"),
+        ({"output_layout": "channels_last", "pass": "grad_weight"}, "output_layout"),
+        ({"fusion": "relu"}, "fusion"),
+        ({"fusion": {"epilogue": {"operands": [], "steps": [], "results": [["x; trap()", "float32"]]}}}, "fusion"),
     ],
 )
 def test_a_bad_entry_is_named_by_position_and_field(file, change, field):
@@ -133,30 +136,17 @@ def test_a_huge_file_is_refused(file):
         read_layers(file)
 
 
-def record_as_rank(file, rank):
-    for _ in range(5):
-        record_layers(file, [replace(POOL, count=2), replace(POOL, shape=(rank + 2, 3, 8, 8))])
+@pytest.mark.parametrize("pass_", ["forward", "grad_input"])
+def test_a_fusion_and_an_output_layout_round_trip(file, pass_):
+    fusion = {"epilogue": {"operands": [["c", "float32"]], "steps": ["add x a0"], "results": [["v0", "float16"]]}}
+    (entry,) = read(file, [CONV | {"pass": pass_, "fusion": fusion, "output_layout": "channels_last"}])
+    assert (entry.problem.output_layout, entry.problem.fusion.epilogue.steps) == (
+        "channels_last",
+        (("add", "x", "a0"),),
+    )
+    write_layers(file, [entry])
+    assert read_layers(file) == [entry]
 
 
-def test_ranks_record_at_once_and_lose_no_count(file):
-    ranks = [multiprocessing.get_context("fork").Process(target=record_as_rank, args=(file, n)) for n in range(6)]
-    for rank in ranks:
-        rank.start()
-    for rank in ranks:
-        rank.join()
-    assert {entry.shape[0]: entry.count for entry in read_layers(file)} == {1: 60} | dict.fromkeys(range(2, 8), 5)
-    assert list(file.parent.glob("*layers*")) == [file]
-
-
-def test_recording_leaves_any_other_file_alone(file):
-    file.write_text("print('my program')")
-    with pytest.raises(FileError):
-        record_layers(file, [POOL])
-    assert file.read_text() == "print('my program')"
-
-
-def test_a_full_record_keeps_the_most_traffic(file, monkeypatch):
-    monkeypatch.setattr(files, "MAX_ENTRIES", 2)
-    small, often, large = POOL, replace(POOL, shape=(2, 3, 8, 8), count=9), replace(POOL, shape=(9, 3, 8, 8))
-    record_layers(file, [small, often, large])
-    assert read_layers(file) == [often, large]
+def test_a_name_from_a_model_is_safe_to_print():
+    assert str(replace(POOL, name="a\x1b[2J\x9b")) == "a [2J"
