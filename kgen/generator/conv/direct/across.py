@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kgen.generator.conv.direct.base import DirectStrategy, TiledSizes, Work, in_step, offset_range, out_step, points
 from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
+from kgen.generator.conv.io import conv_io
 from kgen.generator.sizes import ceil_div
 from kgen.generator.strategy import Cost, Launch, Schedule, Space
 from kgen.generator.targets import Target
@@ -36,7 +37,7 @@ class Across(DirectStrategy[AcrossKnobs]):
         self.loads, self.weights = layer.group_in * self.window, layer.group_in * layer.kernel_size
         self.products = columns * self.weights * knobs.width
         self.kept = knobs.warps * knobs.run - self.sector
-        self.row_words = knobs.warps * knobs.run * problem.item_size // 4 + 1
+        self.row_words = knobs.warps * knobs.run * (4 if self.io.has_epilogue else problem.item_size) // 4 + 1
         self.filter_pitch = (self.weights + 1) | 1
         self.shared_bytes = 4 * 32 * knobs.width * (self.row_words + self.filter_pitch)
         self.registers = (
@@ -45,7 +46,7 @@ class Across(DirectStrategy[AcrossKnobs]):
 
     @classmethod
     def space(cls, problem: Problem, target: Target) -> Space:
-        if not is_forward_like(problem) or not problem.channels_last:
+        if not is_forward_like(problem) or not problem.channels_last or not conv_io(problem).reads_only_x:
             return {}
         layer = forward_layer(problem)
         if layer.groups == 1 or 8 % out_step(layer) or layer.group_in * max(layer.window, layer.stride) > MOST_INPUTS:
@@ -84,6 +85,8 @@ class Across(DirectStrategy[AcrossKnobs]):
             round_trips=2,
             flight_bytes=128 * words * in_step(self.layer) / 2,
             registers=self.registers,
+            inputs=self.loads * knobs.width,
+            outputs=knobs.width * knobs.run,
         )
         traffic = 0.95 + 0.3 * self.sector / self.kept + 0.2 / (knobs.width * item_size) + self.kept / 4000
         return self.launch_cost(call, self.schedule(call).launches[0], work, traffic)

@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kgen.generator.conv.forward import ConvSizes, forward_layer
+from kgen.generator.conv.io import conv_io
 from kgen.generator.sizes import Divisor, ceil_div, round_up
 from kgen.generator.strategy import CLOCKS_PER_US, Cost, Knobs, Launch, Space, Strategy
 from kgen.generator.targets import Ceilings, Target
@@ -74,20 +75,50 @@ class Work:
     round_trips: float  # waits for global memory, one after the other
     flight_bytes: float  # that it loads at once
     registers: int
+    inputs: float  # elements of one thread that go through the prologue
+    outputs: float  # and through the epilogue
+    stores_along_rows: bool = True  # whether neighbouring lanes store neighbouring positions
 
 
 class DirectStrategy(Strategy[Knobs]):
+    fuses = True
+
     def __init__(self, problem: Problem, target: Target, knobs: Any) -> None:
         super().__init__(problem, target, knobs)
-        self.layer = forward_layer(problem)
+        self.layer, self.io = forward_layer(problem), conv_io(problem)
+
+    def fused_registers(self, outputs: int) -> int:
+        """What the prologue and the epilogue add, where the latter works on `outputs` elements at once."""
+        io = self.io
+        held = outputs * (len(io.epilogue.streams) + len(io.results) - 1) + len(io.epilogue.row_loads)
+        return held + 8 * (io.has_prologue or io.has_epilogue)
 
     def resident_blocks(self, threads: int, shared_bytes: int, registers: int) -> int:
         """Blocks on one multiprocessor. As a launch bound, it sets how far ahead the compiler may load."""
         scheduler_warps = 512 // round_up(min(registers, 255), 8)  # each of the four has its own registers
         return max(min(self.target.blocks_per_sm(threads, shared_bytes), 4 * scheduler_warps // (threads // 32)), 1)
 
+    def _with_fusion(self, work: Work) -> Work:
+        io = self.io
+        if not (io.has_prologue or io.has_epilogue or io.out_channels_last):
+            return work
+        streams = len(io.epilogue.streams)
+        scattered = io.out_channels_last and work.stores_along_rows  # each lane then writes a sector of its own
+        accesses = work.inputs * len(io.prologue.streams) + work.outputs * (streams + len(io.results)) * (
+            32 * scattered
+        )
+        return replace(
+            work,
+            instructions=work.instructions
+            + work.inputs * io.input_instructions
+            + work.outputs * io.output_instructions,
+            accesses=work.accesses + accesses,
+            round_trips=work.round_trips + bool(streams),
+        )
+
     def launch_cost(self, call: Call, launch: Launch, work: Work, traffic: float = 1.0) -> Cost:
         """`traffic` is the bytes moved, as a multiple of the least."""
+        work = self._with_fusion(work)
         target, warps = self.target, launch.threads // 32
         blocks = ceil_div(launch.blocks, target.sms)  # on the busiest multiprocessor
         fitting = self.resident_blocks(launch.threads, launch.shared_bytes, work.registers)

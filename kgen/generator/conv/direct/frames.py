@@ -38,7 +38,8 @@ class Frames(DirectStrategy[FramesKnobs]):
         self.unrolled_quads = 2 if self.layer.transposed and self.layer.kernel_size % self.layer.stride else 4
         self.shared_bytes = 2 * 4 * (self.a_rows + self.b_rows) * self.pitch
         self.loads = (self.a_rows + self.b_rows) * knobs.chunk // (32 * knobs.warps)
-        held = self.loads if problem.item_size == 2 else self.loads // 2
+        held = self.loads if problem.item_size == 2 or self.io.has_prologue else self.loads // 2
+        held += self.loads // 2 * len(self.io.prologue.streams) + self.fused_registers(1)
         self.registers = 56 + (knobs.b_rows + 4) * knobs.a_rows + held
         self.least_blocks = self.resident_blocks(32 * knobs.warps, self.shared_bytes, self.registers)
 
@@ -91,5 +92,7 @@ class Frames(DirectStrategy[FramesKnobs]):
             round_trips=steps / 2 + 1,
             flight_bytes=128 * sums,
             registers=self.registers,
+            inputs=steps * self.loads / 2,
+            outputs=sums,
         )
         return self.launch_cost(call, self.schedule(call).launches[0], work, traffic=1.2)

@@ -81,6 +81,7 @@ class Gather(DirectStrategy[GatherKnobs]):
             self.weight_vector, self.inputs = 1, 4
         self.sums = knobs.channels * knobs.columns * self.phases
         self.registers = 28 + self.sums + (self.inputs + 2) * knobs.columns + 4 * knobs.channels * (not self.unrolled)
+        self.registers += self.fused_registers(1)
         self.shared_bytes = 4 * self.sums * (knobs.threads + 32) if knobs.spread else 0
         # A split sum waits on its loads, so it gets every register that its few blocks leave.
         fitting = self.resident_blocks(knobs.threads, self.shared_bytes, self.registers + 8)
@@ -163,5 +164,7 @@ class Gather(DirectStrategy[GatherKnobs]):
             round_trips=turns * (1 + loads / 32 if self.unrolled else self.piece_taps / 8) + (slices > 1),
             flight_bytes=32 * item_size * max(knobs.columns * knobs.depth * min(in_step(layer), 8), self.sums),
             registers=self.registers,
+            inputs=turns * loads,
+            outputs=self.sums / slices,
         )
         return self.launch_cost(call, schedule.launches[0], work)

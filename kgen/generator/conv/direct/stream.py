@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from kgen.generator.conv.direct.base import DirectStrategy, Work, in_step, out_step, points
 from kgen.generator.conv.forward import ConvSizes, conv_sizes, forward_layer, is_forward_like
+from kgen.generator.conv.io import conv_io
 from kgen.generator.formula import gcd, least, most
 from kgen.generator.sizes import Divisor, Long, ceil_div, round_up
 from kgen.generator.strategy import Cost, Launch, Schedule, Space
@@ -56,11 +57,12 @@ class Stream(DirectStrategy[StreamKnobs]):
             self.registers = 20 + self.weights + max(loaded, self.window * layer.group_in + self.vector)
         else:
             self.registers = 20 + self.weights + max(loaded, unpacked + self.weights + self.vector)
+        self.registers += self.fused_registers(self.vector)
         self.least_blocks = self.resident_blocks(knobs.threads, 0, self.registers + 8)
 
     @classmethod
     def space(cls, problem: Problem, target: Target) -> Space:
-        if not is_forward_like(problem) or problem.channels_last:
+        if not is_forward_like(problem) or problem.channels_last or not conv_io(problem).reads_only_x:
             return {}
         layer = forward_layer(problem)
         weights = layer.group_in * (layer.kernel_size + out_step(layer) - 1)
@@ -120,5 +122,7 @@ class Stream(DirectStrategy[StreamKnobs]):
             round_trips=1 + sizes.rounds / 8,
             flight_bytes=512 * knobs.vectors * max(self.layer.group_in * in_step(self.layer), min(sizes.rounds, 8)),
             registers=self.registers,
+            inputs=self.windows * self.window,
+            outputs=sizes.rounds * knobs.vectors * self.vector,
         )
         return self.launch_cost(call, schedule.launches[0], work, traffic=0.92 + 0.025 * knobs.vectors)

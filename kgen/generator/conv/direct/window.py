@@ -89,11 +89,15 @@ class Window(DirectStrategy[WindowKnobs]):
         self.weight_loads = knobs.depth * ceil_div(taps, 32 // knobs.channels)
 
         self.held = (self.input_loads + self.weight_loads) * (problem.item_size == 2)
+        if self.io.has_prologue:  # the inputs then wait in registers whatever their dtype, and so do its operands
+            self.held += self.input_loads * (len(self.io.prologue.streams) + (problem.item_size == 4))
         sliding = knobs.columns * min(in_step(layer), max(taps - in_step(layer), self.input_vector)) + min(
             knobs.channels * 2, 16
         )
         working = self.sums + sliding + (self.held if self.steps > 1 else 0)
-        self.registers = round_up((36 if self.steps > 1 else 24) + max(working, self.held), 8)
+        self.registers = round_up(
+            (36 if self.steps > 1 else 24) + max(working, self.held) + self.fused_registers(knobs.columns), 8
+        )
         self.least_blocks = self.resident_blocks(32 * knobs.warps, self.shared_bytes, self.registers)
 
     def _chunk(self) -> int:
@@ -188,5 +192,7 @@ class Window(DirectStrategy[WindowKnobs]):
             round_trips=turns + (sizes.slices > 1) / 2,
             flight_bytes=32 * item_size * max(self.input_loads, self.sums / turns),
             registers=self.registers,
+            inputs=turns * self.input_loads,
+            outputs=self.sums / sizes.slices,
         )
         return self.launch_cost(call, schedule.launches[0], work, traffic=1.04)

@@ -43,6 +43,8 @@ class Rates:
     seam_bytes: float = 100  # what a row's seam costs where it splits a sector
     row_bytes: float = 140  # and what any row of a tile costs
     small_l1_slowdown: float = 0.044
+    fused_instruction: float = 1.3  # of a prologue or an epilogue
+    late_piece: float = 1500  # the wait for a piece of the epilogue's operands that was not fetched ahead
 
 
 RATES = Rates()
@@ -56,11 +58,13 @@ def dense_cost(s: "Dense", call: Call) -> Cost:
     rounds, neighbours = ceil_div(sizes.tiles, slots), min(knobs.blocks, ceil_div(sizes.tiles, s.target.sms))
 
     is_packed = sizes.item_columns % tiling.advance > 0 and sizes.batch > 1
-    spanning = min(tiling.advance / sizes.item_columns, 1) * is_packed if tiling.taps.staged else 1
+    spanning = min(tiling.advance / sizes.item_columns, 1) * is_packed if tiling.staging.planes else 1
     row_bytes = tiling.advance * tiling.taps.up * size
     store = tiling.accumulators * (RATES.store_accumulator + spanning * RATES.scatter_accumulator)
     store += knobs.row_repeats * 16 / tiling.taps.row_phases * RATES.store_row * (1 + knobs.bulk)
     store += tiling.rows / tiling.taps.row_phases * knobs.column_warps * row_bytes * RATES.store_byte
+
+    store += _epilogue_clocks(s)
 
     producer = _producer_clocks(s, sizes.item_columns, sizes.batch)
     busy, feeding = sizes.split_chunks * _pipe_clocks(s), sizes.split_chunks * producer / knobs.producers
@@ -84,6 +88,15 @@ def dense_cost(s: "Dense", call: Call) -> Cost:
     return Cost(memory, rounds * tile / CLOCKS_PER_US, latency)
 
 
+def _epilogue_clocks(s: "Dense") -> float:
+    """What a fused epilogue adds to the stores of one tile."""
+    io, tiling = s.io, s.tiling
+    instructions = io.output_instructions + 2 * len(io.epilogue.streams)
+    issue = tiling.accumulators * instructions * RATES.fused_instruction * tiling.consumer_warps / 4
+    further_results = (len(io.results) - 1) * tiling.accumulators * RATES.store_accumulator
+    return issue + further_results + tiling.late_pieces * RATES.late_piece
+
+
 def _pipe_clocks(s: "Dense") -> float:
     """One chunk's time in the busiest of the tensor cores, shared memory and the path from L2."""
     knobs, tiling = s.knobs, s.tiling
@@ -105,13 +118,14 @@ def _producer_clocks(s: "Dense", item_columns: int, batch: int) -> float:
     is_vector = in_units and (s.problem.channels_last or (pointwise and item_columns == 1))
     unit_threads = tiling.units if s.problem.channels_last else min(tiling.units, 4)
     units = tiling.units // unit_threads * ceil_div(tiling.window, 128 // unit_threads)
-    loads = units * (4 if is_vector else tiling.unit)
+    loads = units * ((4 if is_vector and s.io.reads_only_x else tiling.unit) + tiling.unit * len(s.io.prologue.streams))
     on_edges = 1 if s.problem.channels_last else min(2 * tiling.columns / item_columns, 1)
     per_load = RATES.inside_load + on_edges * RATES.edge_load
     if not (s.problem.channels_last or is_vector):
         per_load += RATES.short_row * min(32 / (item_columns * tiling.taps.planes), batch)
         per_load *= math.sqrt(min(tiling.taps.position_step, 8))
     clocks = ceil_div(loads, s.loads_in_flight) * RATES.load_latency + loads * per_load * math.sqrt(tiling.parts)
+    clocks += units * tiling.unit * s.io.input_instructions * RATES.fused_instruction * (1 + s.knobs.producers) / 2
     if tiling.weights == Weights.DIRECT:
         clocks += ceil_div(s.chunk_units, 128 * s.weight_batch) * RATES.load_latency
         unit_loads = 1 if in_units and pointwise and not s.layer.transposed else tiling.unit

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
+from kgen.generator.conv.io import conv_io
 from kgen.generator.conv.tensor.taps import Taps, cut_filter, phases, row_phases, tap_count
 from kgen.generator.conv.tensor.tiling import UNIT_BYTES, WGMMA_SPARE_REGISTERS, Knobs, Tiling, Weights, parts
 from kgen.generator.sizes import ceil_div, round_up
@@ -90,7 +91,11 @@ def guesses(problem: Problem, target: Target, shape: Shape, wgmma: bool) -> Iter
         )
         for taps, count in _cuts(layer, options["taps"]):
             columns = sizes.batch * taps.item_columns(sizes.length, sizes.out_length)
-            has_seams = is_long and (sizes.out_length | taps.crop) * problem.item_size % 32 > 0
+            has_seams = (
+                problem.output_layout == "contiguous"
+                and is_long
+                and (sizes.out_length | taps.crop) * problem.item_size % 32 > 0
+            )
             overlap = round_up(ceil_div(32, problem.item_size * taps.up), 8)
             for tiled in _widths(problem, target, taps, columns, replace(base, taps=count), wgmma):
                 for knobs in _pipelines(problem, target, taps, tiled, options):
@@ -130,8 +135,11 @@ def _widths(problem: Problem, target: Target, taps: Taps, columns: int, knobs: K
 
     fitting = min(widths, key=lambda width: ceil_div(tiles(width), slots) * (width + 32))
     yield replace(knobs, columns=fitting)
-    if tiles(fitting) > slots and taps.planes > 1 and len(widths) > 2:
+    takes_room = taps.planes > 1 or bool(conv_io(problem).epilogue.streams) or len(conv_io(problem).results) > 1
+    if tiles(fitting) > slots and takes_room and len(widths) > 2:
         yield replace(knobs, columns=widths[len(widths) * 2 // 3 - 1])
+    if problem.fusion.epilogue and takes_room and len(widths) > 3:
+        yield replace(knobs, columns=widths[len(widths) // 2 - 1])
     widest = min(widths, key=lambda width: (tiles(width), width))
     if 2 * tiles(widest) <= slots:
         yield replace(knobs, columns=widest, splits=32)
@@ -139,17 +147,16 @@ def _widths(problem: Problem, target: Target, taps: Taps, columns: int, knobs: K
 
 def _pipelines(problem: Problem, target: Target, taps: Taps, knobs: Knobs, options: Space) -> Iterator[Knobs]:
     """For each way to bring the weights, the two deepest chunks that fit."""
-    room = (target.shared_bytes + 1024) // knobs.blocks - 1024
     for weights in list(Weights)[knobs.splits > 1 :]:
         found = 0
         for depth in reversed(options["depth"]):
             start = replace(knobs, depth=depth, weights=int(weights))
-            tiling = Tiling(problem, taps, start)
+            tiling = Tiling(problem, taps, start, target)
             stage_bytes = (tiling.x_stage + tiling.w_stage * (weights != Weights.RESIDENT)) * UNIT_BYTES
             # Producers hold a chunk each in registers, so more stages only take room from L1, where loads wait.
-            has_room = tiling.shared_bytes + stage_bytes <= room - L1_BYTES // knobs.blocks
-            if tiling.shared_bytes <= room and (depth == 1 or tiling.window * tiling.units <= WINDOW_UNITS):
+            has_room = tiling.shared_bytes + stage_bytes <= tiling.room - L1_BYTES // knobs.blocks
+            if tiling.shared_bytes <= tiling.room and (depth == 1 or tiling.window * tiling.units <= WINDOW_UNITS):
                 yield replace(start, stages=3 if has_room or knobs.producers == 3 else 2)
-                found += 1
+                found += not tiling.late_pieces
                 if found == 2:
                     break

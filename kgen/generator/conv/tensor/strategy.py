@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from kgen.generator.conv.forward import ConvSizes, conv_sizes, forward_layer
+from kgen.generator.conv.io import conv_io
 from kgen.generator.conv.tensor import search
 from kgen.generator.conv.tensor.cost import dense_cost
 from kgen.generator.conv.tensor.taps import cut_filter
@@ -30,25 +31,28 @@ class Dense(Strategy[Knobs]):
     knobs_type = Knobs
     sizes_type = DenseSizes
     wgmma: ClassVar[bool]
+    fuses = True
     PACK_THREADS = 256
 
     def __init__(self, problem: Problem, target: Target, knobs: Knobs) -> None:
         super().__init__(problem, target, knobs)
-        self.layer = forward_layer(problem)
+        self.layer, self.io = forward_layer(problem), conv_io(problem)
         self.weight_bytes = math.prod(self.layer.weight_shape) * problem.item_size
         taps = cut_filter(self.layer, knobs.taps)
         assert taps, "the space holds only counts that cut the filter"
-        self.tiling = tiling = Tiling(problem, taps, knobs)
+        self.tiling = tiling = Tiling(problem, taps, knobs, target)
         self.threads = 32 * tiling.consumer_warps + 128 * knobs.producers
         self.chunks_in_flight = int(self.wgmma and tiling.parts == 1 and knobs.stages > 2)
 
         self.registers = min(65536 // (self.threads * knobs.blocks), 255) // 8 * 8
         held = round_up(tiling.accumulators * tiling.parts, 8)
         self.consumer_registers = held + (40 if knobs.bulk or held > 104 else 56) if self.wgmma else held + 48
+        self.consumer_registers += 8 * self.io.has_epilogue
         self.moves_registers = self.wgmma and self.consumer_registers > self.registers
         spare = self.registers * self.threads - self.consumer_registers * 32 * tiling.consumer_warps
         self.producer_registers = spare // (128 * knobs.producers) // 8 * 8 if self.moves_registers else self.registers
-        self.loads_in_flight = min(max(self.producer_registers - 48, 16), 96)
+        row_values = tiling.unit * len(self.io.prologue.row_loads)
+        self.loads_in_flight = min(max(self.producer_registers - 48 - row_values, 16), 96)
 
         self.chunk_units = tiling.units * knobs.taps * tiling.rows
         self.pack_count = 4 if tiling.packed_bytes > 2**22 else 1
@@ -82,7 +86,7 @@ class Dense(Strategy[Knobs]):
             and self.producer_registers >= 56
             and knobs.columns // 2 + WGMMA_SPARE_REGISTERS <= self.registers
             and knobs.producers <= knobs.stages
-            and (tiling.taps.staged or knobs.overlap == knobs.bulk == 0)
+            and (bool(tiling.staging.planes) or knobs.overlap == knobs.bulk == 0)
             and 2 * knobs.overlap < knobs.columns
             and (knobs.splits == 1 or (tiling.weights != Weights.RESIDENT and knobs.overlap == 0))
             and tiling.packed_bytes <= self.weight_bytes + SCRATCH_BYTES // 2
@@ -105,7 +109,7 @@ class Dense(Strategy[Knobs]):
         is_cheap = ceil_div(tile_count(apart), slots) <= 1.02 * ceil_div(tile_count(packed), slots)
         if self.knobs.splits > 1:
             is_cheap &= tile_count(packed) > slots // 2
-        item_columns = where(is_cheap, apart, packed)
+        item_columns = apart if tiling.staging.items_apart else where(is_cheap, apart, packed)
         tiles = tile_count(item_columns)
         room = SCRATCH_BYTES // 2 // (tiles * self.partial_bytes)
         wanted = most(least(self.knobs.splits, slots // tiles, room), 1) if self.knobs.splits > 1 else 1

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
 
+from kgen.generator.conv.tensor.staging import UNIT_BYTES, lay_out_staging, padded
 from kgen.generator.conv.tensor.taps import Taps
 from kgen.generator.sizes import ceil_div, round_up
+from kgen.generator.targets import Target
 from kgen.problems import Problem
 
-UNIT_BYTES = 16
 RING_BYTES = 128
 # ptxas fits each wgmma's accumulators, and this many more, in the registers that a thread has at launch.
 WGMMA_SPARE_REGISTERS = 26
@@ -47,7 +48,7 @@ def parts(problem: Problem) -> int:
 class Tiling:
     """The template's constants. Pitches and stages count units of 16 bytes."""
 
-    def __init__(self, problem: Problem, taps: Taps, knobs: Knobs) -> None:
+    def __init__(self, problem: Problem, taps: Taps, knobs: Knobs, target: Target) -> None:
         layer, size = taps.layer, problem.item_size
         self.taps, self.weights, self.parts = taps, Weights(knobs.weights), parts(problem)
         self.unit, self.units = UNIT_BYTES // size, 2 * knobs.depth
@@ -69,24 +70,28 @@ class Tiling:
 
         window_columns = self.columns + knobs.overlap + taps.halo
         self.window = window_columns * taps.planes
-        self.plane_pitch = _padded(window_columns, _plane_skew(taps.planes))
+        self.plane_pitch = padded(window_columns, _plane_skew(taps.planes))
         unit_skew = max(8 // self.units, 1) if problem.channels_last else 0
-        self.x_pitch = _padded(taps.planes * self.plane_pitch, unit_skew)
+        self.x_pitch = padded(taps.planes * self.plane_pitch, unit_skew)
         self.x_stage = self.parts * self.units * self.x_pitch
 
         self.seam_bytes = min(1 << (max(knobs.overlap * taps.up, 1) * size).bit_length() - 1, 128)
-        out_units = _padded(knobs.columns * taps.up // self.unit + 1, size // 2)
-        self.out_pitch = out_units * self.unit
-        staging = self.consumer_warps * (8 // taps.row_phases * out_units if taps.staged else 1)
-
         weight_stages = self.chunks if self.weights == Weights.RESIDENT else knobs.stages
-        units = weight_stages * self.w_stage + knobs.stages * self.x_stage + staging
-        self.shared_bytes = round_up(RING_BYTES + units * UNIT_BYTES, 128)
+        pipeline_units = weight_stages * self.w_stage + knobs.stages * self.x_stage
+        piece_channels = 8 // taps.row_phases if taps.staged and problem.output_layout == "contiguous" else 0
+        self.pieces, self.room = 2 * knobs.row_repeats, (target.shared_bytes + 1024) // knobs.blocks - 1024
+        # The epilogue's operands are fetched for the whole tile if they fit, and otherwise a piece at a time.
+        for held_pieces in (self.pieces, 1):
+            self.staging = lay_out_staging(problem, piece_channels, knobs.columns * taps.up, held_pieces)
+            units = pipeline_units + self.consumer_warps * self.staging.units
+            self.shared_bytes = round_up(RING_BYTES + units * UNIT_BYTES, 128)
+            if self.shared_bytes <= self.room or not self.staging.held_pieces:
+                break
 
-
-def _padded(units: int, skew: int) -> int:
-    """The next count that is `skew` past a whole row of banks."""
-    return units + (skew - units) % 8
+    @property
+    def late_pieces(self) -> int:
+        """How many pieces of the epilogue's operands a warp fetches after multiplying, and so waits for."""
+        return self.pieces - self.staging.held_pieces if self.staging.held_pieces else 0
 
 
 @cache

@@ -18,6 +18,23 @@ DEVICE void finish_move(float* to, const T& held) {
   if constexpr (!ASYNC) *to = to_float(held);
 }
 
+// The same for an input element. With a prologue it always waits in registers, and the prologue runs as it is finished.
+struct InputMove {
+  T held;
+  RawInput raw;
+
+  // `place.t` counts along the padded row.
+  DEVICE void start(float* to, const Tensors& io, const Sizes& n, const X* from, Place place, bool real) {
+    place.t = source_position(place.t, n.length);
+    if constexpr (HAS_PROLOGUE) raw = RawInput::load_if(real, io, n, from, place);
+    else start_move(to, held, (const T*)from, real);
+  }
+  DEVICE void finish(float* to, const Prologue& prologue, bool real) const {
+    if constexpr (HAS_PROLOGUE) *to = to_float(after_prologue(prologue, raw, real));
+    else finish_move(to, held);
+  }
+};
+
 template <int VECTOR, int COUNT> DEVICE void read_floats(float (&to)[COUNT], const float* from) {
 #pragma unroll
   for (int i = 0; i < COUNT; i += VECTOR) {

@@ -2,7 +2,10 @@
 // The sums of direct_gather for any filter and stride. Here a column is one output, also in a transposed convolution,
 // where n.span is a multiple of the stride, so that a thread's columns meet the same taps.
 
-DEVICE void accumulate(Sums& sums, const T* rows, const T* filters, const Sizes& n, int column, int slice, int slices) {
+// `group` is the group's first input channel.
+DEVICE void accumulate(Sums& sums, const Tensors& io, const Sizes& n, const Place& group, const T* filters, int column, int slice,
+                       int slices) {
+  const X* rows = io.x + input_offset(n, group.item, group.channel, 0);
   int first_tap = 0, starts[COLUMNS];
   if constexpr (TRANSPOSED) {
     // Solves first_tap * DILATION = column + PADDING, modulo STRIDE.
@@ -22,9 +25,11 @@ DEVICE void accumulate(Sums& sums, const T* rows, const T* filters, const Sizes&
 #pragma unroll 1
   for (int piece = slice; piece < PIECES; piece += slices) {
     const int in = piece / FILTER_PIECES, begin = piece % FILTER_PIECES * PIECE_TAPS, end = min(begin + PIECE_TAPS, taps);
-    const T* row = rows + in * channel_pitch(n);
+    const InputRow channel = InputRow::at(io, group.item, group.channel + in);
+    const X* row = rows + in * channel_pitch(n);
     const T* filter = filters + in * filter_in_pitch(n) + first_tap;
-    const T *inputs[COLUMNS], *weights[CHANNELS];
+    const X* inputs[COLUMNS];
+    const T* weights[CHANNELS];
 #pragma unroll
     for (int j = 0; j < COLUMNS; ++j) inputs[j] = opaque(row + (starts[j] + begin * TAP_REACH) * position_pitch(n));
 #pragma unroll
@@ -34,7 +39,7 @@ DEVICE void accumulate(Sums& sums, const T* rows, const T* filters, const Sizes&
       float values[COLUMNS];
 #pragma unroll
       for (int j = 0; j < COLUMNS; ++j)
-        values[j] = to_float(padded_input(inputs[j], n, starts[j] + begin * TAP_REACH, tap * TAP_REACH));
+        values[j] = to_float(channel.read(io, n, inputs[j], starts[j] + begin * TAP_REACH, tap * TAP_REACH));
 #pragma unroll
       for (int c = 0; c < CHANNELS; ++c) {
         const float weight = to_float(load(weights[c] + tap * TAP_PERIOD));

@@ -1,5 +1,5 @@
 #pragma once
-#include "conv/input.cuh"
+#include "lib/index.cuh"
 // Both ops as a walk over columns. A column is one output of a convolution, or STRIDE neighbouring outputs (its phases)
 // of a transposed one. Tap k adds input `column * IN_STEP + tap_offset(k)` to output `column * OUT_STEP + tap_phase(k)`.
 [[maybe_unused]] constexpr int IN_STEP = TRANSPOSED ? 1 : STRIDE, OUT_STEP = TRANSPOSED ? STRIDE : 1;
@@ -27,35 +27,24 @@ DEVICE bool is_real(const Sizes& n, int t) {
 }
 
 // Where position `start + offset` of a padded row comes from, given the address that position `start` would have.
-DEVICE const T* padded_address(const T* at, const Sizes& n, int start, int offset) {
+DEVICE const X* padded_address(const X* at, const Sizes& n, int start, int offset) {
   return at + (PADDING_MODE == Pad::zeros ? offset : (i64)source_position(start + offset, n.length) - start) * position_pitch(n);
 }
-template <class V = T> DEVICE V padded_input(const T* at, const Sizes& n, int start, int offset) {
+// What lies there, before any prologue.
+template <class V = X> DEVICE V padded_input(const X* at, const Sizes& n, int start, int offset) {
   return is_real(n, start + offset) ? load((const V*)padded_address(at, n, start, offset)) : V{};
 }
 
-DEVICE float bias_of(const T* bias, int channel) { return HAS_BIAS ? to_float(load(bias + channel)) : 0.0f; }
+// One channel of the input, padded, as the prologue gives it.
+struct InputRow {
+  int item, channel;
+  Prologue prologue;
 
-DEVICE T* output_row(T* y, const Sizes& n, int item, int channel) {
-  return y + ((i64)item * (GROUPS * GROUP_OUT) + channel) * n.out_length;
-}
-
-DEVICE u32 quotient(u32 i, const Divisor& base) { return (int)i / base; }
-DEVICE u32 quotient(u32 i, int base) { return i / base; }
-template <class Index> DEVICE void split_index(int* digits, Index index) { *digits = (int)index; }
-template <class Index, class Base, class... Bases> DEVICE void split_index(int* digits, Index index, Base base, Bases... bases) {
-  Index rest;
-  if constexpr (sizeof(Index) == 4) rest = quotient(index, base);
-  else rest = index / (int)base;
-  *digits = (int)((u32)index - (u32)rest * (int)base);
-  split_index(digits + 1, rest, bases...);
-}
-
-// The digits of an index below `count` in these bases, lowest first, then what is left of it.
-template <int COUNT> struct Digits { int at[COUNT]; };
-template <class... Bases> DEVICE Digits<sizeof...(Bases) + 1> digits_of(i64 index, i64 count, Bases... bases) {
-  Digits<sizeof...(Bases) + 1> digits;
-  if (count < (1ll << 31)) split_index(digits.at, (u32)index, bases...);
-  else split_index(digits.at, (u64)index, bases...);
-  return digits;
-}
+  DEVICE static InputRow at(const Tensors& io, int item, int channel) { return {item, channel, Prologue::for_row(io, item, channel)}; }
+  DEVICE T read(const Tensors& io, const Sizes& n, const X* at, int start, int offset) const {
+    if constexpr (!HAS_PROLOGUE) return padded_input<T>(at, n, start, offset);
+    const bool real = is_real(n, start + offset);
+    const Place place = {item, channel, source_position(start + offset, n.length)};
+    return after_prologue(prologue, RawInput::load_if(real, io, n, padded_address(at, n, start, offset), place), real);
+  }
+};

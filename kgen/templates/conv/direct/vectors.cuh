@@ -3,12 +3,6 @@
 
 [[maybe_unused]] constexpr int VECTOR = 16 / sizeof(T), SECTOR = 32 / sizeof(T), PER_WORD = 4 / sizeof(T);  // elements in each
 
-// The word of T that holds `values[0]` and, for halves, `values[1]`.
-DEVICE u32 pack_word(const float* values) {
-  if constexpr (PER_WORD == 1) return __float_as_uint(values[0]);
-  else return pair_from_floats<T>(values[0], values[1]);
-}
-
 template <class E = T> DEVICE E word_element(const u32* words, int i) {
   if constexpr (sizeof(E) == 4) return __uint_as_float(words[i]);
   else return E{(u16)(words[i / 2] >> (i % 2 * 16))};
@@ -25,15 +19,4 @@ template <int COUNT> DEVICE void drop_half(u32 (&words)[COUNT], int odd) {
 #pragma unroll
   for (int i = 0; i + 1 < COUNT; ++i) words[i] = __funnelshift_r(words[i], words[i + 1], 16 * odd);
   words[COUNT - 1] >>= 16 * odd;
-}
-
-// Stores the part of the aligned vector at `to`, position `t` of its row, that lies inside the row.
-DEVICE void store_vector(T* to, int t, int length, const u32* words) {
-  if (t >= 0 && t <= length - VECTOR) {
-    *(Vec<u32, 4>*)to = {words[0], words[1], words[2], words[3]};
-  } else if (t > -VECTOR && t < length) {
-#pragma unroll
-    for (int i = 0; i < VECTOR; ++i)
-      if ((u32)(t + i) < (u32)length) to[i] = word_element(words, i);
-  }
 }

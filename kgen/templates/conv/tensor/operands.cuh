@@ -4,11 +4,12 @@
 
 using Unit = Vec<T, UNIT>;
 
-struct Source {
-  const T* first;  // its first channel: readable even where the unit is not real
+template <class E> struct Source {
+  const E* first;  // its first channel: readable even where the unit is not real
   int channels;  // how many exist; the rest become zeros
   bool real;  // else it is all zeros
   int slot;  // where the unit goes, or -1
+  Place place;  // of an input unit's first channel
 };
 
 // Float32 operands are rounded to TF32. For full precision, what the rounding lost is a second part, `part_pitch` on.
@@ -28,37 +29,52 @@ DEVICE void put_unit(Unit* to, int part_pitch, const Unit& unit) {
   if constexpr (PARTS == 2) *(uint4*)(to + part_pitch) = bit_cast<uint4>(low);
 }
 
+// Makes a unit of what was loaded, unchanged. The input's other way is `ThroughPrologue`.
+struct AsLoaded {
+  struct Operands {};
+  DEVICE Operands load_operands(const Source<T>&) const { return {}; }
+  DEVICE void enter(int, const Source<T>&) {}
+
+  template <int LOADS> DEVICE Unit finish(const Source<T>& source, const u32 (&loaded)[LOADS], const Operands&) const {
+    Vec<u32, 4> words;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      if constexpr (LOADS == 4) words.at[j] = source.real ? loaded[j] : 0;
+      else words.at[j] = __byte_perm(loaded[2 * j], loaded[2 * j + 1], source.real ? 0x5410 : 0x3232);
+    }
+    return bit_cast<Unit>(words);
+  }
+};
+
 // Moves COUNT units a thread, BATCH at a time. Their channels are `step` apart, or one aligned vector if VECTOR.
 // `ready` runs once the first loads are under way, and before anything is stored.
-template <int COUNT, int BATCH, bool VECTOR, class Locate, class Ready>
-DEVICE void gather(Unit* tile, int part_pitch, int step, Locate locate, Ready ready) {
+template <int COUNT, int BATCH, bool VECTOR, class Locate, class Convert, class Ready>
+DEVICE void gather(Unit* tile, int part_pitch, int step, Locate locate, Convert convert, Ready ready) {
   constexpr int LOADS = VECTOR ? 4 : UNIT;
+  convert.enter(0, locate(0));
 #pragma unroll
   for (int first = 0; first < COUNT; first += BATCH) {
     u32 loaded[BATCH][LOADS];
+    typename Convert::Operands operands[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH && first + i < COUNT; ++i) {
-      const Source source = locate(first + i);
+      const auto source = locate(first + i);
       if constexpr (VECTOR) {
         const uint4 v = source.channels > 0 ? load((const uint4*)source.first) : uint4{};
         loaded[i][0] = v.x, loaded[i][1] = v.y, loaded[i][2] = v.z, loaded[i][3] = v.w;
       } else {
-        const auto* from = (const BitsOf<sizeof(T)>::type*)source.first;
 #pragma unroll
-        for (int e = 0; e < UNIT; ++e) loaded[i][e] = e < source.channels ? load(from + (i64)e * step) : 0;
+        for (int e = 0; e < UNIT; ++e) loaded[i][e] = e < source.channels ? load_bits(source.first + (i64)e * step) : 0;
       }
+      operands[i] = convert.load_operands(source);
     }
     if (first == 0) ready();
 #pragma unroll
     for (int i = 0; i < BATCH && first + i < COUNT; ++i) {
-      const Source source = locate(first + i);
-      Vec<u32, 4> words;
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        if constexpr (LOADS == 4) words.at[j] = source.real ? loaded[i][j] : 0;
-        else words.at[j] = __byte_perm(loaded[i][2 * j], loaded[i][2 * j + 1], source.real ? 0x5410 : 0x3232);
-      }
-      if (source.slot >= 0) put_unit(tile + source.slot, part_pitch, bit_cast<Unit>(words));
+      const auto source = locate(first + i);
+      if (first + i > 0) convert.enter(first + i, source);
+      const Unit unit = convert.finish(source, loaded[i], operands[i]);
+      if (source.slot >= 0) put_unit(tile + source.slot, part_pitch, unit);
     }
   }
 }
@@ -75,7 +91,7 @@ constexpr int W_GATHERED = UNITS * TAPS * TILE_ROWS;  // units to gather for one
 template <int COUNT, int THREADS, class Ready>
 DEVICE void gather_weights(Unit* to, const T* w, const Sizes& n, const Tile& tile, int first_chunk, u32 first, u32 end,
                            Ready ready) {
-  auto locate = [&](int i) -> Source {
+  auto locate = [&](int i) -> Source<T> {
     const u32 index = first + i * THREADS, within = index % W_GATHERED, outer = within / (ROW_RUN * TAPS);
     constexpr int RUNS = TILE_ROWS / ROW_RUN;
     const int tap = within / ROW_RUN % TAPS, unit = TRANSPOSED ? outer / RUNS : outer % UNITS;
@@ -87,10 +103,10 @@ DEVICE void gather_weights(Unit* to, const T* w, const Sizes& n, const Tile& til
                                   : (tile.group() * GROUP_OUT + row) * n.w_pitch + (channel * KERNEL_SIZE + k);
     const bool real = index < end && (GROUP_ROWS % TILE_ROWS == 0 || row < GROUP_ROWS) && (LAST_TAPS == TAPS || k < KERNEL_SIZE);
     return {w + (real ? offset : 0), real_channels(channel), real,
-            index < end ? chunks_on * W_STAGE + (unit * TAPS + tap) * W_PITCH + tile_row : -1};
+            index < end ? chunks_on * W_STAGE + (unit * TAPS + tap) * W_PITCH + accumulator_row(tile_row) : -1};
   };
   if constexpr (!TRANSPOSED && KERNEL_SIZE == 1 && GROUP_IN % UNIT == 0) {
-    if ((misalignment<16>(w) | n.w_pitch) % UNIT == 0) return gather<COUNT, COUNT, true>(to, W_STAGE / PARTS, 1, locate, ready);
+    if ((misalignment<16>(w) | n.w_pitch) % UNIT == 0) return gather<COUNT, COUNT, true>(to, W_STAGE / PARTS, 1, locate, AsLoaded{}, ready);
   }
-  gather<COUNT, COUNT, false>(to, W_STAGE / PARTS, TRANSPOSED ? (int)n.w_pitch : KERNEL_SIZE, locate, ready);
+  gather<COUNT, COUNT, false>(to, W_STAGE / PARTS, TRANSPOSED ? (int)n.w_pitch : KERNEL_SIZE, locate, AsLoaded{}, ready);
 }

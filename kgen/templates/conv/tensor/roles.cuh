@@ -5,7 +5,7 @@ struct Shared {
   Ring<STAGES> ring;
   Unit weights[WEIGHTS == Weights::resident ? CHUNKS : STAGES][W_STAGE];
   Unit input[STAGES][X_STAGE];
-  Vec<T, UNIT> staging[CONSUMER_WARPS][STAGING_UNITS];
+  Unit staging[CONSUMER_WARPS][STAGING_UNITS];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
@@ -25,7 +25,7 @@ DEVICE void copy_packed_weights(Unit* to, const Unit* from, Barrier* tracker, in
 DEVICE u32 unhoisted(u32 value, u32 count) { return value + (count >> 30); }
 
 // The groups of 128 producer threads take the chunks in turn, so one loads while another waits or stores.
-DEVICE void produce(Shared& shared, const T* x, const T* w, u8* scratch, const Sizes& n, int group) {
+DEVICE void produce(Shared& shared, const Tensors& io, u8* scratch, const Sizes& n, int group) {
   u32 step = 0;
   for (int index = blockIdx.x; index < n.tiles; index += gridDim.x) {
     const Tile tile = locate_tile(n, index);
@@ -33,7 +33,7 @@ DEVICE void produce(Shared& shared, const T* x, const T* w, u8* scratch, const S
     for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, ++step) {
       if (step % PRODUCERS != group) continue;
       const int thread = unhoisted(threadIdx.x, chunk) % 128;
-      gather_input(shared.input[step % STAGES], x, n, tile, chunk, thread, [&] {
+      gather_input(shared.input[step % STAGES], io, n, tile, chunk, thread, [&] {
         shared.ring.await_empty(step);
         if constexpr (WEIGHTS == Weights::packed) {
           if (step < PRODUCERS) await_previous_launch();
@@ -43,7 +43,7 @@ DEVICE void produce(Shared& shared, const T* x, const T* w, u8* scratch, const S
       if constexpr (WEIGHTS == Weights::direct) {
 #pragma unroll 1
         for (int first = 0; first < W_GATHERED; first += 128 * W_BATCH)
-          gather_weights<W_BATCH, 128>(shared.weights[step % STAGES], w, n, tile, chunk, first + thread, W_GATHERED, [] {});
+          gather_weights<W_BATCH, 128>(shared.weights[step % STAGES], io.w, n, tile, chunk, first + thread, W_GATHERED, [] {});
       }
       shared.ring.publish(step);
     }
@@ -84,15 +84,15 @@ DEVICE void sum_tile(Accumulators& acc, Shared& shared, const Tile& tile, int wa
   if (CHUNKS_IN_FLIGHT) shared.ring.release(step - 1);
 }
 
-DEVICE void consume(Shared& shared, const T* w, const T* bias, T* y, u8* scratch, const Sizes& n, int warp) {
-  if constexpr (WEIGHTS == Weights::resident) load_resident_weights(shared, w, n);
+DEVICE void consume(Shared& shared, const Tensors& io, u8* scratch, const Sizes& n, int warp) {
+  if constexpr (WEIGHTS == Weights::resident) load_resident_weights(shared, io.w, n);
   u32 step = 0;
   for (int index = blockIdx.x; index < n.tiles; index += gridDim.x) {
     const Tile tile = locate_tile(n, index);
-    float biases[ROW_REPEATS][2];
+    LaneRows rows[ROW_REPEATS];
 #pragma unroll
-    for (int i = 0; i < 2 * ROW_REPEATS; ++i)
-      biases[i / 2][i % 2] = row_bias(bias, tile.group(), tile.first_row() + warp_row(warp, i / 2) + i % 2 * 8 + threadIdx.x % 32 / 4);
+    for (int m = 0; m < ROW_REPEATS; ++m) rows[m] = LaneRows::at(io, n, tile, warp, m);
+    if (!SPLIT || n.splits == 1) prepare_tile((u8*)shared.staging[warp], io, n, tile, warp);
     Accumulators acc;
     sum_tile(acc, shared, tile, warp, step);
 #if SPLIT
@@ -101,7 +101,7 @@ DEVICE void consume(Shared& shared, const T* w, const T* bias, T* y, u8* scratch
       continue;
     }
 #endif
-    store_tile(y, (T*)shared.staging[warp], acc, biases, n, tile, warp);
+    store_tile((u8*)shared.staging[warp], io, acc, rows, n, tile, warp);
   }
   if constexpr (BULK_STORES) bulk_wait<0>();
 }

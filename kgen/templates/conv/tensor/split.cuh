@@ -16,13 +16,12 @@ DEVICE void save_partial_sums(u8* scratch, const Accumulators& acc, int tile_ind
 }
 
 // A block takes four accumulators of each consumer thread of one tile.
-extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS)
-add_splits(const T* x, const T* w, const T* __restrict__ bias, T* __restrict__ y, u8* scratch, const Sizes n) {
-  const int quad = blockIdx.x % THREAD_QUADS, whole = blockIdx.x / THREAD_QUADS, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+DEVICE void add_partial_sums(const Tensors& io, u8* scratch, const Sizes& n) {
+  const int quad = blockIdx.x % THREAD_QUADS, whole = blockIdx.x / THREAD_QUADS, warp = threadIdx.x / 32;
   const int first_index = whole / ROW_TILES * n.splits * ROW_TILES + whole % ROW_TILES;
   const Tile tile = locate_tile(n, first_index);
-  const int repeat = quad / (COLUMNS / 8) / PHASES, row = tile.first_row() + warp_row(warp, repeat) + lane / 4;
-  const float biases[2] = {row_bias(bias, tile.group(), row), row_bias(bias, tile.group(), row + 8)};
+  const int repeat = quad / (COLUMNS / 8) / PHASES;
+  const LaneRows rows = LaneRows::at(io, n, tile, warp, repeat);
   await_previous_launch();
   float sums[4] = {};
 #pragma unroll 8
@@ -30,5 +29,5 @@ add_splits(const T* x, const T* w, const T* __restrict__ bias, T* __restrict__ y
     const float4 part = *partial_sums(scratch, first_index + split * ROW_TILES, quad, threadIdx.x);
     sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
   }
-  store_quad(y, sums, biases, n, tile, warp, repeat, quad / (COLUMNS / 8) % PHASES, quad % (COLUMNS / 8) * 8);
+  store_quad(io, sums, rows, n, tile, warp, repeat, quad / (COLUMNS / 8) % PHASES, quad % (COLUMNS / 8) * 8);
 }

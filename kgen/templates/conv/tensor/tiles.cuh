@@ -35,26 +35,57 @@ template <class Visit> DEVICE void for_each_accumulator(Visit visit) {
       for (int i = 0; i < COLUMNS / 2; ++i) visit(m, phase, i);
 }
 
-// Where an output of a column, counted from a batch item's first, lies in channel 0; or -1 if it is not an output.
-DEVICE i64 output_offset(const Sizes& n, int item, int column, int phase) {
-  const int items_on = column / n.item_columns, t = (column - items_on * n.item_columns) * UP + phase - CROP;
-  if (item + items_on >= n.batch || (u32)t >= (u32)n.out_length) return -1;
-  return (i64)(item + items_on) * (GROUPS * GROUP_OUT) * n.out_length + t;
+// With channels-last output, the rows of each block of 16 are dealt so that a lane's two rows are neighbouring channels.
+constexpr bool PAIRED_ROWS = OUT_CHANNELS_LAST && ROW_PHASES == 1;
+DEVICE int accumulator_row(int row) { return PAIRED_ROWS ? (row & ~15) + row % 2 * 8 + row % 16 / 2 : row; }
+// The row of its group that this lane holds in one half of a block.
+DEVICE int lane_row(const Tile& tile, int warp, int repeat, int half) {
+  const int in_block = threadIdx.x % 32 / 4;
+  return tile.first_row() + warp_row(warp, repeat) + (PAIRED_ROWS ? 2 * in_block + half : half * 8 + in_block);
 }
 
-DEVICE float row_bias(const T* bias, int group, int row) {
-  return HAS_BIAS && row < GROUP_ROWS ? to_float(load(bias + group * GROUP_OUT + row / ROW_PHASES)) : 0.0f;
+// An output of a column that is counted from a batch item's first. Its `t` is -1 if there is no such output.
+DEVICE Place output_place(const Sizes& n, int item, int column, int phase) {
+  const int items_on = column / n.item_columns, t = (column - items_on * n.item_columns) * UP + phase - CROP;
+  return {item + items_on, 0, item + items_on < n.batch && (u32)t < (u32)n.out_length ? t : -1};
 }
+
+// The bias and the epilogue of a lane's two rows in one block. An epilogue that varies with the batch item needs
+// ITEMS_APART, which keeps each warp within one item.
+struct LaneRows {
+  float biases[2];
+  Epilogue epilogues[2];
+
+  DEVICE static LaneRows at(const Tensors& io, const Sizes& n, const Tile& tile, int warp, int repeat) {
+    const int item = min(tile.item + (tile.column + warp_column(warp)) / n.item_columns, n.batch - 1);
+    LaneRows rows;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = lane_row(tile, warp, repeat, half);
+      const int channel = tile.group() * GROUP_OUT + (GROUP_ROWS % TILE_ROWS ? min(row, GROUP_ROWS - 1) : row) / ROW_PHASES;
+      rows.biases[half] = bias_of(io, channel);
+      rows.epilogues[half] = Epilogue::for_row(io, item, channel);
+    }
+    return rows;
+  }
+};
 
 // Stores four accumulators straight from registers: those of 8 columns from `first_column` on, in one phase.
-DEVICE void store_quad(T* y, const float* sums, const float (&bias)[2], const Sizes& n, const Tile& tile, int warp, int repeat,
-                       int phase, int first_column) {
-  const int lane = threadIdx.x % 32, column = tile.column + warp_column(warp) + first_column + lane % 4 * 2;
+DEVICE void store_quad(const Tensors& io, const float* sums, const LaneRows& rows, const Sizes& n, const Tile& tile, int warp,
+                       int repeat, int phase, int first_column) {
+  const int column = tile.column + warp_column(warp) + first_column + threadIdx.x % 4 * 2;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int row = tile.first_row() + warp_row(warp, repeat) + lane / 4 + i / 2 * 8;
-    const i64 offset = output_offset(n, tile.item, column + i % 2, phase * ROW_PHASES + row % ROW_PHASES);
-    if (offset >= 0 && row < GROUP_ROWS)
-      y[offset + (i64)(tile.group() * GROUP_OUT + row / ROW_PHASES) * n.out_length] = from_float<T>(sums[i] + bias[i / 2]);
+  for (int i = 0; i < (PAIRED_ROWS ? 2 : 4); ++i) {
+    const int row = lane_row(tile, warp, repeat, i / 2);
+    Place place = output_place(n, tile.item, column + i % 2, phase * ROW_PHASES + row % ROW_PHASES);
+    place.channel = tile.group() * GROUP_OUT + row / ROW_PHASES;
+    if (place.t < 0 || row >= GROUP_ROWS) continue;
+    if constexpr (PAIRED_ROWS) {
+      const float pair[2] = {sums[i] + rows.biases[0], sums[i + 2] + rows.biases[1]};
+      const auto outputs = OutputRun<2, false>::at(io, n, place, (tile.group() + 1) * GROUP_OUT);
+      outputs.store(io, n, first_result_at(io, n, place), pair, rows.epilogues);
+    } else {
+      OutputRow(io, n, place, rows.epilogues[i / 2]).store(io, n, 0, sums[i] + rows.biases[i / 2]);
+    }
   }
 }
