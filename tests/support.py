@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from hypothesis import HealthCheck, assume, settings
@@ -10,7 +11,8 @@ from hypothesis import strategies as st
 
 from kgen.generator import STRATEGIES, Config, is_legal
 from kgen.ops import DTYPES, OPS, PADDING_MODES
-from kgen.problems import LAYOUTS, Conv, LayerError, Problem, make_layer
+from kgen.problems import LAYOUTS, LayerError, Problem, make_layer
+from tests.expressions import random_fusion
 
 CONV_OPS = tuple(name for name, op in OPS.items() if op.has_weights)
 POOL_OPS = tuple(name for name, op in OPS.items() if op.kind.endswith("pool"))
@@ -62,6 +64,10 @@ def random_conv(random):
         "bias": random.random() < 0.5,
         "padding": random.choice([0, reach // 2, random.randint(0, reach + 3)]),
     }
+    if random.random() < 0.25:  # causal, or any other uneven padding or crop
+        args["padding"] = [
+            random.choice([(reach, 0), (0, reach), (random.randint(0, reach + 3), random.randint(0, 5))])
+        ]
     if op == "conv_transpose1d":
         args["output_padding"] = random.randrange(max(stride, dilation))
     else:
@@ -76,7 +82,7 @@ def random_conv(random):
 
 def random_pool(random):
     op = random.choice(POOL_OPS)
-    rank = int(op[-2])
+    rank = OPS[op].rank
     sizes = [random.choice([random.randint(1, 9), random.randint(1, (700, 45, 14)[rank - 1])]) for _ in range(rank)]
     kernel_size = [random.choice([1, 2, 2, 3, 3, 4, random.randint(1, (40, 11, 5)[rank - 1])]) for _ in range(rank)]
     if random.random() < 0.15:
@@ -87,7 +93,7 @@ def random_pool(random):
         "padding": [random.choice([0, random.randint(0, kernel // 2)]) for kernel in kernel_size],
         "ceil_mode": random.random() < 0.3,
     }
-    if op.startswith("max"):
+    if OPS[op].kind == "max_pool":
         args["dilation"] = [random.choice([1, 1, 1, 2, 3]) for _ in range(rank)]
         args["return_indices"] = random.random() < 0.3
     else:
@@ -105,16 +111,28 @@ def random_call(random):
             layer.output_shape(shape)
         except LayerError:
             continue
-        tf32 = isinstance(layer, Conv) and random.random() < 0.6
+        tf32 = layer.op in CONV_OPS and random.random() < 0.6
         problem = Problem(layer, random.choice(("float32", *DTYPES)), random.choice(LAYOUTS), tf32)
         return random.choice([(problem, shape), *problem.training_passes(shape)])
 
 
-def random_case(random, strategy, target):
-    """A (problem, config, shape) that `strategy` serves: one of its guesses, with some knobs moved anywhere legal."""
-    kind = STRATEGIES[strategy]
-    for _ in range(2000):
+def random_fused_call(random):
+    """A forward convolution or an input gradient, with any fusion and either output layout."""
+    while True:
         problem, shape = random_call(random)
+        if problem.layer.op in CONV_OPS and problem.pass_ != "grad_weight":
+            return replace(problem, output_layout=random.choice(LAYOUTS), fusion=random_fusion(random, problem)), shape
+
+
+def random_case(random, strategy, target, fused=None):
+    """A (problem, config, shape) that `strategy` serves: one of its guesses, with some knobs moved anywhere legal.
+
+    Unless `fused` says otherwise, half of the problems are fused, if the strategy fuses.
+    """
+    kind = STRATEGIES[strategy]
+    fused = kind.fuses and random.random() < 0.5 if fused is None else fused
+    for _ in range(2000):
+        problem, shape = random_fused_call(random) if fused else random_call(random)
         space = kind.space(problem, target)
         guesses = (
             [kind(problem, target, knobs).config for knobs in kind.guesses(problem, target, shape)] if space else []
@@ -132,14 +150,14 @@ def random_case(random, strategy, target):
 
 
 @st.composite
-def cases(draw, strategy, target):
-    case = random_case(draw(st.randoms(use_true_random=True)), strategy, target)
+def cases(draw, strategy, target, fused=None):
+    case = random_case(draw(st.randoms(use_true_random=True)), strategy, target, fused)
     assume(case)
     return case
 
 
 def placements():
     """Options of `kgen.check.checker.check`: where the operands lie in memory."""
-    misalign = st.just(0) | st.lists(st.integers(0, 7), min_size=4, max_size=4)
+    misalign = st.just(0) | st.lists(st.integers(0, 7), min_size=5, max_size=5)
     rarely = st.sampled_from([False, False, False, True])
     return st.fixed_dictionaries({"misalign": misalign, "sliced": rarely, "expanded": rarely})

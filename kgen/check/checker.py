@@ -1,6 +1,6 @@
 """Compares a kernel with float64, element by element."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,8 +8,9 @@ from torch import Tensor
 
 from kgen.check.errors import WrongResult
 from kgen.check.operands import Operands
-from kgen.check.reference import Limits, first_false, limits
+from kgen.check.reference import Limits
 from kgen.generator import Config, plan
+from kgen.ops.pytorch import pytorch_call, tf32_allowed
 from kgen.problems import Problem, Shape
 from kgen.runtime import Backend, backend_for
 
@@ -33,9 +34,10 @@ class Checker:
         for fill in fills:
             if fill not in self._kept:
                 self.operands.fill(fill)
-                self._kept[fill] = list(self._limits(fill))
+                self._kept[fill] = list(self.operands.reference.limits(fill == "integers"))
 
     def check(self, kernel: Kernel, fills: Sequence[str] = USUAL_FILLS) -> None:
+        """Raises WrongResult unless the kernel is right."""
         operands = self.operands
         for fill in fills:
             if self._keep:
@@ -45,22 +47,33 @@ class Checker:
             kernel(*operands.arguments)
             if name := operands.broken_fence():
                 raise WrongResult(f"wrote just outside {name}")
-            for part in self._kept[fill] if self._keep else self._limits(fill):
-                got = operands.tensors[part.output][part.index]
-                right = part.admits(got)
-                if not right.all():
-                    raise WrongResult(f"on {fill} inputs, {_describe(part, got, right)}")
+            limits = self._kept[fill] if self._keep else operands.reference.limits(fill == "integers")
+            _compare(operands.tensors, limits, fill)
 
-    def _limits(self, fill: str) -> Iterable[Limits]:
+    def check_pytorch(self) -> None:
+        """Raises WrongResult unless PyTorch's op is right on normal inputs, by the wider bound that it needs."""
         operands = self.operands
-        return limits(operands.problem, operands.shape, operands.tensors, integers=fill == "integers")
+        operands.fill("normal")
+        with tf32_allowed(operands.problem.tf32):
+            results = pytorch_call(operands.problem, operands.shape, operands.tensors)()
+        limits = operands.reference.limits(integers=False, for_pytorch=True)
+        _compare(results, (part for part in limits if part.output in results), "normal")
+
+
+def _compare(results: Mapping[str, Tensor], limits: Iterable[Limits], fill: str) -> None:
+    for part in limits:
+        got = results[part.output][part.index]
+        got = got.view(torch.uint8) if got.dtype == torch.bool else got  # so that a byte other than 0 or 1 is wrong
+        right = part.admits(got)
+        if not right.all():
+            raise WrongResult(f"on {fill} inputs, {_describe(part, got, right)}")
 
 
 def _describe(part: Limits, got: Tensor, right: Tensor) -> str:
-    at = first_false(right)
+    at = tuple(int(i) for i in torch.unravel_index(right.flatten().byte().argmin(), right.shape))
     starts = [span.start for span in part.index] + [0] * got.dim()
     low, high = part.low[at].item(), part.high[at].item()
-    bound = "exactly" if low == high or part.low is part.high else f"within {(high - low) / 2:.3g}"
+    bound = f"within {(high - low) / 2:.3g}" if low < high else "exactly"
     return (
         f"{part.output}{[start + i for start, i in zip(starts, at, strict=False)]} is {got[at].item():.9g}, "
         f"but should be {(low + high) / 2:.9g} {bound}; {int((~right).sum())} of {right.numel()} elements are wrong"

@@ -3,21 +3,25 @@
 import itertools
 import math
 from collections.abc import Sequence
+from pkgutil import resolve_name
 
 import torch
 from torch import Tensor
 
-from kgen.check.reference_pool import plane_blocks, taps_inside
-from kgen.problems import ITEM_SIZE, Call, Conv, Operand, Pool, Problem, Shape, dense_strides
+from kgen.check.reference import Reference
+from kgen.ops import op_of
+from kgen.problems import ITEM_SIZE, Call, Operand, Problem, Shape, dense_strides
 
 FILLS = ("normal", "integers", "special", "negative", "-inf")
 POISON = 0xFF  # as any float, a NaN: so a read past an input shows too
 FENCE_BYTES = 512
-PLANTED = 4  # of each special value, at most
 
 
 class Operands:
-    """`misalign` moves the operands, in turn, by that many elements. `sliced` and `expanded` apply to convolutions."""
+    """`misalign` moves the operands, in turn, by that many elements. `sliced` and `expanded` apply to convolutions.
+
+    With `sliced`, x is part of a larger tensor, as are the prologue's full-size operands, which share its strides.
+    """
 
     def __init__(
         self,
@@ -40,12 +44,16 @@ class Operands:
             if operand is None:
                 continue
             strides = operand.strides
-            if operand.name == "x" and sliced and isinstance(problem.layer, Conv):
-                strides = x_strides = dense_strides((shape[0], shape[1] + 1, shape[2] + 3), operand.layout)
+            if operand.name == "x" and sliced and problem.layer.takes_sliced_input:
+                larger = (shape[0], shape[1] + 1, *(size + 3 for size in shape[2:]))
+                strides = x_strides = dense_strides(larger, operand.layout)
+            if x_strides and operand.name in problem.fusion.full_size_names("p"):
+                strides = x_strides
             if operand.name == "w" and expanded:
                 strides, weight_stride = (0, *strides[1:]), 0
             self._allocate(operand, strides, shift)
         self.call = Call(shape, x_strides, weight_stride)
+        self.reference: Reference = resolve_name(op_of(problem.layer).reference)(problem, shape, self.tensors)
         self.arguments = tuple(operand and self.tensors[operand.name] for operand in self.described)
 
     def _allocate(self, operand: Operand, strides: Shape, shift: int) -> None:
@@ -68,47 +76,17 @@ class Operands:
         generator = torch.Generator(self.device).manual_seed(self.seed)
         inputs = [operand.name for operand in self.described if operand and not operand.written]
         for name in inputs:
-            tensor = self.tensors[name]
-            tensor = tensor[:1] if tensor.stride(0) == 0 else tensor
-            if name == "offsets":
-                self._fill_offsets(tensor, generator)
-            elif fill == "integers":
-                tensor.random_(-3, 4, generator=generator)
-            else:
-                tensor.normal_(generator=generator)
-        # In a weight gradient, only the padded side: an infinity times the other side's padding has no agreed value.
-        both = self.problem.pass_ == "grad_weight" and self.problem.layer.op == "conv_transpose1d"
-        first = self.tensors["dy" if both else inputs[0]]
+            self.reference.fill_input(name, fill == "integers", generator)
+        first = self.tensors[self.reference.special_input or inputs[0]]
         if fill == "negative":
             first.abs_().neg_().sub_(0.5)
         elif fill == "-inf":
             first.fill_(-math.inf)
         elif fill == "special":
-            self._plant(first, generator)
-
-    def _plant(self, tensor: Tensor, generator: torch.Generator) -> None:
-        layer = self.problem.layer
-        huge = min(torch.finfo(tensor.dtype).max, 1e30)
-        if isinstance(layer, Pool) and layer.is_max:  # plenty, so that they meet in windows
-            draw = torch.rand(tensor.shape, generator=generator, device=self.device) * (layer.taps + 2)
-            tensor.masked_fill_(draw < 1, math.inf).masked_fill_(draw < 0.5, math.nan)
-            tensor[:, -1].masked_fill_(draw[:, -1] > 0.2, -math.inf)
-        count = min(tensor.numel() // 200 + 1, PLANTED)
-        for value in (huge, math.inf, -math.inf, math.nan):
-            at = [torch.randint(size, (count,), generator=generator, device=self.device) for size in tensor.shape]
-            tensor[tuple(at)] = value
-
-    def _fill_offsets(self, offsets: Tensor, generator: torch.Generator) -> None:
-        """Any tap that lies inside the input may have won."""
-        layer = self.problem.layer
-        assert isinstance(layer, Pool)
-        windows = taps_inside(layer, self.shape, self.device)
-        for index in plane_blocks(layer, self.shape, 2**25):
-            taps = torch.zeros(offsets[index].shape, dtype=torch.int32, device=self.device)
-            for size, (first, count) in zip(layer.kernel_size, windows, strict=True):
-                draw = torch.empty_like(taps).random_(generator=generator)
-                taps.mul_(size).add_(draw.remainder_(count.clamp(min=1).int())).add_(first.clamp(max=size - 1).int())
-            offsets[index] = taps
+            fusion = self.problem.fusion
+            further = [self.tensors[name] for prefix in "pe" for name in fusion.full_size_names(prefix)]
+            for tensor in filter(Tensor.is_floating_point, (first, *further)):
+                self.reference.plant_special_values(tensor, generator)
 
     def poison(self) -> None:
         for operand in self.described:

@@ -16,7 +16,6 @@ class Piece:
     output: str
     index: Index
     value: Tensor
-    any_of: tuple[Tensor, int] | None = None  # where the mask is set, any whole number below the count is right
 
 
 def blocks(rows: int, columns: int, most: int) -> Iterator[tuple[slice, slice]]:

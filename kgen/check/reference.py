@@ -1,84 +1,104 @@
-"""What a pass must give, in float64 and in pieces of bounded size, and how far float32 arithmetic may stray from it."""
+"""What every op's reference provides: test inputs, and the range of right values for each element of each output."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from kgen.check import reference_conv, reference_pool
-from kgen.check.pieces import Index, Piece
-from kgen.problems import Conv, Problem, Shape
+from kgen.check.intervals import Interval, exactly
+from kgen.check.pieces import Index
+from kgen.problems import Problem, Shape
 
 LEAST_PIECE = 2**22  # elements
+PLANTED = 4  # of each special value, at most
 
 ADDITION = 2.0**-23  # tensor cores truncate when they add
 SPARE_ADDITIONS = 8  # for the bias, and for an average's divisions
-TF32_PRODUCT = 2.0**-10  # two operands, each rounded to 11 bits
-FLOAT32_PRODUCT = 2.0**-20  # three TF32 products may stand for one, and leave out the smallest part
 
 
 @dataclass(frozen=True)
 class Limits:
-    """The least and the greatest right value of each element of `output[index]`. NaN stands for "not finite"."""
+    """The least and the greatest right value of each element of `output[index]`. Both are NaN where only NaN is."""
 
     output: str
     index: Index
     low: Tensor
-    high: Tensor  # the same tensor as `low` where only one value is right
+    high: Tensor
+    may_be_nan: Tensor | None = None  # where NaN is right as well
 
     def admits(self, got: Tensor) -> Tensor:
-        if self.low is self.high:
-            return (got == self.low) | (got.isnan() & self.low.isnan())
-        unknown = self.low.isnan() | self.high.isnan()
-        return torch.where(unknown, ~got.isfinite(), (self.low <= got) & (got <= self.high))
+        nan_is_right = self.low.isnan() if self.may_be_nan is None else self.may_be_nan
+        return torch.where(got.isnan(), nan_is_right, (self.low <= got) & (got <= self.high))
 
 
-def round_off(problem: Problem, shape: Shape, integers: bool) -> float:
-    """The error of a result before its last rounding, as a share of the same pass on absolute values."""
-    layer = problem.layer
-    if isinstance(layer, Conv):
-        if integers:
-            return 0.0
-        terms = {
-            "forward": layer.group_in * layer.row.kernel_size,
-            "grad_input": layer.group_out * layer.row.kernel_size,
-            "grad_weight": shape[0] * max(shape[2], layer.output_shape(shape)[2]),
-        }[problem.pass_]
-        product = TF32_PRODUCT if problem.tf32 else FLOAT32_PRODUCT if problem.dtype == "float32" else 0.0
-        return product + (terms + SPARE_ADDITIONS) * ADDITION
-    if layer.is_max and (integers or problem.pass_ != "grad_input"):
-        return 0.0
-    exact_sum = integers and problem.pass_ == "forward"
-    return ((0 if exact_sum else layer.taps) + SPARE_ADDITIONS) * ADDITION
+@dataclass(frozen=True)
+class Reference(ABC):
+    """One call's reference. The op table names each op's subclass."""
 
+    problem: Problem
+    shape: Shape
+    tensors: Mapping[str, Tensor]  # the operands, by name
 
-def limits(problem: Problem, shape: Shape, tensors: Mapping[str, Tensor], integers: bool) -> Iterator[Limits]:
-    """Limits that cover every output once. `tensors` are the operands by name, all small integers if `integers`.
+    @abstractmethod
+    def limits(self, integers: bool, for_pytorch: bool = False) -> Iterator[Limits]:
+        """Limits that cover every output once, for the inputs' present values: all small integers if `integers`.
 
-    Rounding keeps order, so a result lies between the roundings of the two ends of its float32 sum's range.
-    """
-    share = round_off(problem, shape, integers)
-    # A piece has about ten float64 temporaries. Together they stay near the size of the operands themselves.
-    elements = min(max(problem.nbytes(shape) // 80, LEAST_PIECE), 2**26)
-    pieces: Callable[..., Iterator[Piece]]
-    pieces = reference_conv.pieces if isinstance(problem.layer, Conv) else reference_pool.pieces
-    values = pieces(problem, shape, tensors, elements, Tensor.double)
-    magnitudes = pieces(problem, shape, tensors, elements, lambda tensor: tensor.abs().double())
-    for piece in values:
-        dtype = tensors[piece.output].dtype
-        if share:
-            error = next(magnitudes).value.abs_().mul_(share)
-            low, high = (piece.value - error).to(dtype), (piece.value + error).to(dtype)
-        elif piece.any_of is not None:
-            free, count = piece.any_of
-            low, high = (piece.value.masked_fill(free, end).to(dtype) for end in (0, count - 1))
+        With `for_pytorch`, they also admit the coarser arithmetic of PyTorch's own op.
+        """
+
+    @property
+    def special_input(self) -> str | None:
+        """The input that gets NaNs and infinities, if that is not the first."""
+        return None
+
+    def fill_input(self, name: str, integers: bool, generator: torch.Generator) -> None:
+        tensor = self.tensors[name]
+        tensor = tensor[:1] if tensor.dim() and tensor.stride(0) == 0 else tensor
+        if tensor.dtype == torch.bool:
+            tensor.random_(0, 2, generator=generator)
+        elif integers or not tensor.is_floating_point():
+            tensor.random_(-3 if tensor.is_signed() else 0, 4, generator=generator)
         else:
-            low = high = piece.value.to(dtype)
-        yield Limits(piece.output, piece.index, low, high)
+            tensor.normal_(generator=generator)
+
+    def plant_special_values(self, tensor: Tensor, generator: torch.Generator) -> None:
+        count = min(tensor.numel() // 200 + 1, PLANTED)
+        for value in (min(torch.finfo(tensor.dtype).max, 1e30), math.inf, -math.inf, math.nan):
+            at = [torch.randint(size, (count,), generator=generator, device=tensor.device) for size in tensor.shape]
+            tensor[tuple(at)] = value
+
+    @property
+    def piece_elements(self) -> int:
+        """A piece has about ten float64 temporaries. Together they stay near the size of the operands themselves."""
+        elements = min(max(self.problem.nbytes(self.shape) // 80, LEAST_PIECE), 2**26)
+        return LEAST_PIECE if self.problem.fusion else elements  # an expression keeps more of them
+
+    @property
+    def last_place(self) -> float:
+        """The relative error of one rounding to the problem's dtype, taken twice."""
+        return torch.finfo(getattr(torch, self.problem.dtype)).eps
 
 
-def first_false(mask: Tensor) -> tuple[int, ...]:
-    flat = int(mask.flatten().byte().argmin())
-    return tuple(flat // math.prod(mask.shape[axis + 1 :]) % size for axis, size in enumerate(mask.shape))
+def within(value: Tensor, error: Tensor | None) -> Interval:
+    """The range of a sum. An infinite one may come out as NaN, where one float32 product is split into three."""
+    if error is None:
+        return exactly(value)
+    finite = value.isfinite()
+    error = error.masked_fill(~finite, 0)
+    return Interval(value - error, value + error, ~finite)
+
+
+def limits_of(output: str, index: Index, value: Interval, dtype: torch.dtype) -> Limits:
+    """Rounding keeps order, so a result lies between the roundings of the two ends of its range."""
+    if dtype == torch.bool:
+        value, dtype = value.truth(), torch.uint8
+    value = value.rounded(dtype)
+    return Limits(output, index, value.low, value.high, value.may_be_nan)
+
+
+def part_of(operand: Tensor, index: Index) -> Tensor:
+    """What broadcasts against `index` of a full-size tensor."""
+    return operand[tuple(span if size > 1 else slice(None) for span, size in zip(index, operand.shape, strict=False))]

@@ -9,29 +9,119 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from kgen.check.pieces import Piece, Widen, blocks
+from kgen.check.intervals import FLOAT32_MAX, FLOAT32_TINY, Interval, evaluate, exactly
+from kgen.check.pieces import Index, Piece, Widen, blocks
+from kgen.check.reference import ADDITION, SPARE_ADDITIONS, Limits, Reference, limits_of, part_of, within
 from kgen.ops import RowConv
-from kgen.problems import Conv, Problem, Shape
+from kgen.problems import Conv
 
 WINDOW_SHARE = 6  # windows, with an element for each tap, have few temporaries and so may be larger than a piece
 
+TF32_PRODUCT = 2.0**-10  # two operands, each rounded to 11 bits
+FLOAT32_PRODUCT = 2.0**-20  # three TF32 products may stand for one, and leave out the smallest part
+LARGEST_EXACT_INPUT = 32  # whole numbers up to this give products and sums that float32 holds exactly
 
-def pieces(
-    problem: Problem, shape: Shape, tensors: Mapping[str, Tensor], elements: int, widen: Widen
-) -> Iterator[Piece]:
-    assert isinstance(problem.layer, Conv)
-    layer = problem.layer.row
+
+class ConvReference(Reference):
+    @property
+    def layer(self) -> RowConv:
+        assert isinstance(self.problem.layer, Conv)
+        return self.problem.layer.row
+
+    @property
+    def special_input(self) -> str | None:
+        """In a weight gradient, the padded side: an infinity times the other side's padding has no agreed value."""
+        return "dy" if self.problem.pass_ == "grad_weight" and self.layer.transposed else None
+
+    def limits(self, integers: bool, for_pytorch: bool = False) -> Iterator[Limits]:
+        epilogue, written = self.problem.fusion.epilogue, self._names(written=True)
+        for name, index, sums in self._sums(integers, for_pytorch):
+            if epilogue and name == written[0]:
+                operands = [exactly(part_of(operand, index)) for operand in epilogue.pick(self.tensors, "e")]
+                results = list(zip(written, evaluate(epilogue, sums, operands), strict=True))
+            else:
+                results = [(name, sums)] if name in written else []
+            yield from (limits_of(name, index, value, self.tensors[name].dtype) for name, value in results)
+
+    def _names(self, written: bool) -> list[str]:
+        return [each.name for each in self.problem.operands(self.shape) if each and each.written == written]
+
+    def _sums(self, integers: bool, for_pytorch: bool) -> Iterator[tuple[str, Index, Interval]]:
+        """The range of each float32 sum, with its bias."""
+        problem, layer, tensors = self.problem, self.layer, dict(self.tensors)
+        source, radius = self._names(written=False)[0], None
+        if problem.fusion.prologue or problem.fusion.input_dtype:
+            tensors[source], radius = self._after_prologue(tensors[source])
+            whole = tensors[source].round().clamp_(-LARGEST_EXACT_INPUT, LARGEST_EXACT_INPUT)
+            integers = integers and not radius.any() and whole.equal(tensors[source])
+        terms = {
+            "forward": layer.group_in * layer.kernel_size,
+            "grad_input": layer.group_out * layer.kernel_size,
+            "grad_weight": self.shape[0] * max(self.shape[2], layer.output_length(self.shape[2])),
+        }[problem.pass_]
+        product = TF32_PRODUCT if problem.tf32 else FLOAT32_PRODUCT if problem.dtype == "float32" else 0.0
+        share = 0.0 if integers else product * (1 + for_pytorch) + (terms + SPARE_ADDITIONS) * ADDITION
+        for name, index, sums in ranges(layer, problem.pass_, tensors, radius, share, self.piece_elements):
+            yield name, index, self._widened_for_pytorch(sums) if for_pytorch else sums
+
+    def _after_prologue(self, source: Tensor) -> tuple[Tensor, Tensor]:
+        """The centre and the radius of each element that the layer reads."""
+        prologue, dtype = self.problem.fusion.prologue, getattr(torch, self.problem.dtype)
+        centre, radius = (source.new_empty(source.shape, dtype=torch.float32) for _ in range(2))
+        for items, span in blocks(len(source), source.shape[2], self.piece_elements // source.shape[1]):
+            index = (items, slice(0, None), span)
+            value = exactly(source[index])
+            if prologue:
+                operands = [exactly(part_of(operand, index)) for operand in prologue.pick(self.tensors, "p")]
+                (value,) = evaluate(prologue, value, operands)
+            centre[index], radius[index] = value.rounded(dtype).centre_and_radius()
+        return centre, radius
+
+    def _widened_for_pytorch(self, sums: Interval) -> Interval:
+        """cuDNN rounds before it adds the bias, and its FFT and Winograd errors follow a whole tile's largest value."""
+        largest = [sums.high, sums.low, *([self.tensors["bias"]] if "bias" in self.tensors else [])]
+        scale = max(tensor.abs().nan_to_num(0, 0).max().item() for tensor in largest)
+        error = scale * max(2 * self.last_place, TF32_PRODUCT if self.problem.tf32 else 2.0**-16)
+        stored = Interval(sums.low - error, sums.high + error, sums.may_be_nan)
+        return stored.hull(stored.rounded(getattr(torch, self.problem.dtype)))
+
+
+def ranges(
+    layer: RowConv, pass_: str, tensors: Mapping[str, Tensor], radius: Tensor | None, share: float, elements: int
+) -> Iterator[tuple[str, Index, Interval]]:
+    """The range of each sum, if its error is at most `share` of the same sum over absolute values.
+
+    The pass's first input is known only to within `radius`, if that is given.
+    """
+    values = pieces(layer, pass_, tensors, elements, Tensor.double)
+    if not share:
+        yield from ((piece.output, piece.index, within(piece.value, None)) for piece in values)
+        return
+    if radius is not None:
+        # An infinity or a NaN that is certain shows in the value. One that is not leaves the sum open.
+        source = "dy" if pass_ == "grad_input" else "x"
+        size = tensors[source].abs().nan_to_num_(0, 0).add_(radius).add_(radius, alpha=1 / share)
+        tensors = {**tensors, source: size.add_(FLOAT32_TINY / share)}
+    magnitudes = pieces(layer, pass_, tensors, elements, lambda tensor: tensor.abs().double())
+    for piece, magnitude in zip(values, magnitudes, strict=True):
+        sums = within(piece.value, magnitude.value * share)
+        if radius is not None:
+            sums = sums.open_where(~(magnitude.value < FLOAT32_MAX / 2))
+        yield piece.output, piece.index, sums
+
+
+def pieces(layer: RowConv, pass_: str, tensors: Mapping[str, Tensor], elements: int, widen: Widen) -> Iterator[Piece]:
     short_channels, group_long, taps = layer.weight_shape
     long_channels = layer.groups * group_long
     # Of the short side, over all batch items: as many as the windows allow, and as many as a piece does.
     windows = max(WINDOW_SHARE * elements // (long_channels * taps), 1)
     plain = elements // max(short_channels, long_channels * layer.stride)
     positions = min(windows, plain)
-    if problem.pass_ == "grad_weight":
+    if pass_ == "grad_weight":
         yield from _parameter_gradients(layer, tensors, positions, widen)
         return
-    name, source = ("y", tensors["x"]) if problem.pass_ == "forward" else ("dx", tensors["dy"])
-    spreads = layer.transposed == (problem.pass_ == "forward")
+    name, source = ("y", tensors["x"]) if pass_ == "forward" else ("dx", tensors["dy"])
+    spreads = layer.transposed == (pass_ == "forward")
     weight = widen(tensors["w"]).reshape(layer.groups, -1, group_long * taps)
     batch, _, length = tensors[name].shape
     most = min(plain * layer.stride, windows * length) if spreads else positions

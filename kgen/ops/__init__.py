@@ -1,4 +1,4 @@
-"""The op table, each op's layer class, and fused expressions. Only `kgen.ops.pytorch` imports torch."""
+"""The op table, each op's layer class, and fused expressions. Only the `pytorch*` modules import torch."""
 
 from kgen.ops.arguments import MAX_EXTENT, LayerError, one_of
 from kgen.ops.conv import PADDING_MODES, Conv, RowConv
@@ -6,7 +6,8 @@ from kgen.ops.fusion import Expression, FusedOperand, Fusion
 from kgen.ops.layer import Layer, Op
 from kgen.ops.operand import DTYPES, ITEM_SIZE, LAYOUTS, Operand, Shape, dense_strides
 from kgen.ops.pool import Pool
-from kgen.ops.table import OPS, label, make_layer, stated_args
+from kgen.ops.rewrite import simplify
+from kgen.ops.table import OPS, label, make_layer, op_of, stated_args
 
 __all__ = [
     "DTYPES",
@@ -30,5 +31,7 @@ __all__ = [
     "label",
     "make_layer",
     "one_of",
+    "op_of",
+    "simplify",
     "stated_args",
 ]

@@ -12,6 +12,7 @@ from kgen.ops.operand import Operand, Shape
 
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 MAX_CONV_BATCH = 2 * 10**9  # counted in 32 bits, and threads step past its end
+REDUCED_POSITIONS = 1101  # odd, and more than a few of any tile
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,14 @@ class Conv(Channels, Layer):
         return self.group_in > 1
 
     @property
+    def is_pointwise(self) -> bool:
+        return self.groups == 1 and all(axis == Axis(1, 1, (0, 0), axis.dilation, 0) for axis in self.axes)
+
+    @property
+    def takes_sliced_input(self) -> bool:
+        return True
+
+    @property
     def weight_shape(self) -> Shape:
         return (*self.weight_channels, *(axis.kernel_size for axis in self.axes))
 
@@ -151,6 +160,17 @@ class Conv(Channels, Layer):
         if pass_ == "grad_input":
             return (dy, w, None, replace(x, layout=y.layout).as_result("dx"))
         return (x, dy, w.as_result("dw"), bias and bias.as_result("dbias"))
+
+    def reduced_shape(self, shape: Shape, channels_last: bool, work: float) -> Shape:
+        row = self.row
+        each = math.prod(row.weight_shape) + 500 * (self.in_channels + self.out_channels) * row.stride
+        batch = 3 if 30 * each < work else 1
+        positions = int(min(REDUCED_POSITIONS, work / each / batch)) | 1
+        reach = row.window - sum(row.padding)
+        if self.transposed:
+            return (batch, shape[1], positions + max(-reach, 0) // row.stride + 1 | 1)
+        least = max(row.padding) + 1 if self.padding_mode != "zeros" else 1
+        return (batch, shape[1], max(positions * row.stride + max(reach, 0), least) | 1)
 
     def flops(self, shape: Shape) -> int:
         positions = shape[0] * math.prod((shape if self.transposed else self.output_shape(shape))[2:])

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from kgen.ops.arguments import LayerError, one_of
 from kgen.ops.elementwise import ELEMENTWISE
@@ -16,6 +16,8 @@ from kgen.ops.operand import DTYPES, LAYOUTS, Operand, Shape
 AXES = ("", "n", "c", "l", "nc", "nl", "cl", "ncl")
 FUSED_DTYPES = (*DTYPES, "bool")
 MAX_STEPS, MAX_OPERANDS, MAX_RESULTS = 96, 12, 4  # of one expression
+
+Item = TypeVar("Item")
 
 _NUMBER = re.compile(r"-?(inf|[0-9]{1,17}(\.[0-9]{1,20})?(e[-+][0-9]{2})?)|nan")
 
@@ -92,6 +94,10 @@ class Expression:
         steps = enumerate(self.steps)
         return sum(ELEMENTWISE[step[0]].instructions for index, step in steps if "l" in self.axes_of[f"v{index}"])
 
+    def pick(self, by_name: Mapping[str, Item], prefix: str) -> list[Item]:
+        """Its operands among a kernel's, where they are named by `prefix` and their index."""
+        return [by_name[f"{prefix}{index}"] for index in range(len(self.operands))]
+
     def to_json(self) -> dict[str, Any]:
         return {
             "operands": [[operand.axes, operand.dtype, operand.layout] for operand in self.operands],
@@ -134,6 +140,11 @@ class Fusion:
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
+
+    def full_size_names(self, prefix: str) -> list[str]:
+        """The names of the prologue's ("p") or the epilogue's ("e") operands that vary along every axis."""
+        side = self.prologue if prefix == "p" else self.epilogue
+        return [f"{prefix}{index}" for index, each in enumerate(side.operands if side else ()) if each.is_full]
 
     def extend(self, operands: tuple[Operand | None, ...]) -> tuple[Operand | None, ...]:
         """The fused kernel's pointer arguments, from the plain one's.

@@ -23,9 +23,9 @@ class Op:
     required: tuple[str, ...]
     call_arguments: tuple[str, ...]  # of the function, in order, after its tensors
     training_passes: tuple[str, ...]  # of one training step, in order
-    # The next two need torch, so they are named as "module:function" and loaded on first use.
-    pytorch: str  # PyTorch's own call for any pass
-    reference: str  # the float64 reference
+    # The next two need torch, so they are named as "module:name" and loaded on first use.
+    pytorch: str  # a function of (problem, shape, operands) that prepares PyTorch's own call, for any pass
+    reference: str  # a subclass of `kgen.check.reference.Reference`
 
     @property
     def has_weights(self) -> bool:
@@ -64,11 +64,25 @@ class Layer(ABC):
     def operands(self, pass_: str, x: Operand, y: Operand) -> tuple[Operand | None, ...]:
         """A pass's pointer arguments, inputs first, given the layer's input and output. None is a null pointer."""
 
+    @abstractmethod
+    def reduced_shape(self, shape: Shape, channels_last: bool, work: float) -> Shape:
+        """An odd size to check kernels at. It takes about `work` operations, or fewer, unless no valid input does."""
+
     def flops(self, shape: Shape) -> int:
         return 0
 
     @property
     def can_use_tf32(self) -> bool:
+        return False
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it is a plain matrix product over the channels."""
+        return False
+
+    @property
+    def takes_sliced_input(self) -> bool:
+        """Whether its kernels follow `Call.x_strides`."""
         return False
 
     def layouts(self, pass_: str, layout: str, output_layout: str | None) -> tuple[str, str]:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 Shape = tuple[int, ...]
 
 DTYPES = ("float32", "float16", "bfloat16")
-ITEM_SIZE = {"float32": 4, "float16": 2, "bfloat16": 2, "bool": 1, "uint8": 1, "int16": 2, "int32": 4, "int64": 8}
+ITEM_SIZE = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "bool": 1}
+ITEM_SIZE |= {"uint8": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8}
 LAYOUTS = ("contiguous", "channels_last")
 
 

@@ -9,6 +9,9 @@ from kgen.ops.arguments import MAX_EXTENT, LayerError, check_extent, flag, integ
 from kgen.ops.layer import Layer, Op
 from kgen.ops.operand import Operand, Shape
 
+# Outputs along each axis, by rank: odd, and more than a few of any tile.
+REDUCED_OUTPUTS = {1: (4501,), 2: (67, 139), 3: (11, 19, 37)}
+
 
 @dataclass(frozen=True)
 class Pool(Layer):
@@ -97,6 +100,14 @@ class Pool(Layer):
             Operand("indices", y.shape, "int64", x.layout, written=True) if self.return_indices else None,
             offsets.as_result("offsets") if pass_ == "forward_train" else None,
         )
+
+    def reduced_shape(self, shape: Shape, channels_last: bool, work: float) -> Shape:
+        # Channels-last kernels take whole vectors of channels where they can, so the real count matters.
+        channels = (shape[1] if shape[1] <= 64 else 64 + shape[1] % 8) if channels_last else 5
+        outputs, each = REDUCED_OUTPUTS[self.rank], 2 * channels * (self.taps + 1000 * math.prod(self.stride))
+        scale = min(work / each / math.prod(outputs), 1) ** (1 / self.rank)
+        axes = zip(outputs, self.stride, self.window, strict=True)
+        return (2, channels, *(int(count * scale) * stride + window | 1 for count, stride, window in axes))
 
     def layouts(self, pass_: str, layout: str, output_layout: str | None) -> tuple[str, str]:
         """As PyTorch has them on CUDA: every pool but avg_pool3d keeps channels-last."""

@@ -5,36 +5,62 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pkgutil import resolve_name
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kgen.ops import RowConv
-from kgen.problems import Conv, Operand, Pool, Problem, Shape
+from kgen.ops import op_of
+from kgen.ops.pytorch_elementwise import evaluate
+from kgen.problems import Conv, Operand, Pool, Problem, Shape, dense_strides
 
+Tensors = Mapping[str, Tensor]
 Results = dict[str, Tensor]
 
+_INDICES_AT_ONCE = 2**25  # converting offsets to indices takes several int64 temporaries
 
-def pytorch_call(problem: Problem, shape: Shape, operands: Mapping[str, Tensor]) -> Callable[[], Results]:
+
+def pytorch_call(problem: Problem, shape: Shape, operands: Tensors) -> Callable[[], Results]:
     """A function that runs this pass on the operands that it reads, and returns new results, both by operand name.
 
+    The results are laid out as the problem says. Precision follows PyTorch's flags.
+
     PyTorch saves "indices" where kgen saves "offsets". So "forward_train" returns the former, and a max pool's
-    "grad_input" takes either, converting them here and not in the call. Precision follows PyTorch's flags.
+    "grad_input" takes either, converting them here and not in the call.
     """
-    layer = problem.layer
-    if problem.pass_ == "grad_input" and "x" not in operands:
-        # PyTorch's gradients take the input for its shape and layout alone.
-        x = operands["dy"].new_empty_strided(shape, Operand("x", shape, problem.dtype, problem.layout).strides)
-        operands = {**operands, "x": x}
-    if isinstance(layer, Conv):
-        return partial(_conv, layer.row, problem.pass_, operands)
-    if problem.pass_ != "grad_input":
-        return partial(_pool, layer, operands["x"], layer.return_indices or problem.pass_ == "forward_train")
-    indices = operands.get("indices")
-    if layer.is_max and indices is None:
-        indices = indices_from_offsets(layer, shape, operands["offsets"])
-    return partial(_pool_gradient, layer, operands["dy"], operands["x"], indices)
+    if problem.fusion:
+        return partial(_run_fused, problem, shape, operands)
+    run = resolve_name(op_of(problem.layer).pytorch)(problem, shape, operands)
+    return lambda: {name: _laid_out(result, problem.output_layout) for name, result in run().items()}
+
+
+def _run_fused(problem: Problem, shape: Shape, operands: Tensors) -> Results:
+    """As an eager model would: the layer rounds its sums to the problem's dtype, and the epilogue starts from those."""
+    fusion, described = problem.fusion, [each for each in problem.operands(shape) if each]
+    source, written = described[0].name, [each for each in described if each.written]
+    inputs = {each.name: operands[each.name] for each in described if not each.written}
+    if fusion.prologue:
+        (inputs[source],) = evaluate(fusion.prologue, inputs[source], fusion.prologue.pick(operands, "p"))
+    inputs[source] = inputs[source].to(getattr(torch, problem.dtype))
+    late_bias = inputs.pop("bias", None) if fusion.bias_dtype else None
+    sums = resolve_name(op_of(problem.layer).pytorch)(problem.plain, shape, inputs)()[written[0].name]
+    if late_bias is not None:
+        sums = sums + late_bias.float().view(-1, *[1] * problem.layer.rank)
+    values = evaluate(fusion.epilogue, sums, fusion.epilogue.pick(operands, "e")) if fusion.epilogue else [sums]
+    return {
+        each.name: value.new_empty_strided(each.shape, each.strides, dtype=getattr(torch, each.dtype)).copy_(value)
+        for each, value in zip(written, values, strict=True)
+    }
+
+
+def _laid_out(tensor: Tensor, layout: str) -> Tensor:
+    """The tensor itself, or a copy if it has another layout. A bias gradient has only one."""
+    if layout == "contiguous" or tensor.dim() < 3:
+        return tensor.contiguous()
+    if tensor.movedim(1, -1).is_contiguous():
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, dense_strides(tuple(tensor.shape), layout)).copy_(tensor)
 
 
 @contextmanager
@@ -58,21 +84,57 @@ def _set_precision(conv: str, rnn: str) -> None:
     torch._C._set_fp32_precision_setter("cuda", "rnn", rnn)
 
 
-def _conv(layer: RowConv, pass_: str, operands: Mapping[str, Tensor]) -> Results:
-    x, (left, right) = operands["x"], layer.padding
-    length = x.shape[2]
-    if layer.padding_mode != "zeros":
-        x, left = F.pad(x, layer.padding, layer.padding_mode), 0
-    elif left != right:
-        x = F.pad(x, (0, right - left))
-    geometry = ([layer.stride], [left], [layer.dilation], layer.transposed, [layer.output_padding], layer.groups)
+def conv_call(problem: Problem, shape: Shape, operands: Tensors) -> Callable[[], Results]:
+    assert isinstance(problem.layer, Conv)
+    return partial(_conv, problem.layer, problem.pass_, _layer_input(problem, shape, operands), operands)
+
+
+def pool_call(problem: Problem, shape: Shape, operands: Tensors) -> Callable[[], Results]:
+    layer, x = problem.layer, _layer_input(problem, shape, operands)
+    assert isinstance(layer, Pool)
+    if problem.pass_ != "grad_input":
+        return partial(_pool, layer, x, layer.return_indices or problem.pass_ == "forward_train")
+    indices = operands.get("indices")
+    if layer.is_max and indices is None:
+        offsets = operands["offsets"]
+        indices = torch.empty_like(offsets, dtype=torch.int64)
+        parts, axis = offsets.numel() // _INDICES_AT_ONCE + 1, int(shape[1] > shape[0])
+        for part, source in zip(indices.chunk(parts, axis), offsets.chunk(parts, axis), strict=True):
+            part.copy_(indices_from_offsets(layer, shape, source))
+    return partial(_pool_gradient, layer, operands["dy"], x, indices)
+
+
+def _layer_input(problem: Problem, shape: Shape, operands: Tensors) -> Tensor:
+    """PyTorch's input gradients take the input too, for its shape and layout alone."""
+    if "x" in operands or "dx" in operands:
+        return operands["x" if "x" in operands else "dx"]
+    return operands["dy"].new_empty_strided(shape, Operand("x", shape, problem.dtype, problem.layout).strides)
+
+
+def _conv(layer: Conv, pass_: str, x: Tensor, operands: Tensors) -> Results:
+    """PyTorch pads with zeros, and by the same amount on both sides. The rest is padded or cropped separately."""
+    axes = layer.axes
+    even = [min(axis.padding) if layer.padding_mode == "zeros" else 0 for axis in axes]
+    rest = [side - shared for axis, shared in zip(axes[::-1], even[::-1], strict=True) for side in axis.padding]
+
+    def pad(tensor: Tensor) -> Tensor:
+        return F.pad(tensor, rest, layer.padding_mode.replace("zeros", "constant")) if any(rest) else tensor
+
+    def crop(tensor: Tensor) -> Tensor:
+        return F.pad(tensor, [-side for side in rest]) if any(rest) else tensor
+
+    stride, dilation = [axis.stride for axis in axes], [axis.dilation for axis in axes]
+    geometry = (stride, even, dilation, layer.transposed, [axis.output_padding for axis in axes], layer.groups)
+    x = x if layer.transposed else pad(x)
     if pass_ == "forward":
-        return {"y": torch.convolution(x, operands["w"], operands.get("bias"), *geometry)}
+        y = torch.convolution(x, operands["w"], operands.get("bias"), *geometry)
+        return {"y": crop(y) if layer.transposed else y}
+    dy = pad(operands["dy"]) if layer.transposed else operands["dy"]
     w = operands["w"] if "w" in operands else x.new_empty(layer.weight_shape)
     wanted = [pass_ == "grad_input", pass_ == "grad_weight", pass_ == "grad_weight" and layer.bias]
-    dx, dw, dbias = torch.ops.aten.convolution_backward(operands["dy"], x, w, [layer.out_channels], *geometry, wanted)
+    dx, dw, dbias = torch.ops.aten.convolution_backward(dy, x, w, [layer.out_channels], *geometry, wanted)
     if pass_ == "grad_input":
-        return {"dx": dx if x.shape[2] == length else dx[..., :length]}
+        return {"dx": dx if layer.transposed else crop(dx)}
     return {"dw": dw, "dbias": dbias} if layer.bias else {"dw": dw}
 
 

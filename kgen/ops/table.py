@@ -34,7 +34,7 @@ def _conv(kind: str, module: str, rank: int, arguments: tuple[str, ...], call_ar
         call_arguments=call_arguments,
         training_passes=("forward", "grad_input", "grad_weight"),
         pytorch="kgen.ops.pytorch:conv_call",
-        reference="kgen.check.reference_conv:pieces",
+        reference="kgen.check.reference_conv:ConvReference",
     )
 
 
@@ -50,7 +50,7 @@ def _pool(kind: str, module: str, rank: int, arguments: tuple[str, ...], trainin
         call_arguments=arguments,
         training_passes=(training_forward, "grad_input"),
         pytorch="kgen.ops.pytorch:pool_call",
-        reference="kgen.check.reference_pool:pieces",
+        reference="kgen.check.reference_pool:PoolReference",
     )
 
 
@@ -87,17 +87,22 @@ def make_layer(op: str, args: Mapping[str, Any]) -> Layer:
     return row.layer_type.build(row, args)
 
 
+def op_of(layer: Layer) -> Op:
+    """The layer's row of the table."""
+    return OPS[layer.op]
+
+
 def stated_args(layer: Layer) -> dict[str, Any]:
     """The arguments that are required or differ from PyTorch's defaults, which no new argument will change."""
     given = layer.args()
-    required = {name: given[name] for name in OPS[layer.op].required}
+    required = {name: given[name] for name in op_of(layer).required}
     defaults = make_layer(layer.op, required).args()
     return required | {name: value for name, value in given.items() if value != defaults[name]}
 
 
 def label(layer: Layer) -> str:
     """As people write the layer: Conv1d(96, 96, 7, dilation=9)."""
-    row = OPS[layer.op]
+    row = op_of(layer)
     parts = (
         repr(_compact(value)) if name in row.required else f"{name}={_compact(value)!r}"
         for name, value in stated_args(layer).items()

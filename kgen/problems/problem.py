@@ -9,7 +9,6 @@ from kgen.ops import (
     DTYPES,
     ITEM_SIZE,
     LAYOUTS,
-    OPS,
     Fusion,
     Layer,
     LayerError,
@@ -18,6 +17,7 @@ from kgen.ops import (
     label,
     make_layer,
     one_of,
+    op_of,
 )
 
 # "forward_train" is a max pool's forward that also saves, for "grad_input", which tap of each window won.
@@ -53,7 +53,7 @@ class Problem:
         one_of("dtype", self.dtype, DTYPES)
         one_of("layout", self.layout, LAYOUTS)
         one_of("output_layout", self.output_layout or self.layout, LAYOUTS)
-        one_of("pass", self.pass_, list(dict.fromkeys(("forward", *OPS[layer.op].training_passes))))
+        one_of("pass", self.pass_, list(dict.fromkeys(("forward", *op_of(layer).training_passes))))
         probe = (1,) * (layer.rank + 2)
         layer, shape = layer.for_pass(self.pass_, probe)
         if shape != probe:
@@ -85,7 +85,7 @@ class Problem:
 
     def training_passes(self, shape: Shape) -> list[tuple["Problem", Shape]]:
         """The passes of one training step through this forward problem."""
-        return [self.for_pass(pass_, shape) for pass_ in OPS[self.layer.op].training_passes]
+        return [self.for_pass(pass_, shape) for pass_ in op_of(self.layer).training_passes]
 
     def operands(self, shape: Shape) -> tuple[Operand | None, ...]:
         """The kernels' pointer arguments, in order, inputs first. None is passed as a null pointer."""

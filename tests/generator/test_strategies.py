@@ -39,6 +39,18 @@ def test_random_calls_match_float64(device, strategy, gpu):
     run()
 
 
+@pytest.mark.parametrize("strategy", [name for name, kind in STRATEGIES.items() if kind.fuses])
+def test_random_fused_calls_match_float64(device, strategy):
+    backend = backend_of(device)
+
+    @examples(8)
+    @given(cases(strategy, backend.target, fused=True), placements(), st.integers(0, 1000))
+    def run(case, placement, seed):
+        check(*case, backend, fills=(*USUAL_FILLS, "special"), seed=seed, **placement)
+
+    run()
+
+
 @each_strategy
 def test_results_repeat_bit_for_bit(device, strategy):
     backend = backend_of(device)
@@ -52,7 +64,7 @@ def test_results_repeat_bit_for_bit(device, strategy):
         operands.fill("normal")
         backend.bind(plan(problem, config, backend.plan_target, operands.call))(*operands.arguments)
         results.append(operands.tensors)
-    torch.testing.assert_close(*results, rtol=0, atol=0)
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
 
 
 @each_strategy
