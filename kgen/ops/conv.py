@@ -13,6 +13,8 @@ from kgen.ops.operand import Operand, Shape
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 MAX_CONV_BATCH = 2 * 10**9  # counted in 32 bits, and threads step past its end
 REDUCED_POSITIONS = 1101  # odd, and more than a few of any tile
+# Batch and positions.
+TYPICAL_SIZES = ((32, 8), (1, 900), (16, 256), (16, 16000), (1, 4), (2, 60), (32, 50), (4, 2001), (64, 700), (1, 30000))
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,15 @@ class Conv(Channels, Layer):
         is_same = all(axis.stride == 1 and axis.padding == _same_padding(axis.window) for axis in self.axes)
         return "same" if is_same and not self.transposed else pairs
 
+    @property
+    def least_sizes(self) -> Shape:
+        return tuple(_least_size(self, axis) for axis in self.axes)
+
+    def typical_shapes(self) -> list[Shape]:
+        (least,) = self.least_sizes
+        least, step = (max(least, 2), 1) if self.transposed else (least, self.row.stride)
+        return [(batch, self.in_channels, least + min((count - 1) * step, 2**18)) for batch, count in TYPICAL_SIZES]
+
     def output_shape(self, shape: Shape) -> Shape:
         self.check_input(shape)
         if shape[1] != self.in_channels:
@@ -218,6 +229,13 @@ def _output_size(layer: Channels, axis: Axis, size: int) -> int:
     if layer.transposed:
         return (size - 1) * axis.stride + axis.window - sum(axis.padding) + axis.output_padding
     return (size + sum(axis.padding) - axis.window) // axis.stride + 1
+
+
+def _least_size(layer: Channels, axis: Axis) -> int:
+    padding = sum(axis.padding)
+    if layer.transposed:
+        return max((padding - axis.window - axis.output_padding) // axis.stride + 1, 0) + 1
+    return max(axis.window - padding, 1 if layer.padding_mode == "zeros" else max(axis.padding) + 1)
 
 
 def _checked_output_size(layer: Channels, axis: Axis, size: int) -> int:

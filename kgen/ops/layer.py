@@ -58,7 +58,10 @@ class Layer(ABC):
 
     @abstractmethod
     def output_shape(self, shape: Shape) -> Shape:
-        """For a batched input. Raises LayerError if the layer cannot take it."""
+        """For a batched input. Raises LayerError if the layer cannot take it.
+
+        It also runs on symbols, so it may branch on a size only to raise.
+        """
 
     @abstractmethod
     def operands(self, pass_: str, x: Operand, y: Operand) -> tuple[Operand | None, ...]:
@@ -67,6 +70,15 @@ class Layer(ABC):
     @abstractmethod
     def reduced_shape(self, shape: Shape, channels_last: bool, work: float) -> Shape:
         """An odd size to check kernels at. It takes about `work` operations, or fewer, unless no valid input does."""
+
+    @abstractmethod
+    def typical_shapes(self) -> list[Shape]:
+        """Inputs from a streaming step to a long batch. The first four span that range by themselves."""
+
+    @property
+    def least_sizes(self) -> Shape:
+        """Spatial sizes that the layer takes, and nearly the smallest such."""
+        return (1,) * self.rank
 
     def flops(self, shape: Shape) -> int:
         return 0

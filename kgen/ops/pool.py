@@ -11,6 +11,7 @@ from kgen.ops.operand import Operand, Shape
 
 # Outputs along each axis, by rank: odd, and more than a few of any tile.
 REDUCED_OUTPUTS = {1: (4501,), 2: (67, 139), 3: (11, 19, 37)}
+TYPICAL_OUTPUTS = {1: (48, 1000, 30000), 2: (7, 28, 200), 3: (3, 14, 48)}
 
 
 @dataclass(frozen=True)
@@ -71,20 +72,40 @@ class Pool(Layer):
     def args(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.argument_names}
 
+    @property
+    def least_sizes(self) -> Shape:
+        if self.op == "avg_pool3d":
+            return self.kernel_size
+        return tuple(max(size - 2 * pad, 1) for size, pad in zip(self.window, self.padding, strict=True))
+
+    def typical_shapes(self) -> list[Shape]:
+        axes = list(zip(self.window, self.stride, strict=True))
+        shapes = [
+            (16, 128, *(window + (count - 1) * min(stride, 8) for window, stride in axes))
+            for count in TYPICAL_OUTPUTS[self.rank]
+        ]
+        if self.taps >= 16 and not any(self.padding):  # such a window often covers the whole plane
+            shapes[0] = (16, 1024, *self.window)
+        return shapes
+
+    def output_sizes(self, sizes: Shape) -> Shape:
+        """Along the spatial axes, unchecked. It also runs on symbols, so it does not branch on a size."""
+        outputs = []
+        for size, window, stride, pad in zip(sizes, self.window, self.stride, self.padding, strict=True):
+            out = (size + 2 * pad - window + (stride - 1) * self.ceil_mode) // stride + 1
+            # The last window must start inside the input.
+            outputs.append(out - ((out - 1) * stride >= size + pad) if self.ceil_mode else out)
+        return tuple(outputs)
+
     def output_shape(self, shape: Shape) -> Shape:
         self.check_input(shape)
         if self.op == "avg_pool3d" and any(n < k for n, k in zip(shape[2:], self.kernel_size, strict=True)):
             raise LayerError("kernel_size", f"{self.kernel_size} is larger than the input's {shape[2:]}")
-        sizes = []
-        for size, window, stride, pad in zip(shape[2:], self.window, self.stride, self.padding, strict=True):
-            out = (size + 2 * pad - window + (stride - 1 if self.ceil_mode else 0)) // stride + 1
-            if self.ceil_mode and (out - 1) * stride >= size + pad:  # the last window must start inside the input
-                out -= 1
+        sizes = self.output_sizes(shape[2:])
+        for out, size, window, pad in zip(sizes, shape[2:], self.window, self.padding, strict=True):
             if out < 1:
-                raise LayerError(
-                    "kernel_size", f"a window of {window} is wider than the padded input of {size + 2 * pad}"
-                )
-            sizes.append(out)
+                reason = f"a window of {window} is wider than the padded input of {size + 2 * pad}"
+                raise LayerError("kernel_size", reason)
         check_extent("input", math.prod(sizes))
         return (*shape[:2], *sizes)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kgen.ops import op_of
 from kgen.ops.pytorch_elementwise import evaluate
+from kgen.private import fp32_precision, set_cudnn_allow_tf32, set_fp32_precision
 from kgen.problems import Conv, Operand, Pool, Problem, Shape, dense_strides
 
 Tensors = Mapping[str, Tensor]
@@ -66,7 +67,7 @@ def _laid_out(tensor: Tensor, layout: str) -> Tensor:
 @contextmanager
 def tf32_allowed(allowed: bool) -> Iterator[None]:
     """Sets the precision of PyTorch's float32 convolutions, and so of kgen's."""
-    before = [torch._C._get_fp32_precision_getter("cuda", op) for op in ("conv", "rnn")]
+    before = [fp32_precision("cuda", op) for op in ("conv", "rnn")]
     if (before[0] == "tf32") == allowed:
         yield
         return
@@ -79,9 +80,9 @@ def tf32_allowed(allowed: bool) -> Iterator[None]:
 
 def _set_precision(conv: str, rnn: str) -> None:
     """The older flag too: reading it raises unless all three agree, and torch.export does read it."""
-    torch._C._set_cudnn_allow_tf32(conv == "tf32")
-    torch._C._set_fp32_precision_setter("cuda", "conv", conv)
-    torch._C._set_fp32_precision_setter("cuda", "rnn", rnn)
+    set_cudnn_allow_tf32(conv == "tf32")
+    set_fp32_precision("cuda", "conv", conv)
+    set_fp32_precision("cuda", "rnn", rnn)
 
 
 def conv_call(problem: Problem, shape: Shape, operands: Tensors) -> Callable[[], Results]:
