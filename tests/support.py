@@ -121,7 +121,8 @@ def random_fused_call(random):
     while True:
         problem, shape = random_call(random)
         if problem.layer.op in CONV_OPS and problem.pass_ != "grad_weight":
-            return replace(problem, output_layout=random.choice(LAYOUTS), fusion=random_fusion(random, problem)), shape
+            layout = random.choice([problem.layout, *LAYOUTS])
+            return replace(problem, output_layout=layout, fusion=random_fusion(random, problem)), shape
 
 
 def random_case(random, strategy, target, fused=None):
@@ -133,6 +134,8 @@ def random_case(random, strategy, target, fused=None):
     fused = kind.fuses and random.random() < 0.5 if fused is None else fused
     for _ in range(2000):
         problem, shape = random_fused_call(random) if fused else random_call(random)
+        if kind.fuses and not fused and problem.pass_ != "grad_weight" and random.random() < 0.3:
+            problem = replace(problem, output_layout="channels_last")
         space = kind.space(problem, target)
         guesses = (
             [kind(problem, target, knobs).config for knobs in kind.guesses(problem, target, shape)] if space else []
@@ -157,7 +160,11 @@ def cases(draw, strategy, target, fused=None):
 
 
 def placements():
-    """Options of `kgen.check.checker.check`: where the operands lie in memory."""
-    misalign = st.just(0) | st.lists(st.integers(0, 7), min_size=5, max_size=5)
+    """Options of `kgen.check.checker.check`: where the operands lie in memory. Often only the first is misaligned."""
+    misalign = (
+        st.just(0)
+        | st.integers(1, 7).map(lambda shift: [shift] + [0] * 40)
+        | st.lists(st.integers(0, 7), min_size=5, max_size=5)
+    )
     rarely = st.sampled_from([False, False, False, True])
     return st.fixed_dictionaries({"misalign": misalign, "sliced": rarely, "expanded": rarely})

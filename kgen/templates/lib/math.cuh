@@ -62,12 +62,16 @@ template <Wave WAVE> DEVICE float reduce_near(float v) {
   return __uint_as_float(__float_as_uint(angle) ^ __float_as_uint(rounded) << 31);  // an odd multiple flips the sign
 }
 
+// The binary digits of 1 / (2 pi).
+static __device__ const u32 TURNS_PER_RADIAN[8] = {0,          0x28BE60DB, 0x9391054A, 0x7F09D5F4,
+                                                   0x7D4D3770, 0x36D8A566, 0x4F10E410, 0x7F9458EA};
+
 // Payne and Hanek's method: multiplies the mantissa by the 96 bits of 1 / (2 pi) that matter at this exponent.
 template <Wave WAVE> DEVICE float reduce_far(float v) {
-  static const u32 BITS[8] = {0, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A566, 0x4F10E410, 0x7F9458EA};
   constexpr u64 QUARTER_TURN = 1ull << 62;
   const u32 mantissa = (__float_as_uint(v) & 0x7FFFFF) | 0x800000, first = (__float_as_uint(v) >> 23 & 0xFF) - 118;
-  const auto word = [&](int i) { return __funnelshift_l(BITS[first / 32 + i + 1], BITS[first / 32 + i], first); };
+  const u32* digits = TURNS_PER_RADIAN + first / 32;
+  const auto word = [&](int i) { return __funnelshift_l(digits[i + 1], digits[i], first); };
   u64 turn = ((u64)(mantissa * word(0)) << 32) + (u64)mantissa * word(1) + __umulhi(mantissa, word(2));  // in 2^-64
   if constexpr (WAVE == COSINE) turn += QUARTER_TURN;
   const bool flips = ((i64)(turn + QUARTER_TURN) < 0) != (WAVE != COSINE && v < 0.0f);
