@@ -24,8 +24,8 @@ DEVICE void fetch_piece(u8* staging, const Tensors& io, const Sizes& n, const Wa
     using E = ElementOf<S>;
     if constexpr (IS_STAGED<S>) {
       E* staged = piece.staged(operand, staging);
-      if (start.in_vectors) return copy_rows(staged, address_in(operand, n, {start.item, piece.channel, start.t}), n, start.t, piece.channels);
-      const E* rows = address_in(operand, n, {0, piece.channel, 0});
+      const E* rows = piece.rows(operand, n);
+      if (start.in_vectors) return copy_rows(staged, rows + start.offset, n, start.t, piece.channels);
       for_each_scattered(n, start, [&](int i, i64 offset) {
         u32 bits[PIECE_CHANNELS];
 #pragma unroll

@@ -19,7 +19,7 @@ struct LaneOutputs {
   DEVICE Place row_start() const { return {start.item, piece.channel + channel(), start.t}; }
 
   template <class S> DEVICE ElementOf<S>* staged(const S& stream, const Sizes& n) const {
-    const int shift = start.in_vectors ? misalignment<16>(address_in(stream, n, row_start())) : 0;
+    const int shift = start.in_vectors ? misalignment<16>(piece.rows(stream, n) + start.offset + (i64)channel() * n.out_length) : 0;
     return piece.staged(stream, staging) + channel() * ROW_PITCH<ElementOf<S>> + shift + first_position();
   }
 
@@ -76,8 +76,11 @@ DEVICE void store_tile(u8* staging, const Tensors& io, const Accumulators& acc, 
                        const Tile& tile, int warp) {
   const WarpStart start(io, n, tile, warp);
   if (start.item >= n.batch) return;
-  const bool whole = !BULK_STORES && ADVANCE == COLUMNS && start.t >= 0 && start.t + PIECE_OUTPUTS <= n.out_length &&
-                     (HELD_PIECES == 0 || start.in_vectors);
+  bool aligned = !BULK_STORES && ADVANCE == COLUMNS && start.t >= 0 && start.t + PIECE_OUTPUTS <= n.out_length &&
+                 (HELD_PIECES == 0 || start.in_vectors);
+  for_each_result(io, [&](auto result) {
+    aligned = aligned && (misalignment<16>(result.data) | n.out_length | start.t) % PER_VECTOR<ElementOf<decltype(result)>> == 0;
+  });
 #pragma unroll
   for (int index = 0; index < PIECES; ++index) {
     const Piece piece(tile, warp, index);
@@ -94,12 +97,11 @@ DEVICE void store_tile(u8* staging, const Tensors& io, const Accumulators& acc, 
     if constexpr (BULK_STORES) fence_async_proxy();
     __syncwarp();
     for_each_result(io, [&](auto result) {
-      constexpr int VECTOR = PER_VECTOR<ElementOf<decltype(result)>>;
       const auto* staged = piece.staged(result, staging);
-      auto* out = address_in(result, n, {start.item, piece.channel, start.t});
-      if (whole && (misalignment<16>(result.data) | n.out_length | start.t) % VECTOR == 0) store_aligned_rows(out, staged, n, piece.channels);
+      auto* out = piece.rows(result, n) + start.offset;
+      if (aligned) store_aligned_rows(out, staged, n, piece.channels);
       else if (start.in_vectors) store_rows(out, staged, n, start.t, piece.channels);
-      else scatter_rows(address_in(result, n, {0, piece.channel, 0}), staged, n, start, piece.channels);
+      else scatter_rows(piece.rows(result, n), staged, n, start, piece.channels);
     });
     if constexpr (BULK_STORES) bulk_commit();
   }

@@ -13,6 +13,7 @@ template <class S> constexpr bool IS_STAGED = PLANE_OF<S>.pieces > 0;
 // Where a warp's outputs start.
 struct WarpStart {
   int item, column, t;
+  i64 offset;  // in a contiguous result, for channel 0
   // Whether the rows lie in one batch item, and operands are aligned as results are. Otherwise they move one element
   // at a time.
   bool in_vectors;
@@ -22,6 +23,7 @@ struct WarpStart {
     item = tile.item + items_on;
     column = tile.column + warp_column(warp) - items_on * n.item_columns;
     t = column * UP - CROP;
+    offset = (i64)item * OUT_CHANNELS * n.out_length + t;
     in_vectors = column + ADVANCE <= n.item_columns || item == n.batch - 1;
     if constexpr (HELD_PIECES > 0) {
       const auto require_aligned = [&](auto stream) { in_vectors &= !IS_STAGED<decltype(stream)> || (u64)stream.data % 16 == 0; };
@@ -40,6 +42,8 @@ struct Piece {
     channel = tile.group() * GROUP_OUT + in_group;
     channels = GROUP_ROWS % TILE_ROWS ? GROUP_OUT - in_group : PIECE_CHANNELS;
   }
+  // Its first row in batch item 0 of a staged tensor.
+  template <class S> DEVICE auto* rows(const S& stream, const Sizes& n) const { return stream.data + (i64)channel * n.out_length; }
   template <class S> DEVICE ElementOf<S>* staged(const S&, u8* staging) const {
     constexpr int START = PLANE_OF<S>.start, PLANE_PIECES = IS_STAGED<S> ? PLANE_OF<S>.pieces : 1;
     return (ElementOf<S>*)(staging + START) + index % PLANE_PIECES * (PIECE_CHANNELS * ROW_PITCH<ElementOf<S>>);
