@@ -38,7 +38,7 @@ RACES = {
         if (n.count) barrier_track_copies(b);
         barrier_arrive(b); barrier_wait(b, 0); y[t] = s[127 - t];""",
     "bulk_wait": """
-        s[t] = x[127 - t]; __syncthreads();
+        s[t] = x[127 - t]; fence_async_proxy(); __syncthreads();
         if (t == 0) bulk_store(y, s, 512), bulk_commit();
         if (n.count) bulk_wait<0>();
         __syncthreads(); s[t] = 0; bulk_wait<0>();""",

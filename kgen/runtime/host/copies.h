@@ -12,6 +12,13 @@ static void land(Queue<Copy>& queue, size_t end) {
   for (; queue.done < end; ++queue.done) land(queue.issued[queue.done]);
 }
 
+// A thread's copy_async calls write through the generic proxy, as they land.
+static void land_loads(Thread& thread, size_t end) {
+  for (size_t i = thread.copies.done; i < end; ++i)
+    note_generic_access(thread.copies.issued[i].to, thread.copies.issued[i].bytes, true, (&thread - threads) / 32);
+  land(thread.copies, end);
+}
+
 static Copy start_load(void* to, const void* from, int bytes, int valid_bytes, int alignment) {
   check_shared(to, bytes, alignment, true);
   check_global(from, valid_bytes, alignment, false);
@@ -24,11 +31,15 @@ void copy_async(void* to, const void* from, int bytes, int valid_bytes) {
   self->copies.issued.push_back(start_load(to, from, bytes, valid_bytes, bytes));
 }
 void copy_commit() { self->copies.commit(); }
-void copy_wait(int pending) { land(self->copies, self->copies.end_leaving(pending)); }
+void copy_wait(int pending) { land_loads(*self, self->copies.end_leaving(pending)); }
 
 static void end_phase(MemoryBarrier& barrier) {
   for (const Copy& copy : barrier.bulk_loads) land(copy);
-  for (auto [thread, end] : barrier.tracked) land(thread->copies, end);
+  for (auto [thread, end] : barrier.tracked) {
+    land_loads(*thread, end);
+    barrier.arriving.ordered[(thread - threads) / 32] = now++;
+  }
+  barrier.passed = barrier.arriving;
   barrier.bulk_loads.clear();
   barrier.tracked.clear();
   barrier.pending = barrier.arrivals;
@@ -58,6 +69,7 @@ void barrier_init(void* address, int arrivals) {
 
 void barrier_arrive(void* address) {
   MemoryBarrier& barrier = open_barrier(address);
+  join(barrier.arriving, clock_of(threadIdx.x / 32));
   if (--barrier.pending) return;
   if (barrier.bulk_loads.empty() && barrier.tracked.empty()) end_phase(barrier);
   wake(barrier.waiting);
@@ -71,10 +83,14 @@ void barrier_wait(void* address, int parity) {
   if (parity & ~1) fault("a parity is 0 or 1, not %d", parity);
   MemoryBarrier& barrier = find_barrier(address);
   while (barrier.phase == parity) {
-    if (!barrier.pending) return end_phase(barrier);
-    barrier.waiting.push_back(threadIdx.x);
-    sleep_at("barrier_wait");
+    if (barrier.pending) {
+      barrier.waiting.push_back(threadIdx.x);
+      sleep_at("barrier_wait");
+    } else {
+      end_phase(barrier);
+    }
   }
+  join(clocks[threadIdx.x / 32], barrier.passed);
 }
 
 static void check_bulk_size(int bytes) {
@@ -85,12 +101,14 @@ void bulk_load(void* to, const void* from, int bytes, void* address) {
   check_bulk_size(bytes);
   MemoryBarrier& barrier = open_barrier(address);
   barrier.bulk_loads.push_back(start_load(to, from, bytes, bytes, 16));
+  check_async_access("bulk_load", to, bytes, true, clocks[threadIdx.x / 32].fenced);
 }
 
 void bulk_store(void* to, const void* from, int bytes) {
   check_bulk_size(bytes);
   check_shared(from, bytes, 16, false);
   check_global(to, bytes, 16, true);
+  check_async_access("bulk_store", from, bytes, false, clocks[threadIdx.x / 32].fenced);
   self->bulk_stores.issued.push_back({to, from, bytes, bytes});
 }
 void bulk_commit() { self->bulk_stores.commit(); }

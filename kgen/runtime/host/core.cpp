@@ -40,6 +40,7 @@ static void run_block(Word index) {
   }
   for (NamedBarrier& barrier : named_barriers) barrier = {};
   memory_barriers.clear();
+  reset_proxies();
   memset(shared, POISON, request->shared_bytes);
   awaited_previous_launch = !request->overlaps;
   running_warp = -1, deadlocked = false;

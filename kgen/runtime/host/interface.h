@@ -33,6 +33,7 @@ void check_global(const void* p, long bytes, int alignment, bool write);
 void copy_async(void* to, const void* from, int bytes, int valid_bytes);
 void copy_commit();
 void copy_wait(int pending);
+void fence_async_proxy();
 void barrier_init(void* barrier, int arrivals);
 void barrier_arrive(void* barrier);
 void barrier_track_copies(void* barrier);

@@ -3,6 +3,7 @@
 #include <setjmp.h>
 #include <string.h>
 
+#include <array>
 #include <map>
 #include <vector>
 
@@ -33,6 +34,13 @@ struct Request {
   long trace_length, trace[TRACE_LENGTH];
 };
 
+// For each warp, the time of its latest access to shared memory that is ordered before some point, and of its latest one
+// that a proxy fence also separates from that point. See proxies.h.
+using Times = std::array<Word, MAX_THREADS / 32>;
+struct Clock {
+  Times ordered, fenced;
+};
+
 // Asynchronous operations, which take effect only when something waits for them.
 template <class Operation> struct Queue {
   std::vector<Operation> issued;
@@ -58,6 +66,7 @@ struct Product {
   float* d;
   Word a_words[4];
   Wide a, b;
+  Times fenced;  // when it was started
 };
 
 // What a warp does once its lanes have met. It gets each lane's argument, or null for a lane that takes no part.
@@ -90,6 +99,7 @@ struct MemoryBarrier {
   std::vector<int> waiting;
   std::vector<Copy> bulk_loads;
   std::vector<std::pair<Thread*, size_t>> tracked;  // each thread's copies up to there
+  Clock arriving, passed;  // of the current phase, and of those that have ended
 };
 
 static Request* request;

@@ -2,7 +2,7 @@
 // Checks every access that a kernel makes, to the byte.
 #include <stdlib.h>
 
-#include "fibers.h"
+#include "proxies.h"
 
 namespace emulator {
 static bool inside(const void* p, long bytes, const void* start, long limit) {
@@ -60,7 +60,8 @@ static bool is_constant(const void* p, long bytes) {
 }
 
 static inline void check_access(const void* p, long bytes, bool write) {
-  if (inside(p, bytes, self->stack, STACK_BYTES) || inside(p, bytes, shared, request->shared_bytes)) return;
+  if (inside(p, bytes, self->stack, STACK_BYTES)) return;
+  if (inside(p, bytes, shared, request->shared_bytes)) return note_generic_access(p, bytes, write);
   if (!touch_global(p, bytes, write) && (write || !is_constant(p, bytes))) out_of_bounds(p, bytes, write, "");
 }
 

@@ -1,12 +1,21 @@
 #pragma once
 // Barriers and the operations that a warp does together.
-#include "fibers.h"
+#include "proxies.h"
 
 namespace emulator {
+static void share_clocks(const std::vector<int>& members) {
+  Word met = 0;
+  for (int index : members) met |= 1u << index / 32;
+  Clock all = {};
+  for (Word rest = met; rest; rest &= rest - 1) join(all, clock_of(__builtin_ctz(rest)));
+  for (Word rest = met; rest; rest &= rest - 1) clocks[__builtin_ctz(rest)] = all;
+}
+
 static bool release_if_complete(NamedBarrier& barrier) {
   if (!barrier.arrivals || barrier.arrivals < (barrier.threads ? barrier.threads : live_threads)) return false;
   barrier.result = barrier.votes;
   barrier.arrivals = barrier.votes = 0;
+  share_clocks(barrier.waiting);
   wake(barrier.waiting);
   running_warp = -1;  // or the last warp to arrive would always be the first to leave
   return true;

@@ -27,7 +27,7 @@ unsigned short to_bf16(float value) {
 }
 
 void load_matrices(Word* words, const void* row, int count, bool transpose) {
-  if (threadIdx.x % 32 < 8u * count) check_shared(row, 16, 16, false);
+  if (threadIdx.x % 32 < 8u * count) check_shared(row, 16, 16, false), note_generic_access(row, 16, false);
   struct Lane { Word* words; const unsigned short* row; int count; bool transpose; };
   Lane mine = {words, (const unsigned short*)row, count, transpose};
   meet_whole_warp("load_matrices", [](void** arguments) {
@@ -92,7 +92,7 @@ void mma(Type type, float* d, const Word* a, Word b0, Word b1) {
 }
 
 // Words 0-3 (half 0) or 4-7 of one row of a described operand.
-static const Word* described(Wide descriptor, int row, int half) {
+static const Word* described(Wide descriptor, int row, int half, const Times& fenced) {
   bool swizzled = descriptor >> 46 == 1 << 16;
   if (descriptor >> 46 && !swizzled) fault("the emulator has only unswizzled and 128-byte swizzled wgmma operands");
   auto field = [&](int shift) { return long(descriptor >> shift & 0x3FFF) * 16; };
@@ -101,6 +101,7 @@ static const Word* described(Wide descriptor, int row, int half) {
   if (swizzled) address ^= address >> 3 & 0x70;
   const void* p = shared + (address - SHARED_START);
   check_shared(p, 16, 16, false);
+  check_async_access("wgmma", p, 16, false, fenced);
   return (const Word*)p;
 }
 
@@ -117,13 +118,13 @@ static void run_product(Thread* lanes, size_t index) {
     if (first.a_in_registers) {
       tile.set_a_fragment(i, mine.a_words);
     } else {
-      const Word* words = described(first.a, threadIdx.x / 32 % 4 * 16 + i / 2, i % 2);
+      const Word* words = described(first.a, threadIdx.x / 32 % 4 * 16 + i / 2, i % 2, first.fenced);
       for (int word = 0; word < 4; ++word) tile.set_a(i / 2, i % 2 * 4 + word, words[word]);
     }
   }
   for (int column = 0; column < first.columns; column += 8) {
     for (int i = 0; i < 16; ++i) {
-      const Word* words = described(first.b, column + i / 2, i % 2);
+      const Word* words = described(first.b, column + i / 2, i % 2, first.fenced);
       for (int word = 0; word < 4; ++word) tile.set_b(i / 2, i % 2 * 4 + word, words[word]);
     }
     tile.multiply(d, column / 2, first.accumulate);
@@ -132,7 +133,7 @@ static void run_product(Thread* lanes, size_t index) {
 
 void wgmma(Type type, int columns, float* d, const Word* a_words, Wide a, Wide b, bool accumulate) {
   if ((threadIdx.x | 127) >= blockDim.x) fault("wgmma needs four whole warps");
-  Product product = {type, columns, accumulate, a_words != nullptr, d, {}, a, b};
+  Product product = {type, columns, accumulate, a_words != nullptr, d, {}, a, b, clocks[threadIdx.x / 32].fenced};
   if (a_words) memcpy(product.a_words, a_words, sizeof product.a_words);
   self->products.issued.push_back(product);
 }

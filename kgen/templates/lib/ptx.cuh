@@ -108,7 +108,8 @@ template <int PENDING> DEVICE void copy_wait() { asm volatile("cp.async.wait_gro
 // Barrier `id` (1 to 15) among `threads` threads, in whole warps.
 DEVICE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
-// Orders this thread's accesses to shared memory before later ones by wgmma and bulk copies.
+// Orders this thread's ordinary reads and writes of shared memory before later accesses by wgmma and bulk copies. A
+// barrier alone does not. Call it after the last access, and before the barrier that hands the memory on.
 DEVICE void fence_async_proxy() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -159,7 +160,12 @@ DEVICE void await_previous_launch() {
 // Holds the barrier's current phase open until the bytes have landed. It is not an arrival: arrive afterwards.
 DEVICE void bulk_load(void* to, const void* from, int bytes, Barrier* b) {
   asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(b)), "r"(bytes) : "memory");
+  // On sm_120, the cluster form compiles to a call into the driver, which reserves gigabytes. The other needs CUDA 12.8.
+#if __CUDA_ARCH__ >= 1000 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+#else
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+#endif
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(b)) : "memory");
 }
 DEVICE void bulk_store(void* to, const void* from, int bytes) {

@@ -20,7 +20,14 @@ template <int STAGES> struct alignas(128) Ring {
     arrive(filled + step % STAGES);
   }
   DEVICE void await_full(u32 step) { barrier_wait(filled + step % STAGES, step / STAGES % 2); }
+  // For a buffer that wgmma alone has read, or that ordinary stores or copy_async will fill again.
   DEVICE void release(u32 step) { arrive(emptied + step % STAGES); }
+  // For a buffer that ordinary loads or load_matrices have read, and that a bulk copy will fill again. Without the
+  // fence, the copy could overtake those loads.
+  DEVICE void release_to_bulk_copy(u32 step) {
+    fence_async_proxy();
+    release(step);
+  }
 
  private:
   static DEVICE void arrive(Barrier* b) {

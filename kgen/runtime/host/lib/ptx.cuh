@@ -1,5 +1,5 @@
 #pragma once
-// The host twin of each function in templates/ptx.cuh, which documents them.
+// The host twin of each function in templates/lib/ptx.cuh, which documents them.
 
 DEVICE u8* shared_memory() { return emulator::shared_memory(); }
 DEVICE u32 shared_address(const void* p) { return emulator::shared_address(p); }
@@ -63,10 +63,10 @@ template <int PENDING> DEVICE void copy_wait() { emulator::copy_wait(PENDING); }
 // ---- Barriers
 
 DEVICE void sync_threads(int id, int threads) { emulator::sync_block(id, threads); }
-DEVICE void fence_async_proxy() {}
+DEVICE void fence_async_proxy() { emulator::fence_async_proxy(); }
 
 struct alignas(8) Barrier { u64 state; };
-DEVICE void barrier_init(Barrier* b, int arrivals) { emulator::barrier_init(b, arrivals); }
+DEVICE void barrier_init(Barrier* b, int arrivals) { emulator::barrier_init(b, arrivals), fence_async_proxy(); }
 DEVICE void barrier_arrive(Barrier* b) { emulator::barrier_arrive(b); }
 DEVICE void barrier_track_copies(Barrier* b) { emulator::barrier_track_copies(b); }
 DEVICE void barrier_wait(Barrier* b, int parity) { emulator::barrier_wait(b, parity); }

@@ -108,7 +108,8 @@ DEVICE void multiply_chunks(Shared& shared, const Job& job, int warp) {
       } else {
         add_chunk<false>(acc, gatherer, shared.stages[step % STAGES], job, tile, chunk);
       }
-      shared.ring.release(step);
+      if constexpr (BULK) shared.ring.release_to_bulk_copy(step);
+      else shared.ring.release(step);
     });
     store_tile(tile.results(job), acc, tile, warp);
   });
