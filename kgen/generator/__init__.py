@@ -1,10 +1,10 @@
 """Strategies, their configs, and the CUDA source and launches that they give. No torch here."""
 
-from kgen.generator.defaults import default_config, predicted_us, ranked_guesses
-from kgen.generator.plans import Plan, is_legal, plan, spaces
+from kgen.generator.defaults import default_config, default_configs, predicted_us, ranked_guesses
+from kgen.generator.plans import Plan, is_legal, migrate, plan, spaces
 from kgen.generator.registry import STRATEGIES
 from kgen.generator.render import headers, standalone
-from kgen.generator.strategy import PYTORCH, Config, Launch, Schedule
+from kgen.generator.strategy import PYTORCH, AddedKnob, Config, Geometry, Launch, RenamedKnob, Schedule
 from kgen.generator.targets import H100, TARGETS, Ceilings, Target, named_target
 
 __all__ = [
@@ -12,15 +12,20 @@ __all__ = [
     "PYTORCH",
     "STRATEGIES",
     "TARGETS",
+    "AddedKnob",
     "Ceilings",
     "Config",
+    "Geometry",
     "Launch",
     "Plan",
+    "RenamedKnob",
     "Schedule",
     "Target",
     "default_config",
+    "default_configs",
     "headers",
     "is_legal",
+    "migrate",
     "named_target",
     "plan",
     "predicted_us",

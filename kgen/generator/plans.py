@@ -5,8 +5,6 @@ from functools import lru_cache
 from typing import Any
 
 from kgen.generator.registry import STRATEGIES
-from kgen.generator.render import render
-from kgen.generator.sizes import Sizes
 from kgen.generator.strategy import Config, Schedule, Space, Strategy
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem
@@ -29,11 +27,19 @@ def spaces(problem: Problem, target: Target) -> dict[str, Space]:
 @lru_cache(maxsize=4096)
 def instantiate(problem: Problem, config: Config, target: Target) -> Strategy[Any] | None:
     """The strategy with these knobs, or None if they are not legal here. Safe on a config from any file."""
-    space, knobs = spaces(problem, target).get(config.strategy), dict(config.knobs)
-    if space is None or knobs.keys() != space.keys() or any(knobs[name] not in space[name] for name in space):
+    if config.strategy not in spaces(problem, target):
         return None
-    kind = STRATEGIES[config.strategy]
-    strategy = kind(problem, target, kind.knobs_type(**knobs))
+    return with_knobs(STRATEGIES[config.strategy], problem, target, dict(config.knobs))
+
+
+def with_knobs(
+    kind: type[Strategy[Any]], problem: Problem, target: Target, knobs: dict[str, int]
+) -> Strategy[Any] | None:
+    """`instantiate`, for a strategy that serves the problem."""
+    space = spaces(problem, target)[kind.name]
+    if knobs.keys() != space.keys() or not all(knobs[name] in values for name, values in space.items()):
+        return None
+    strategy = kind(problem, target, kind.knobs_type(**{name: int(value) for name, value in knobs.items()}))
     return strategy if strategy.legal() else None
 
 
@@ -41,16 +47,23 @@ def is_legal(problem: Problem, config: Config, target: Target) -> bool:
     return instantiate(problem, config, target) is not None
 
 
-def plan(problem: Problem, config: Config, target: Target, call: Call) -> Plan:
-    """The source depends on `call` only if the config is exact."""
+def legal_strategy(problem: Problem, config: Config, target: Target) -> Strategy[Any]:
     strategy = instantiate(problem, config, target)
     if strategy is None:
         raise ValueError(f"{config} is not legal for {problem} on {target.name}")
+    return strategy
+
+
+def plan(problem: Problem, config: Config, target: Target, call: Call) -> Plan:
+    """The source depends on `call` only if the config is exact."""
+    strategy = legal_strategy(problem, config, target)
     problem.layer.output_shape(call.shape)  # raises if the layer cannot take it
-    schedule = strategy.schedule(call)
-    return Plan(_source(strategy, schedule.sizes if config.exact else None), schedule)
+    return Plan(strategy.source(call, config.exact), strategy.schedule(call))
 
 
-@lru_cache(maxsize=1024)
-def _source(strategy: Strategy[Any], exact_sizes: Sizes | None) -> str:
-    return render(strategy, exact_sizes)
+def migrate(config: Config) -> Config:
+    """A stored config, with its strategy's present knobs. It is unchanged if it has them, or has no such strategy."""
+    kind, knobs = STRATEGIES.get(config.strategy), dict(config.knobs)
+    for change in kind.knob_changes if kind else ():
+        knobs = change.apply(knobs)
+    return Config.of(config.strategy, knobs, config.exact)

@@ -1,14 +1,13 @@
 """Turns a strategy into CUDA source."""
 
 import re
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from kgen.generator.sizes import Sizes
-from kgen.generator.strategy import Strategy
 
 TEMPLATES = Path(__file__).parent.parent / "templates"
 C_TYPES = {"float32": "float", "float16": "f16", "bfloat16": "bf16", "uint8": "u8", "int16": "short", "int32": "int"}
@@ -50,7 +49,9 @@ def headers() -> dict[str, str]:
     }
 
 
-def render(strategy: Strategy[Any], exact_sizes: Sizes | None = None) -> str:
+@lru_cache(maxsize=1024)
+def render(strategy: Any, exact_sizes: Sizes | None = None) -> str:
+    """A strategy's template, filled in."""
     return _environment().get_template(strategy.template).render(s=strategy, exact_sizes=exact_sizes)
 
 

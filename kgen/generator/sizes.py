@@ -5,6 +5,8 @@ from dataclasses import dataclass, fields
 from functools import cache
 from typing import Annotated, get_type_hints
 
+from kgen.generator.formula import equals
+
 Long = Annotated[int, "i64"]
 # A positive int that kernels divide by. `i / n.width` and `i % n.width` then cost a multiply, for 0 <= i < 2**31.
 Divisor = Annotated[int, "Divisor"]
@@ -22,13 +24,22 @@ class Sizes:
         hints = get_type_hints(cls, include_extras=True)
         return {field.name: getattr(hints[field.name], "__metadata__", ("int",))[0] for field in fields(cls)}
 
-    def pack(self) -> bytes:
-        """The struct as a kernel argument."""
+    @classmethod
+    @cache
+    def struct_format(cls) -> str:
+        return "".join(_FORMATS[c_type] for c_type in cls.c_types().values()) + "0q"
+
+    def numbers(self) -> tuple[int, ...]:
+        """The struct's members in order. A `Divisor` has three."""
         values: list[int] = []
         for name, c_type in self.c_types().items():
             value = getattr(self, name)
             values += _divisor(value) if c_type == "Divisor" else [value]
-        return struct.pack("".join(_FORMATS[c_type] for c_type in self.c_types().values()) + "0q", *values)
+        return tuple(values)
+
+    def pack(self) -> bytes:
+        """The struct as a kernel argument."""
+        return struct.pack(self.struct_format(), *self.numbers())
 
 
 def _divisor(value: int) -> list[int]:
@@ -42,3 +53,8 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
+
+
+def even_size(total: int, limit: int) -> int:
+    """The smallest size that cuts `total` into as few pieces as `limit` does."""
+    return 1 if equals(total, 1) else ceil_div(total, ceil_div(total, limit))

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING
 
-from kgen.generator import H100, Launch, Plan, Schedule, Target
-from kgen.runtime.backend import Backend, Kernel
+from kgen.generator import H100, Geometry, Launch, Target
+from kgen.runtime.backend import Backend, Program
 from kgen.runtime.errors import LaunchError
 from kgen.runtime.host_compiler import core_library, kernel_library, source_lines
 
@@ -54,45 +54,50 @@ class Emulator(Backend):
 
         return torch.device("cpu")
 
-    def bind(self, plan: Plan, cubin: Callable[[], bytes] | None = None) -> Kernel:
+    def load(self, source: str, launches: Sequence[Launch], cubin: Callable[[], bytes] | None = None) -> Program:
         """It runs the source itself, so `cubin` is never called."""
-        for position, launch in enumerate(plan.schedule.launches):
-            self._check_limits(launch, position)
-        key = plan.source, tuple(sorted({launch.kernel for launch in plan.schedule.launches}))
+        key = source, tuple(sorted({launch.kernel for launch in launches}))
         if key not in self._libraries:
             path = kernel_library(*key, self.target)
             self._libraries[key] = path, _load(path)
-        return _EmulatedKernel(*self._libraries[key], plan.schedule)
+        return _EmulatedProgram(*self._libraries[key], launches, self.target)
+
+
+class _EmulatedProgram:
+    def __init__(self, path: Path, library: ctypes.CDLL, launches: Sequence[Launch], target: Target) -> None:
+        self._path, self._library, self._launches, self._target = path, library, launches, target
 
     def _check_limits(self, launch: Launch, position: int) -> None:
         if not (
             0 < launch.blocks < 2**31
             and 0 < launch.threads <= 1024
-            and 0 <= launch.shared_bytes <= self.target.shared_bytes
-            and not (launch.overlaps and (position == 0 or self.target.capability < 90))
+            and 0 <= launch.shared_bytes <= self._target.shared_bytes
+            and not (launch.overlaps and (position == 0 or self._target.capability < 90))
         ):
-            raise LaunchError(f"{self.target.name} cannot run {launch}")
+            raise LaunchError(f"{self._target.name} cannot run {launch}")
 
-
-class _EmulatedKernel:
-    def __init__(self, path: Path, library: ctypes.CDLL, schedule: Schedule) -> None:
-        self._path, self._library, self._schedule = path, library, schedule
-
-    def __call__(self, *operands: torch.Tensor | None) -> None:
+    def __call__(self, geometry: Geometry, /, *operands: torch.Tensor | None) -> None:
         import torch
 
-        schedule, tensors = self._schedule, list(operands)
-        if schedule.scratch_bytes is not None:
-            tensors.append(torch.full((schedule.scratch_bytes,), _POISON, dtype=torch.uint8, device="cpu"))
+        (sizes, grids, scratch_bytes), tensors = geometry, list(operands)
+        launches = [
+            replace(launch, blocks=blocks, threads=threads, shared_bytes=shared_bytes)
+            for launch, (blocks, threads, shared_bytes) in zip(self._launches, grids, strict=True)
+            if blocks
+        ]
+        for position, launch in enumerate(launches):
+            self._check_limits(launch, position)
+        if scratch_bytes is not None:
+            tensors.append(torch.full((scratch_bytes,), _POISON, dtype=torch.uint8, device="cpu"))
         regions = (_Region * len(tensors))(*map(_region, tensors))
-        for launch in schedule.launches:
-            self._launch(launch, regions)
+        for launch in launches:
+            self._launch(launch, sizes, regions)
             for region in regions:
                 region.written = region.written << 1 & 2
 
-    def _launch(self, launch: Launch, regions: ctypes.Array[_Region]) -> None:
+    def _launch(self, launch: Launch, sizes: bytes, regions: ctypes.Array[_Region]) -> None:
         entry = ctypes.addressof(ctypes.c_char.in_dll(self._library, f"entry_{launch.kernel}"))
-        sizes, grid = self._schedule.sizes.pack(), (launch.blocks, launch.threads, launch.shared_bytes, launch.overlaps)
+        grid = (*launch.grid, launch.overlaps)
         blocks = _random.sample(range(launch.blocks), launch.blocks)
         for start in range(0, launch.blocks, _BLOCKS_PER_CALL):
             part = blocks[start : start + _BLOCKS_PER_CALL]

@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -10,8 +10,11 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from kgen.generator import Launch, Plan, Schedule
-from kgen.runtime.backend import Backend, Kernel
+from kgen.generator import Geometry, Launch
+from kgen.generator.strategy import Grid
+from kgen.private import current_raw_stream
+from kgen.runtime.allocation import allocator
+from kgen.runtime.backend import Backend, Program
 from kgen.runtime.compiler import compile_cubin, nvrtc_version
 from kgen.runtime.driver import checked, target_of
 from kgen.runtime.errors import LaunchError
@@ -19,8 +22,6 @@ from kgen.runtime.errors import LaunchError
 _PLAIN_SHARED_BYTES = 48 * 1024  # a kernel must opt in to more
 
 _current_context, _launch = driver.cuCtxGetCurrent, driver.cuLaunchKernelEx
-# What Inductor allocates with. It skips the dispatcher.
-_empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 class Gpu(Backend):
@@ -36,17 +37,22 @@ class Gpu(Backend):
         self.context = checked("opening the GPU", driver.cuDevicePrimaryCtxRetain(handle))
         # Modules are never unloaded: a CUDA graph may still launch their kernels.
         self._modules: dict[str, Any] = {}
-        self._functions: dict[tuple[str, str, bool], Any] = {}
+        self._large: set[int] = set()  # the functions that have opted in to more shared memory
 
     @property
     def device(self) -> torch.device:
         return self._device
 
-    def bind(self, plan: Plan, cubin: Callable[[], bytes] | None = None) -> Kernel:
-        source = plan.source
+    def load(self, source: str, launches: Sequence[Launch], cubin: Callable[[], bytes] | None = None) -> Program:
         if source not in self._modules:
             self._modules.setdefault(source, self._load(cubin() if cubin else compile_cubin(source, self.target).cubin))
-        return _GpuKernel(self, plan.schedule, [self._function(source, launch) for launch in plan.schedule.launches])
+        module = self._modules[source]
+        with self.current():
+            functions = [
+                checked(f"finding {launch.kernel}", driver.cuModuleGetFunction(module, launch.kernel.encode()))
+                for launch in launches
+            ]
+        return _GpuProgram(self, launches, functions).launch
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -70,23 +76,18 @@ class Gpu(Backend):
         with self.current():
             return checked("loading a kernel", driver.cuModuleLoadData(cubin))
 
-    def _function(self, source: str, launch: Launch) -> Any:
-        name, large = launch.kernel, launch.shared_bytes > _PLAIN_SHARED_BYTES
-        function = self._functions.get((source, name, large))
-        if function is None:
+    def allow_large_shared(self, function: Any) -> None:
+        if int(function) not in self._large:
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             with self.current():
-                function = checked(f"finding {name}", driver.cuModuleGetFunction(self._modules[source], name.encode()))
-                if large:
-                    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                    checked(f"preparing {name}", driver.cuFuncSetAttribute(function, limit, self.target.shared_bytes))
-            self._functions[source, name, large] = function
-        return function
+                checked("preparing a kernel", driver.cuFuncSetAttribute(function, limit, self.target.shared_bytes))
+            self._large.add(int(function))
 
 
 def _launch_config(launch: Launch) -> Any:
+    """With all but what a call sets: the grid and the stream."""
     config = driver.CUlaunchConfig()
-    config.gridDimX, config.blockDimX, config.sharedMemBytes = launch.blocks, launch.threads, launch.shared_bytes
-    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    (config.gridDimY, config.gridDimZ), (config.blockDimY, config.blockDimZ) = launch.blocks_yz, launch.threads_yz
     if launch.overlaps:
         overlap = driver.CUlaunchAttribute()
         overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -96,51 +97,60 @@ def _launch_config(launch: Launch) -> Any:
 
 
 class _Frame:
-    """The memory that the driver reads during one call: the arguments, a table of their addresses, and the configs."""
+    """The memory that the driver reads during one call: the arguments, a table of their addresses, and the configs.
 
-    def __init__(self, schedule: Schedule, functions: list[Any], pointers: int) -> None:
-        sizes = schedule.sizes.pack()
-        values = ctypes.create_string_buffer(bytes(8 * pointers) + sizes + bytes(8))
-        self.pack = partial(struct.Struct(f"{pointers}Q").pack_into, values, 0)
-        first = ctypes.addressof(values)
-        self._table = (ctypes.c_void_p * (pointers + 1))(*range(first, first + 8 * pointers + 1, 8))
+    The table lists every 8-byte word, and the driver reads as many entries as the kernel has parameters. So what
+    follows the pointers may be one struct, or one scalar in each word.
+    """
+
+    def __init__(self, launches: Sequence[Launch], functions: list[Any], pointers: int, sizes_bytes: int) -> None:
+        values = ctypes.create_string_buffer(8 * pointers + sizes_bytes + 8)
+        self.pack = partial(struct.Struct(f"{pointers}Q{sizes_bytes}s").pack_into, values, 0)
+        words = range(ctypes.addressof(values), ctypes.addressof(values) + len(values), 8)
+        self._table = (ctypes.c_void_p * len(words))(*words)
         self.table = ctypes.addressof(self._table)
-        self.launches = [
+        self.slots = [
             (_launch_config(launch), function, launch.kernel)
-            for launch, function in zip(schedule.launches, functions, strict=True)
+            for launch, function in zip(launches, functions, strict=True)
         ]
+        # What the configs are set to, and the slots that then have any blocks.
         self.stream = 0
+        self.grids: tuple[Grid, ...] = ()
+        self.launches: list[tuple[Any, Any, str]] = []
 
 
-class _GpuKernel:
-    """Its call is one flat function, since small layers are bound by the host's time."""
-
-    def __init__(self, gpu: Gpu, schedule: Schedule, functions: list[Any]) -> None:
-        self._gpu, self._schedule, self._functions = gpu, schedule, functions
-        self._index, self._context, self._scratch_bytes = gpu.device.index, int(gpu.context), schedule.scratch_bytes
+class _GpuProgram:
+    def __init__(self, gpu: Gpu, launches: Sequence[Launch], functions: list[Any]) -> None:
+        self._gpu, self._launches, self._functions = gpu, launches, functions
+        self._index, self._context, self._empty = gpu.device.index, int(gpu.context), allocator(gpu.device)
         self._idle_frames: list[_Frame] = []  # launching releases the GIL, so concurrent calls each take their own
 
-    def __call__(self, *operands: torch.Tensor | None) -> None:
+    def launch(self, geometry: Geometry, /, *operands: torch.Tensor | None) -> None:
+        """One flat function, since small layers are bound by the host's time."""
         status, context = _current_context()
         if status or int(context) != self._context:
-            return self._call_from_elsewhere(operands, had_context=bool(context and int(context)))
+            return self._launch_from_elsewhere(geometry, operands, had_context=bool(context and int(context)))
+        sizes, grids, scratch_bytes = geometry
         pointers = []
         for operand in operands:
             pointers.append(0 if operand is None else operand.data_ptr())
-        if self._scratch_bytes:
-            scratch = self._scratch(self._scratch_bytes)  # once freed, it serves only later work on the same stream
+        if scratch_bytes:
+            # Once freed, it serves only later work on the same stream.
+            scratch = self._empty((scratch_bytes,), (1,), torch.uint8)
             pointers.append(scratch.data_ptr())
-        elif self._scratch_bytes is not None:
+        elif scratch_bytes is not None:
             pointers.append(0)
         try:
             frame = self._idle_frames.pop()
         except IndexError:
-            frame = _Frame(self._schedule, self._functions, len(pointers))
-        frame.pack(*pointers)
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
+            frame = _Frame(self._launches, self._functions, len(pointers), len(sizes))
+        frame.pack(*pointers, sizes)
+        if grids is not frame.grids:
+            self._set_grids(frame, grids)
+        stream = current_raw_stream(self._index)
         if stream != frame.stream:
             frame.stream = stream
-            for config, _, _ in frame.launches:
+            for config, _, _ in frame.slots:
                 config.hStream = stream
         for config, function, name in frame.launches:
             result = _launch(config, function, frame.table, 0)
@@ -148,15 +158,22 @@ class _GpuKernel:
                 checked(f"launching {name}", result)
         self._idle_frames.append(frame)
 
-    def _call_from_elsewhere(self, operands: tuple[torch.Tensor | None, ...], had_context: bool) -> None:
+    def _set_grids(self, frame: _Frame, grids: tuple[Grid, ...]) -> None:
+        frame.grids, frame.launches = grids, []
+        for slot, grid in zip(frame.slots, grids, strict=True):
+            if grid[0]:
+                config = slot[0]
+                config.gridDimX, config.blockDimX, config.sharedMemBytes = grid
+                if grid[2] > _PLAIN_SHARED_BYTES:
+                    self._gpu.allow_large_shared(slot[1])
+                frame.launches.append(slot)
+
+    def _launch_from_elsewhere(
+        self, geometry: Geometry, operands: tuple[torch.Tensor | None, ...], had_context: bool
+    ) -> None:
         if had_context or torch.cuda.current_device() != self._index:
             with self._gpu.current():
-                self(*operands)
+                self.launch(geometry, *operands)
         else:  # a new thread: as CUDA's runtime would, give it the context for good
             checked("selecting the GPU", driver.cuCtxSetCurrent(self._gpu.context))
-            self(*operands)
-
-    def _scratch(self, size: int) -> torch.Tensor:
-        if torch._C._cuda_getDevice() == self._index:
-            return _empty_on_current_gpu((size,), (1,), torch.uint8)
-        return torch.empty(size, dtype=torch.uint8, device=self._gpu.device)
+            self.launch(geometry, *operands)

@@ -1,34 +1,57 @@
-"""Compiled kernels: from the cache, or compiled now. No torch here.
+"""Compiled kernels: from the cache, compiled now, or compiled ahead. No torch here.
 
-A model would wait for its kernels one by one. So when a convolution has to compile, threads compile what the other
-live convolutions will probably need, at sizes guessed from this one's.
+A model would wait for its kernels one by one, and again whenever a new size picks another config. So threads compile
+what the other live convolutions will probably need, and then every config of each problem that has been called.
+Which kernel runs never depends on how far they have got.
 """
 
 import contextlib
-import math
 import os
 import threading
-from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from kgen import cache
-from kgen.generator import PYTORCH, Target, plan
-from kgen.problems import Call, Conv, Layer, Problem, Shape
+from kgen.generator import PYTORCH, Config, Target
+from kgen.generator.geometry import compiled_schedule
+from kgen.generator.plans import legal_strategy
+from kgen.problems import OPS, Call, Layer, LayerError, Problem, Shape
 from kgen.runtime import binary_key, compile_cubin, usable_cores
-from kgen.selection.choice import choose
+from kgen.selection import background
+from kgen.selection.buckets import neighbours
+from kgen.selection.choice import Selector, choose, selector
+from kgen.selection.progress import waiting
 
-MAX_THREADS = 16
-MAX_AHEAD = 256  # kernels compiled on a guess, for each kernel that a call waits for
+MAX_GUESSES = 256  # layers that are compiled on a guess, for each kernel that a call waits for
+NEARBY_DOUBLINGS = 2  # of a call's length, within which configs are chosen ahead
 
-_modules: WeakValueDictionary[tuple[int, Conv], Any] = WeakValueDictionary()
-_last_shapes: dict[Problem, Shape] = {}
+_modules: WeakValueDictionary[tuple[int, Layer], Any] = WeakValueDictionary()
+_started: set[tuple[Problem, Target]] = set()  # called, or guessed at
+_completed: WeakSet[Selector] = WeakSet()  # whose other configs are compiled or queued
 _futures: dict[str, Future[bytes]] = {}  # being compiled, or compiled ahead and not yet asked for
-_guesses: deque[tuple[Problem, Shape, Target]] = deque(maxlen=MAX_AHEAD)
-_threads: list[threading.Thread] = []
-_choosing = threading.Lock()  # it holds the GIL anyway, and by turns the first kernels start compiling sooner
+_choosing = threading.Lock()  # choosing holds the GIL anyway, and by turns the first kernels start compiling sooner
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One binary of a problem. Only an exact config has a shape."""
+
+    problem: Problem
+    config: Config
+    shape: Shape = ()
+
+    def source(self, target: Target) -> str:
+        return legal_strategy(self.problem, self.config, target).source(Call(self.shape), self.config.exact)
+
+
+def variants(problem: Problem, target: Target) -> list[Variant]:
+    """Every kernel that the problem can run, at any batch and size: its winners and its defaults."""
+    configs = selector(problem, target).configs()
+    return [Variant(problem, config, shape) for config, shapes in configs.items() for shape in shapes or [()]]
 
 
 def cubin(source: str, target: Target, before_compiling: Callable[[], None] | None = None) -> bytes:
@@ -40,23 +63,47 @@ def cubin(source: str, target: Target, before_compiling: Callable[[], None] | No
         _futures.pop(key, None)
 
 
+def compile_all(wanted: Iterable[Variant], target: Target) -> dict[str, bytes]:
+    """Their cubins by `binary_key`, compiled on all cores and saved in the cache."""
+    sources = list(dict.fromkeys(variant.source(target) for variant in wanted))
+    found: dict[str, bytes] = {}
+    pool = ThreadPoolExecutor(usable_cores(), "kgen-compile")
+    try:
+        with waiting(lambda: f"compiled {len(found)} of {len(sources)} kernels"):
+            for source, data in zip(sources, pool.map(partial(cubin, target=target), sources), strict=True):
+                found[binary_key(source, target)] = data
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return found
+
+
+def compile_ahead(calls: Iterable[tuple[Problem, Shape]], target: Target) -> None:
+    """Returns at once. Threads compile what these calls need, in order, and then their problems' other configs."""
+    distinct = list(dict.fromkeys(calls))
+    _start(distinct, target)
+    for problem, shape in distinct:
+        _complete(problem, shape, target)
+
+
 def expect(module: Any, layer: Layer) -> None:
-    """Notes a live layer, which may be called soon."""
-    if isinstance(layer, Conv):
+    """Notes a live layer, which may be called soon. Only one with weights tells its device and its channels."""
+    if OPS[layer.op].has_weights:
         _modules[id(module), layer] = module
+
+
+def cubin_for_call(source: str, problem: Problem, shape: Shape, target: Target, device: object) -> bytes:
+    """`cubin`, for a call that waits. It also starts on what later calls may need."""
+    _started.add((problem, target))
+    with waiting(lambda: f"compiling {sum(not future.done() for future in list(_futures.values()))} kernels"):
+        data = cubin(source, target, lambda: _start(_likely_calls(problem, shape, target, device), target))
+    _complete(problem, shape, target)
+    return data
 
 
 def supplier(
     source: str, problem: Problem, shape: Shape, target: Target, device: object, tf32: bool
 ) -> Callable[[], bytes]:
-    """`cubin` for one call's kernel, which also starts on the other layers of the device if it must compile."""
-    before, _last_shapes[problem] = _last_shapes.get(problem), shape
-
-    def compile_others() -> None:
-        if isinstance(problem.layer, Conv):
-            _start([(*guess, target) for guess in _likely_calls(problem, shape, before, device, tf32)])
-
-    return lambda: cubin(source, target, compile_others)
+    return partial(cubin_for_call, source, problem, shape, target, device)
 
 
 def _future(key: str, source: str, target: Target, before_compiling: Callable[[], None] | None) -> Future[bytes]:
@@ -76,56 +123,74 @@ def _future(key: str, source: str, target: Target, before_compiling: Callable[[]
     return mine
 
 
-def _likely_calls(
-    problem: Problem, shape: Shape, before: Shape | None, device: object, tf32: bool
-) -> list[tuple[Problem, Shape]]:
-    """On a layer's first call, the layers that have had none. On a later one, all, grown as this one has."""
-    calls = []
+def _likely_calls(problem: Problem, shape: Shape, target: Target, device: object) -> list[tuple[Problem, Shape]]:
+    """The same pass of the device's other live layers that have not been called, at sizes guessed from this one's."""
+    if problem.layer.op not in OPS or not OPS[problem.layer.op].has_weights or problem != problem.plain:
+        return []
+    tf32 = problem.tf32 or not problem.layer.can_use_tf32  # PyTorch's default, where this problem does not tell
     live = [(layer, _modules.get((number, layer))) for number, layer in list(_modules.keys())]
+    calls = []
     for layer in dict.fromkeys(layer for layer, module in live if _device(module) == device):
-        # Models tend to trade length for channels.
-        guess: Shape = (shape[0], layer.in_channels, max(shape[1] * shape[2] // layer.in_channels, layer.row.window))
-        other, guess = Problem(layer, problem.dtype, "contiguous", tf32).for_pass(problem.pass_, guess)
-        last = _last_shapes.get(other)
-        if last is None:
-            calls.append((other, guess))
-        elif before is not None and other != problem:
-            sizes = zip(last, shape, before, strict=True)
-            calls.append((other, tuple(math.ceil(size * new / old) for size, new, old in sizes)))
-    return calls[:MAX_AHEAD]
+        channels = layer.args()["in_channels"]
+        length = max(shape[1] * shape[2] // channels, *layer.least_sizes)  # models tend to trade length for channels
+        call = Problem(layer, problem.dtype, "contiguous", tf32).for_pass(problem.pass_, (shape[0], channels, length))
+        if (call[0], target) not in _started:
+            calls.append(call)
+    return calls[:MAX_GUESSES]
 
 
 def _device(module: Any) -> object:
     return None if module is None else next((parameter.device for parameter in module.parameters()), None)
 
 
-def _start(guesses: list[tuple[Problem, Shape, Target]]) -> None:
-    _guesses.clear()  # the newer guesses are better
-    _guesses.extend(guesses)
-    _threads[:] = [thread for thread in _threads if thread.is_alive()]
-    for _ in range(min(len(guesses), min(usable_cores() - 1, MAX_THREADS) - len(_threads))):
-        _threads.append(thread := threading.Thread(target=_work, name="kgen-compile"))
-        thread.start()
+def _start(calls: list[tuple[Problem, Shape]], target: Target) -> None:
+    def compile_chosen(problem: Problem, shape: Shape) -> None:
+        with _choosing:
+            config = choose(problem, shape, target).config
+        if config != PYTORCH:
+            _prepare(Variant(problem, config, shape), target)
+
+    _started.update((problem, target) for problem, _ in calls)
+    background.submit([partial(compile_chosen, *call) for call in calls], soon=True)
 
 
-def _work() -> None:
-    """Ends with the guesses or with the program. A call that needs a kernel that fails here reports it."""
-    while _guesses and threading.main_thread().is_alive():
-        with contextlib.suppress(Exception):
-            with _choosing:
-                problem, shape, target = _guesses.popleft()
-                config = choose(problem, shape, target).config
-            if config != PYTORCH:
-                source = plan(problem, config, target, Call(shape)).source
-                _future(binary_key(source, target), source, target, None)
+def _complete(problem: Problem, shape: Shape, target: Target) -> None:
+    """Queues all of a problem's configs, and the choices among them for lengths near this one."""
+    chooser = selector(problem, target)
+    if chooser in _completed:
+        return
+    _completed.add(chooser)
+
+    def queue_variants() -> None:
+        with _choosing:
+            wanted = variants(problem, target)
+        background.submit([*(partial(_prepare, variant, target) for variant in wanted), choose_nearby], soon=False)
+
+    def choose_nearby() -> None:
+        for other in neighbours(shape, NEARBY_DOUBLINGS):
+            with contextlib.suppress(LayerError), _choosing:
+                problem.layer.output_shape(other)
+                chooser.choose(other)
+
+    background.submit([queue_variants], soon=False)
+
+
+def _prepare(variant: Variant, target: Target) -> None:
+    """Does all that the first use of a kernel takes, but for loading it."""
+    with _choosing:
+        source = variant.source(target)
+        key = binary_key(source, target)
+        if not variant.config.exact:
+            compiled_schedule(legal_strategy(variant.problem, variant.config, target), Call(()))
+    _future(key, source, target, None)
 
 
 def _forget() -> None:
     """A forked child has none of the threads."""
     global _choosing
     _choosing = threading.Lock()
-    _futures.clear()
-    _guesses.clear()
+    for collection in (_futures, _started, _completed):
+        collection.clear()
 
 
 if hasattr(os, "register_at_fork"):

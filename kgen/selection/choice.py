@@ -1,123 +1,192 @@
 """Which config serves a problem at a size, and where it came from. No torch here."""
 
 import math
-import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
-from kgen import cache
 from kgen.cache import Winner
-from kgen.generator import PYTORCH, Config, Target, default_config, is_legal, predicted_us, spaces
-from kgen.problems import Call, Layer, Problem, Shape
+from kgen.generator import PYTORCH, Config, Target, default_config, default_configs, is_legal, predicted_us, spaces
+from kgen.generator.targets import capability_of
+from kgen.problems import Call, LayerError, Problem, Shape, make_layer
 from kgen.problems.files import shape_text
+from kgen.selection.buckets import bucket, size_distance
+from kgen.selection.winners import load_winners, refresh, version, winners_of
+
+__all__ = ["Choice", "Selector", "choose", "load_winners", "refresh", "selector", "size_distance", "winners_of"]
 
 # Distances between sizes, in doublings. Beyond NEAR, the cost model must also find a winner no worse than the default.
 NEAR = 3.0
 NEAR_FOR_PYTORCH = 0.25  # its lead is narrow, and it picks another algorithm at another size
-MAX_LAYERS = 4096  # whose winners are held in memory
-
-_winners: dict[Layer, tuple[Hashable, list[Winner]]] = {}
+# The most that the cost model may predict for a winner, as a multiple of what it predicts for the default.
+DISTANT_MARGIN, UNFUSED_MARGIN = 1.1, 1.3
+MAX_BUCKETED_ELEMENTS = 2**29  # larger calls are chosen for one by one, since some configs' grids would be too large
+MAX_BUCKETS = 4096  # that one problem remembers
 
 
 @dataclass(frozen=True)
 class Choice:
     config: Config  # PYTORCH where its op was faster, or where kgen has no kernel
-    origin: str  # "tuned", "shipped", "nearby", "estimate", "default" or "unsupported"
+    # "tuned", "shipped", "nearby", "estimate", "default" or "unsupported". A winner of another GPU of the architecture
+    # is "borrowed", and one of the layer without its fusion is "unfused".
+    origin: str
     winner: Winner | None = None
 
     def for_call(self, call: Call) -> "Choice":
         """An exact config has dense strides built in."""
-        return self if call == Call(call.shape) else replace(self, config=replace(self.config, exact=False))
+        if not self.config.exact or call == Call(call.shape):
+            return self
+        return replace(self, config=replace(self.config, exact=False))
 
     @property
     def provenance(self) -> str:
         """Where the config came from, in words."""
         if self.winner is None:
             return "default, not tuned" if self.origin == "default" else "kgen has no kernel for it on this GPU"
-        size = shape_text(self.winner.shape)
+        size, kind = shape_text(self.winner.shape), "shipped winner" if self.winner.shipped else "tuned"
         where = {
             "tuned": "tuned for this size",
             "shipped": "shipped winner for this size",
-            "nearby": f"{'shipped winner' if self.winner.shipped else 'tuned'} for the nearby size {size}",
+            "nearby": f"{kind} for the nearby size {size}",
             "estimate": f"estimate for {size}, not measured",
+            "borrowed": f"{kind} for {size} on {self.winner.gpu}, a GPU of the same architecture",
+            "unfused": f"{kind} for the unfused layer at {size} on {self.winner.gpu}",
         }[self.origin]
-        return f"{where}; PyTorch was faster" if self.winner.config == PYTORCH else where
+        is_runner_up = self.winner.config == PYTORCH and self.origin != "unfused"
+        return f"{where}; PyTorch was faster" if is_runner_up else where
+
+
+# The best kernel, and any winners that rank above it but say that PyTorch was faster.
+_Decision = tuple[Choice, list[tuple[Shape, Choice]]]
+
+
+class Selector:
+    """Chooses for one problem on one GPU, from a fixed list of winners. A choice depends on nothing else but the shape.
+
+    A shape that has a winner is decided by itself. Any other is decided for its bucket, once.
+    """
+
+    def __init__(self, problem: Problem, target: Target, winners: Iterable[Winner]) -> None:
+        self.problem, self.target = problem, target
+        self._relatives = _relatives(problem)
+        self.winners = [each for each in winners if self._kinship(each) is not None]
+        self._least_sizes = problem.layer.least_sizes
+        self._tuned: dict[Shape, _Decision | None] = dict.fromkeys(each.shape for each in self.winners)
+        self._buckets: dict[Shape, _Decision] = {}
+
+    def choose(self, shape: Shape, allow_pytorch: bool = True) -> Choice:
+        """The config is exact only for the size that it was tuned at, and then serves only dense operands."""
+        if shape in self._tuned:
+            decision = self._tuned[shape] = self._tuned[shape] or self._decide(shape, shape)
+        else:
+            typical = bucket(shape, self._least_sizes)
+            decision = self._buckets.get(typical) or self._decide_bucket(typical) or self._decide(shape, shape)
+        choice, pytorch_wins = decision
+        if allow_pytorch:
+            for won_at, pytorch in pytorch_wins:
+                if size_distance(won_at, shape) <= NEAR_FOR_PYTORCH:
+                    return pytorch
+        return choice
+
+    def configs(self) -> dict[Config, list[Shape]]:
+        """Every config that `choose` can give at a size that fits a GPU. An exact one lists its shapes."""
+        found: dict[Config, list[Shape]] = {}
+        for winner in self.winners:
+            if config := self._kernel_of(winner):
+                found.setdefault(replace(config, exact=False), [])
+                if config.exact and self.choose(winner.shape, allow_pytorch=False).config == config:
+                    found[config] = list(dict.fromkeys([*found.get(config, []), winner.shape]))
+        return found | {config: [] for config in default_configs(self.problem, self.target)}
+
+    def _decide_bucket(self, typical: Shape) -> _Decision | None:
+        try:
+            elements = max(math.prod(typical), math.prod(self.problem.layer.output_shape(typical)))
+        except LayerError:
+            return None
+        if elements > MAX_BUCKETED_ELEMENTS:
+            return None
+        if len(self._buckets) >= MAX_BUCKETS:
+            self._buckets.clear()
+        decision = self._buckets[typical] = self._decide(typical, None)
+        return decision
+
+    def _decide(self, shape: Shape, exact_shape: Shape | None) -> _Decision:
+        """Winners rank by whether they were measured, then by kinship, then by size. The user's beat shipped ones."""
+
+        def rank(winner: Winner) -> tuple[object, ...]:
+            nearness = (winner.shape != exact_shape, size_distance(winner.shape, shape))
+            return (not winner.measured, self._kinship(winner), *nearness, winner.shipped, winner.gpu)
+
+        pytorch_wins = []
+        for winner in sorted(self.winners, key=rank):
+            origin, config = self._origin(winner, exact_shape), self._kernel_of(winner)
+            if winner.config == PYTORCH and origin != "unfused":
+                pytorch_wins.append((winner.shape, Choice(PYTORCH, origin, winner)))
+            if config is None:
+                continue
+            if winner.shape != exact_shape:
+                config = replace(config, exact=False)
+            if origin == "unfused":
+                is_good = self._rivals_default(config, shape, UNFUSED_MARGIN)
+            else:
+                is_near = size_distance(winner.shape, shape) <= NEAR
+                is_good = is_near or self._rivals_default(config, shape, DISTANT_MARGIN)
+            if is_good:
+                return Choice(config, origin, winner), pytorch_wins
+        if not spaces(self.problem, self.target):
+            return Choice(PYTORCH, "unsupported"), pytorch_wins
+        return Choice(default_config(self.problem, self.target, shape), "default"), pytorch_wins
+
+    def _kinship(self, winner: Winner) -> tuple[int, bool] | None:
+        """How far its problem is from this one, and whether its GPU is another. None if it is of no use here."""
+        is_other_gpu = winner.gpu != self.target.name
+        if winner.problem not in self._relatives:
+            return None
+        if is_other_gpu and capability_of(winner.gpu) != self.target.capability:
+            return None
+        kinship = self._relatives.index(winner.problem), is_other_gpu
+        return kinship if winner.measured or not any(kinship) else None
+
+    def _origin(self, winner: Winner, exact_shape: Shape | None) -> str:
+        if not winner.measured:
+            return "estimate"
+        if winner.problem != self.problem:
+            return "unfused"
+        if winner.gpu != self.target.name:
+            return "borrowed"
+        return "nearby" if winner.shape != exact_shape else "shipped" if winner.shipped else "tuned"
+
+    def _kernel_of(self, winner: Winner) -> Config | None:
+        config = winner.runner_up if winner.config == PYTORCH else winner.config
+        return config if config is not None and is_legal(self.problem, config, self.target) else None
+
+    def _rivals_default(self, config: Config, shape: Shape, margin: float) -> bool:
+        problem, target = self.problem, self.target
+        default = default_config(problem, target, shape)
+        return predicted_us(problem, config, target, shape) <= margin * predicted_us(problem, default, target, shape)
+
+
+def selector(problem: Problem, target: Target) -> Selector:
+    """With the winners that the cache has now."""
+    return _selector(problem, target, version())
 
 
 def choose(problem: Problem, shape: Shape, target: Target, allow_pytorch: bool = True) -> Choice:
-    """The measured winner for this size (the user's, then shipped), one for a nearby size, an estimate, or a default.
-
-    The config is exact only for the size that it was tuned at, and then serves only dense operands.
-    """
-    for winner, distance in _candidates(problem, shape, target):
-        config: Config | None = winner.config
-        if config == PYTORCH:
-            if allow_pytorch and distance <= NEAR_FOR_PYTORCH:
-                return Choice(PYTORCH, _origin(winner, shape), winner)
-            config = winner.runner_up
-        if config is None or not is_legal(problem, config, target):
-            continue
-        if winner.shape != shape:
-            config = replace(config, exact=False)
-        if distance <= NEAR or _rivals_default(problem, config, target, shape):
-            return Choice(config, _origin(winner, shape), winner)
-    if not spaces(problem, target):
-        return Choice(PYTORCH, "unsupported")
-    return Choice(default_config(problem, target, shape), "default")
+    """The winner for this size, or else one for a similar size, GPU or problem, an estimate, or a default."""
+    return selector(problem, target).choose(shape, allow_pytorch)
 
 
-def load_winners(layer: Layer) -> None:
-    """Reads the winners of a layer and its gradients into memory. Live modules see any that are new."""
-    found = cache.winners(layer)
-    layers = {layer, *(winner.problem.layer for winner in found)}
-    grouped = {each: [winner for winner in found if winner.problem.layer == each] for each in layers}
-    if any(_in_memory(each) not in (None, winners) for each, winners in grouped.items()):
-        refresh()
-    if len(_winners) > MAX_LAYERS:
-        _winners.clear()
-    _winners.update((each, (_version(), winners)) for each, winners in grouped.items())
+@lru_cache(maxsize=4096)
+def _selector(problem: Problem, target: Target, winners_version: Hashable) -> Selector:
+    layers = dict.fromkeys(relative.layer for relative in _relatives(problem))
+    return Selector(problem, target, (winner for layer in layers for winner in winners_of(layer)))
 
 
-def winners_of(layer: Layer) -> list[Winner]:
-    """For every dtype, layout and GPU. They are read from the cache once."""
-    while (winners := _in_memory(layer)) is None:
-        load_winners(layer)
-    return winners
-
-
-def refresh() -> None:
-    """Makes live modules read the cache again. Needed only for winners that another process stored."""
-    cache.store.advance_generation()
-
-
-def _version() -> Hashable:
-    return (cache.generation(), os.environ.get("KGEN_CACHE_DIR"), os.environ.get("KGEN_SHIPPED"))
-
-
-def _in_memory(layer: Layer) -> list[Winner] | None:
-    version, winners = _winners.get(layer, (None, None))
-    return winners if version == _version() else None
-
-
-def _candidates(problem: Problem, shape: Shape, target: Target) -> Iterator[tuple[Winner, float]]:
-    """This problem's winners in the order of preference, each with its distance from `shape`."""
-    matching = [each for each in winners_of(problem.layer) if each.gpu == target.name and each.problem == problem]
-    ranked = [(winner, size_distance(winner.shape, shape)) for winner in matching]
-    return iter(
-        sorted(ranked, key=lambda pair: (not pair[0].measured, pair[0].shape != shape, pair[1], pair[0].shipped))
-    )
-
-
-def size_distance(a: Shape, b: Shape) -> float:
-    return sum(abs(math.log2(max(m, 1) / max(n, 1))) for m, n in zip(a, b, strict=True))
-
-
-def _origin(winner: Winner, shape: Shape) -> str:
-    if not winner.measured:
-        return "estimate"
-    return "nearby" if winner.shape != shape else "shipped" if winner.shipped else "tuned"
-
-
-def _rivals_default(problem: Problem, config: Config, target: Target, shape: Shape) -> bool:
-    default = default_config(problem, target, shape)
-    return predicted_us(problem, config, target, shape) <= 1.1 * predicted_us(problem, default, target, shape)
+def _relatives(problem: Problem) -> list[Problem]:
+    """The problems whose winners may serve this one, the closest first. Fusing often adds or removes a bias."""
+    plain, args = problem.plain, problem.layer.args()
+    if problem == plain:
+        return [problem]
+    if "bias" not in args:
+        return [problem, plain]
+    return [problem, plain, replace(plain, layer=make_layer(problem.layer.op, args | {"bias": not args["bias"]}))]

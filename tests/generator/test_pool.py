@@ -9,8 +9,8 @@ from kgen.check.checker import check, default_backend
 from kgen.check.operands import Operands
 from kgen.generator import TARGETS, Config, is_legal, plan, ranked_guesses, spaces
 from kgen.generator.plans import instantiate
-from kgen.generator.pool.forward.geometry import Axis
-from kgen.generator.pool.forward.walks import Walk
+from kgen.generator.pool.extents import PoolAxis
+from kgen.generator.pool.walks import Walk
 from kgen.ops.pytorch import pytorch_call
 from kgen.problems import Call, Problem, make_layer
 
@@ -133,7 +133,7 @@ def test_teams_of_several_warps(layout):
 def test_a_walk_reads_each_position_once():
     for kernel, stride, dilation, outputs in torch.cartesian_prod(*[torch.arange(1, 7)] * 4).tolist():
         positions = {o * stride + tap * dilation for o in range(outputs) for tap in range(kernel)}
-        assert Walk(Axis(kernel, stride, 0, dilation), outputs).reads == len(positions)
+        assert Walk(PoolAxis(kernel, stride, 0, dilation), outputs).reads == len(positions)
 
 
 @pytest.mark.parametrize("gpu", ["H100", "A10"])

@@ -6,16 +6,34 @@ conv/weight_grad/sides.cuh says what the plain and the shifted side are.
 from dataclasses import dataclass
 from typing import Any
 
-from kgen.generator.sizes import Divisor, Long, Sizes, ceil_div, round_up
-from kgen.generator.strategy import SCRATCH_BYTES, Knobs, Launch, Schedule, Strategy
+from kgen.generator.conv.forward import input_pitches, row_conv
+from kgen.generator.fitted import fitted
+from kgen.generator.formula import least, where
+from kgen.generator.sizes import Divisor, Long, Sizes, ceil_div, even_size, round_up
+from kgen.generator.strategy import CLOCKS_PER_US, SCRATCH_BYTES, Knobs, Launch, Schedule, Strategy
 from kgen.generator.targets import Target
 from kgen.ops import RowConv
-from kgen.problems import Call, Conv, Problem, dense_strides
+from kgen.problems import Call, Problem
 
-CLOCKS_PER_US = 1700
-ROUND_TRIP_US = 0.7  # of a load that misses the caches
-L2_BYTES_PER_US = 5e6
 MAX_SPLITS = 4096
+MAX_FINISH_WAYS = 64
+
+
+@dataclass(frozen=True)
+class SplitRates:
+    """What both strategies' costs share. They also decide the number of splits."""
+
+    clock_slowdown: float = 1750 / 1700
+    round_trip_us: float = 0.7  # of a load that misses the caches
+    l2_bytes_per_us: float = 5e6
+    finish_us: float = 1.8  # to launch the kernel that adds the splits
+
+
+RATES = fitted(SplitRates)
+
+
+def clocks_to_us(clocks: float) -> float:
+    return clocks / (CLOCKS_PER_US / RATES.clock_slowdown)
 
 
 @dataclass(frozen=True)
@@ -35,11 +53,6 @@ def is_weight_grad(problem: Problem) -> bool:
     return problem.pass_ == "grad_weight"
 
 
-def conv_of(problem: Problem) -> RowConv:
-    assert isinstance(problem.layer, Conv)
-    return problem.layer.row
-
-
 def side_channels(layer: RowConv) -> tuple[int, int]:
     """The plain and the shifted side's channels in one group."""
     return layer.weight_shape[0] // layer.groups, layer.weight_shape[1]
@@ -53,7 +66,7 @@ def side_lengths(layer: RowConv, shape: tuple[int, ...]) -> tuple[int, int]:
 
 def even_tiles(count: int, limits: tuple[int, ...], multiple: int = 1) -> tuple[int, ...]:
     """For each limit, the smallest tile that covers `count` in as few tiles as the limit does."""
-    return tuple(sorted({round_up(ceil_div(count, ceil_div(count, limit)), multiple) for limit in limits}))
+    return tuple(sorted({round_up(even_size(count, limit), multiple) for limit in limits}))
 
 
 class SplitStrategy(Strategy[Knobs]):
@@ -64,7 +77,7 @@ class SplitStrategy(Strategy[Knobs]):
 
     def __init__(self, problem: Problem, target: Target, knobs: Any) -> None:
         super().__init__(problem, target, knobs)
-        self.layer = layer = conv_of(problem)
+        self.layer = layer = row_conv(problem)
         self.plain_channels, self.shifted_channels = side_channels(layer)
         self.filter = self.shifted_channels * layer.kernel_size
         self.sums = layer.weight_shape[0] * self.filter + layer.bias * layer.out_channels
@@ -76,10 +89,10 @@ class SplitStrategy(Strategy[Knobs]):
     def split_schedule(self, call: Call, piece: int, splits: int, correlate: Launch) -> Schedule:
         """`piece` is how many plain positions a step of the kernel's `Cursor` stands for."""
         plain_length, shifted_length = side_lengths(self.layer, call.shape)
-        strides = call.x_strides or dense_strides(call.shape, self.problem.layout)
-        ways = 1  # more of them shorten each thread's chain of loads, while there is room for the threads
-        while ways < 64 and ways * 8 < splits and ways * self.sums < self.target.sms * 4096:
-            ways *= 2
+        x_batch_stride, x_pitch = input_pitches(self.problem, self.layer.in_channels, call.shape[2], call.x_strides)
+        # More threads for each sum shorten each one's chain of loads, as long as the GPU has room for them.
+        wanted = least(ceil_div(splits, 8), ceil_div(self.target.sms * 4096, self.sums), MAX_FINISH_WAYS)
+        ways = 1 << (wanted - 1).bit_length()
         width = self.FINISH_THREADS // ways
         sizes = SplitSizes(
             batch=call.shape[0],
@@ -89,16 +102,16 @@ class SplitStrategy(Strategy[Knobs]):
             splits=splits,
             finish_ways=ways,
             finish_width=width,
-            x_batch_stride=strides[0],
-            x_pitch=strides[2 if self.problem.channels_last else 1],
+            x_batch_stride=x_batch_stride,
+            x_pitch=x_pitch,
         )
-        if splits == 1:
-            return Schedule(sizes, (correlate,), 0)
-        threads = self.FINISH_THREADS
-        finish = Launch("finish", ceil_div(self.sums, 4 * width), threads, 16 * threads, self.target.capability >= 90)
-        return Schedule(sizes, (correlate, finish), splits * self.split_bytes)
+        threads, blocks = self.FINISH_THREADS, where(splits > 1, ceil_div(self.sums, 4 * width), 0)
+        finish = Launch("finish", blocks, threads, 16 * threads, self.target.capability >= 90)
+        return Schedule(sizes, (correlate, finish), where(splits > 1, splits * self.split_bytes, 0))
 
     def finish_us(self, splits: int) -> float:
-        """What it costs to have several splits: their sums go out and come back, the more slowly if L2 overflows."""
+        """The cost of having several splits: their sums are written and read back, more slowly if L2 overflows."""
         nbytes = splits * self.split_bytes
-        return 0.0 if splits == 1 else 1.8 + 2 * nbytes / L2_BYTES_PER_US * (1 + nbytes / SCRATCH_BYTES)
+        return where(
+            splits > 1, RATES.finish_us + 2 * nbytes / RATES.l2_bytes_per_us * (1 + nbytes / SCRATCH_BYTES), 0.0
+        )

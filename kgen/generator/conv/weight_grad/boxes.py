@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
 
-from kgen.generator.conv.weight_grad.base import conv_of
+from kgen.generator.conv.forward import row_conv
 from kgen.generator.sizes import ceil_div
 from kgen.problems import Problem
 
@@ -30,7 +30,7 @@ class Box:
 
 @lru_cache(maxsize=1024)
 def choose_box(problem: Problem, tile_rows: int, piece: int, paired: bool) -> Box:
-    layer, unit = conv_of(problem), 16 // problem.item_size
+    layer, unit = row_conv(problem), 16 // problem.item_size
     taps, interleaved = layer.kernel_size, problem.channels_last and not layer.transposed
     channels = min((tile_rows + taps - math.gcd(tile_rows, taps) - 1) // taps + 1, layer.weight_shape[1])
     least = layer.stride if layer.transposed and layer.bias else 1  # the bias also sums what lies between the windows
@@ -47,7 +47,7 @@ def choose_box(problem: Problem, tile_rows: int, piece: int, paired: bool) -> Bo
 
 
 def _pairs(problem: Problem, tap_boxes: bool, paired: bool) -> str:
-    layer = conv_of(problem)
+    layer = row_conv(problem)
     taps, stride, dilation = layer.kernel_size, layer.stride, layer.dilation
     if problem.item_size != 2:
         return "none"
@@ -61,7 +61,7 @@ def _pairs(problem: Problem, tap_boxes: bool, paired: bool) -> str:
 @lru_cache(maxsize=1024)
 def _gather_clocks(problem: Problem, tap_boxes: bool, paired: bool, pitch: int) -> tuple[float, float]:
     """Bank conflicts included, averaged over some warps' rows."""
-    layer, unit, half = conv_of(problem), 16 // problem.item_size, problem.item_size == 2
+    layer, unit, half = row_conv(problem), 16 // problem.item_size, problem.item_size == 2
     taps, interleaved = layer.kernel_size, problem.channels_last and not layer.transposed
 
     def element(row: int, t: int, skew: int) -> int:

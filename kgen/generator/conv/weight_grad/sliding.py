@@ -5,17 +5,19 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from kgen.generator.conv.forward import row_conv
 from kgen.generator.conv.weight_grad.base import (
-    CLOCKS_PER_US,
-    ROUND_TRIP_US,
+    RATES,
     SplitStrategy,
-    conv_of,
+    clocks_to_us,
     even_tiles,
     is_weight_grad,
     side_channels,
     side_lengths,
 )
-from kgen.generator.sizes import ceil_div, round_up
+from kgen.generator.fitted import fitted
+from kgen.generator.formula import least, most, where
+from kgen.generator.sizes import ceil_div, even_size, round_up
 from kgen.generator.strategy import Cost, Launch, Schedule, Space
 from kgen.generator.targets import Ceilings, Target
 from kgen.ops import MAX_EXTENT
@@ -23,6 +25,21 @@ from kgen.problems import Call, Problem, Shape
 
 MAX_VALUES = 176  # sums and operands that one thread holds
 MAX_PRODUCTS = 1024  # in one run, unrolled
+
+
+@dataclass(frozen=True)
+class SlidingRates:
+    """In clocks, unless the name says otherwise."""
+
+    lone_warp: float = 2.5  # for each instruction, where no other warp hides it
+    cold_instruction: float = 3  # in the first pass, whose code comes from memory too
+    access: float = 1  # to one line of the L1 cache
+    start: float = 100
+    final_sum: float = 5  # to add one sum over the lanes, and store it
+    stretch_bytes: float = 16  # that are wasted for each stretch of a row that is read
+
+
+SLIDING = fitted(SlidingRates)
 
 
 @dataclass(frozen=True)
@@ -60,7 +77,7 @@ class Sliding(SplitStrategy[SlidingKnobs]):
     def space(cls, problem: Problem, target: Target) -> Space:
         if not is_weight_grad(problem):
             return {}
-        layer = conv_of(problem)
+        layer = row_conv(problem)
         return {
             "lanes": (1, 2, 4, 8, 32, 64, 128, 256),
             "rows": even_tiles(side_channels(layer)[0], (1, 2, 4, 8)),
@@ -73,7 +90,7 @@ class Sliding(SplitStrategy[SlidingKnobs]):
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[SlidingKnobs]:
         space = cls.space(problem, target)
-        few = shape[0] * side_lengths(conv_of(problem), shape)[0] <= 512
+        few = shape[0] * side_lengths(row_conv(problem), shape)[0] <= 512
         lanes = (1, 8) * few + (4 if problem.channels_last else 128, 32, 256)
         runs = ((1, 0), (4, 0), (4, 1), (8, 1), (16, 1), (20, 1), (48 // problem.item_size, 1))
         for team, rows, taps, (run, vector) in itertools.product(lanes, space["rows"][-2:], space["taps"][-3:], runs):
@@ -97,9 +114,10 @@ class Sliding(SplitStrategy[SlidingKnobs]):
 
     def _splits(self, passes: int) -> int:
         room = self.knobs.waves * self.resident * self.target.sms // self.split_blocks
-        splits = max(min(room, self.max_splits, passes), 1)
+        splits = most(least(room, self.max_splits, passes), 1)
         saved = passes - ceil_div(passes, splits)
-        return ceil_div(passes, ceil_div(passes, splits)) if saved * ROUND_TRIP_US > self.finish_us(splits) else 1
+        is_worthwhile = saved * RATES.round_trip_us > self.finish_us(splits)
+        return where(is_worthwhile, even_size(passes, splits), 1)
 
     def schedule(self, call: Call) -> Schedule:
         splits = self._splits(self._passes(call))
@@ -126,13 +144,13 @@ class Sliding(SplitStrategy[SlidingKnobs]):
         run = self._fetch(knobs.run, 1, knobs.run, self.plain_interleaved)
         sums = knobs.rows * knobs.taps
         each_pass = 12 + window[0] + knobs.rows * run[0] + (sums + 2) * knobs.run
-        instructions = passes * each_pass + 100 + 5 * sums
+        instructions = passes * each_pass + SLIDING.start + SLIDING.final_sum * sums
         accesses = passes * (window[1] + knobs.rows * run[1]) + sums * (32 / min(knobs.lanes, 32))
         blocks = ceil_div(self.split_blocks * splits, self.target.sms)  # on the busiest multiprocessor
         warps = blocks * self.threads // 32
-        compute = max(max(warps / 4, 2.5) * instructions, warps * accesses) / CLOCKS_PER_US
+        compute = clocks_to_us(max(max(warps / 4, SLIDING.lone_warp) * instructions, warps * accesses * SLIDING.access))
         memory = self.problem.nbytes(call.shape) / Ceilings.bytes_per_s * 1e6
-        memory *= 1 + 16 / max(knobs.lanes * knobs.run * self.problem.item_size, 32)  # for short stretches of a row
-        waiting = passes * ceil_div(blocks, self.resident) * ROUND_TRIP_US
-        first_pass = 3 * each_pass / CLOCKS_PER_US  # its instructions come from memory too
+        memory *= 1 + SLIDING.stretch_bytes / max(knobs.lanes * knobs.run * self.problem.item_size, 32)
+        waiting = passes * ceil_div(blocks, self.resident) * RATES.round_trip_us
+        first_pass = clocks_to_us(SLIDING.cold_instruction * each_pass)
         return Cost(math.hypot(memory, waiting), compute, Ceilings.launch_us + first_pass + self.finish_us(splits))

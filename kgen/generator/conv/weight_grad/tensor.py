@@ -4,10 +4,12 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from kgen.generator.conv.weight_grad.base import conv_of, even_tiles, is_weight_grad, side_channels, side_lengths
+from kgen.generator.conv.forward import row_conv
+from kgen.generator.conv.weight_grad.base import even_tiles, is_weight_grad, side_channels, side_lengths
 from kgen.generator.conv.weight_grad.boxes import choose_box
 from kgen.generator.conv.weight_grad.tensor_cost import choose_splits, tensor_cost
 from kgen.generator.conv.weight_grad.tiling import TensorKnobs, Tiling
+from kgen.generator.formula import least
 from kgen.generator.sizes import ceil_div, round_up
 from kgen.generator.strategy import Cost, Launch, Schedule, Space
 from kgen.generator.targets import Target
@@ -25,7 +27,7 @@ class Tensor(Tiling):
     def space(cls, problem: Problem, target: Target) -> Space:
         if not is_weight_grad(problem):
             return {}
-        layer = conv_of(problem)
+        layer = row_conv(problem)
         columns, channels = side_channels(layer)
         rows = channels * layer.kernel_size
         if columns * rows < 64 or rows >= 2**30:
@@ -45,7 +47,7 @@ class Tensor(Tiling):
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[TensorKnobs]:
-        space, layer = cls.space(problem, target), conv_of(problem)
+        space, layer = cls.space(problem, target), row_conv(problem)
         rows = layer.weight_shape[1] * layer.kernel_size
         teams = itertools.product(space["warpgroups"], space["repeats"])
         padded = {team: round_up(rows, 64 * math.prod(team)) for team in teams}
@@ -59,12 +61,12 @@ class Tensor(Tiling):
             bulk = target.capability >= 90 and boxes[paired].units >= BULK_UNITS
             for columns in space["columns"]:
                 tile = (warpgroups, repeats, columns, units, pieces)
-                for helpers, blocks in _crews(warpgroups, repeats * columns // 2, target):
+                for helpers, blocks in _helpers_and_blocks(warpgroups, repeats * columns // 2, target):
                     yield TensorKnobs(*tile, helpers, blocks, paired, bulk, target.hopper)
 
     def schedule(self, call: Call) -> Schedule:
         splits, _ = choose_splits(self, call)
-        blocks = min(self.tiles * splits, self.target.sms * self.knobs.blocks)
+        blocks = least(self.tiles * splits, self.target.sms * self.knobs.blocks)
         launch = Launch("correlate", blocks, self.threads, self.shared_bytes)
         return self.split_schedule(call, self.piece, splits, launch)
 
@@ -77,7 +79,7 @@ def _best_pieces(counts: tuple[int, ...], units: int, depth: int, batch: int, le
     return min(counts, key=lambda count: ceil_div(batch * ceil_div(length, depth // count), count) * (units + count))
 
 
-def _crews(warpgroups: int, sums: int, target: Target) -> Iterator[tuple[int, int]]:
+def _helpers_and_blocks(warpgroups: int, sums: int, target: Target) -> Iterator[tuple[int, int]]:
     """Helpers and blocks for consumers with `sums` accumulators each. Fewer helpers leave room for more of either."""
     if sums <= 144:
         yield 128, 1

@@ -1,22 +1,23 @@
 """How long the tensor-core kernel takes, which also decides its number of splits."""
 
 from dataclasses import dataclass
+from functools import partial
 
-from kgen.generator.conv.weight_grad.base import CLOCKS_PER_US, side_lengths
+from kgen.generator.conv.weight_grad.base import clocks_to_us, side_lengths
 from kgen.generator.conv.weight_grad.tiling import Tiling
-from kgen.generator.sizes import ceil_div, round_up
-from kgen.generator.strategy import Cost
+from kgen.generator.fitted import fitted
+from kgen.generator.formula import by_cases, cheapest, least, most
+from kgen.generator.sizes import ceil_div, even_size, round_up
+from kgen.generator.strategy import Cost, overlapped
 from kgen.generator.targets import Ceilings
 from kgen.problems import Call
 
 # Tensor cores truncate as they add. After this many steps, the drift nears the rounding of the operands or the result.
 MAX_STEPS = {"float32": 4096, "float16": 4096, "bfloat16": 32768}
-STRETCH_UNITS = 0.8
-REREAD_SHARE = 0.15
 
 
 @dataclass(frozen=True)
-class Clocks:
+class GradientClocks:
     """What things cost one multiprocessor, fitted to trials on an H100. A unit is 16 bytes."""
 
     wgmma: float = 1.2  # for each clock at the tensor cores' peak
@@ -39,17 +40,25 @@ class Clocks:
     stored_sector: float = 1.7
     tile: float = 400
     start: float = 3500
+    stretch_units: float = 0.8  # not clocks: the units that are wasted for each stretch of a row that is read
+    reread_share: float = 0.15  # nor this: the traffic that is added when tiles share rows
 
 
-CLOCKS = Clocks()
+CLOCKS = fitted(GradientClocks)
 
 
 def chunk_clocks(tiling: Tiling, call: Call) -> tuple[float, float]:
     """From one of a block's chunks to the next, and from a chunk's first copy to its last product."""
-    knobs, box, half = tiling.knobs, tiling.box, tiling.problem.item_size == 2
     unit, (plain_length, shifted_length) = 16 // tiling.problem.item_size, side_lengths(tiling.layer, call.shape)
     skewed = (tiling.layer.in_channels if tiling.shifted_interleaved else shifted_length) % unit > 0
     spare = tiling.copies_plain and plain_length % unit > 0
+    chunk, journey = by_cases(partial(_chunk_clocks, tiling), skewed, spare)
+    return chunk, journey
+
+
+def _chunk_clocks(tiling: Tiling, skewed: bool, spare: bool) -> tuple[float, float]:
+    """`skewed`: the shifted side's lines are not aligned. `spare`: nor are the plain side's, so copies take more."""
+    knobs, box, half = tiling.knobs, tiling.box, tiling.problem.item_size == 2
     fragments, products = knobs.units * tiling.rows / 128, 2 * tiling.terms - 1
     lines = knobs.pieces * box.tap_boxes * box.lines
     plain_units, box_units = knobs.columns * (knobs.units + 2 * spare * knobs.pieces), lines * box.units
@@ -83,10 +92,12 @@ def chunk_clocks(tiling: Tiling, call: Call) -> tuple[float, float]:
     copier = copying * CLOCKS.helper_instruction + knobs.bulk * lines * 32 / knobs.helpers * CLOCKS.bulk_line
     preparer = preparing * CLOCKS.helper_instruction + (not tiling.copies_plain) * slices * CLOCKS.gathered_slice
     waits = knobs.units / (2 * tiling.gathered_steps) * CLOCKS.gather_wait
-    consumer = _slowest(multiplying * CLOCKS.consumer_instruction + waits, tensor / knobs.warpgroups + CLOCKS.handover)
+    consumer = overlapped(
+        multiplying * CLOCKS.consumer_instruction + waits, tensor / knobs.warpgroups + CLOCKS.handover
+    )
     journey = max(copier, traffic) + CLOCKS.round_trip + preparer + max(consumer, tensor, shared)
-    busiest = knobs.blocks * _slowest(tensor, shared, traffic, issue * CLOCKS.issue)
-    return _slowest(busiest, copier, preparer, consumer, journey / tiling.stages), journey
+    busiest = knobs.blocks * overlapped(tensor, shared, traffic, issue * CLOCKS.issue)
+    return overlapped(busiest, copier, preparer, consumer, journey / tiling.stages), journey
 
 
 def choose_splits(tiling: Tiling, call: Call) -> tuple[int, float]:
@@ -96,25 +107,29 @@ def choose_splits(tiling: Tiling, call: Call) -> tuple[int, float]:
     slots, chunks = tiling.target.sms * knobs.blocks, ceil_div(pieces, knobs.pieces)
     chunk, journey = chunk_clocks(tiling, call)
     tile = CLOCKS.tile + knobs.blocks * tiling.rows * knobs.columns / 8 * CLOCKS.stored_sector
-    most = min(tiling.max_splits, chunks)
+    limit = least(tiling.max_splits, chunks)
     steps = chunks * knobs.units // 2 if tiling.terms == 1 else 1
-    least = min(ceil_div(steps, MAX_STEPS[tiling.problem.dtype]), most)
-    first = ceil_div(least * tiling.tiles, slots)
-    counts = {least, *(min(waves * slots // tiling.tiles, most) for waves in range(first, first + 4))}
+    fewest = least(ceil_div(steps, MAX_STEPS[tiling.problem.dtype]), limit)
+    first = ceil_div(fewest * tiling.tiles, slots)
+    # The fewest that are accurate, and those that just fill a few more waves of blocks, in ascending order.
+    counts = [fewest, *(least((first + more) * slots // tiling.tiles, limit) for more in range(4))]
 
-    def time_us(splits: int) -> float:
+    def blocks_us(splits: int) -> float:
         waves = ceil_div(splits * tiling.tiles, slots)
-        return (waves * (ceil_div(chunks, splits) * chunk + tile) + max(journey - chunk, 0)) / CLOCKS_PER_US
+        return clocks_to_us(waves * (ceil_div(chunks, splits) * chunk + tile) + most(journey - chunk, 0))
 
-    even = sorted(max(ceil_div(chunks, ceil_div(chunks, count)), least) for count in counts)
-    splits = min(even, key=lambda count: time_us(count) + tiling.finish_us(count))
-    return splits, time_us(splits)
+    def total_us(count: int) -> float:
+        return blocks_us(count) + tiling.finish_us(count)
+
+    options = [(True, (most(even_size(chunks, count), fewest),)) for count in counts]
+    _, (splits,) = cheapest(options, total_us)
+    return splits, blocks_us(splits)
 
 
 def memory_us(tiling: Tiling, call: Call) -> float:
     """Short stretches of a row use the memory poorly, and tiles that share their rows read some of them twice."""
     stretch = max(tiling.knobs.units / tiling.knobs.pieces, 4)
-    waste = STRETCH_UNITS / stretch + REREAD_SHARE * (tiling.row_tiles * tiling.column_tiles > 1)
+    waste = CLOCKS.stretch_units / stretch + CLOCKS.reread_share * (tiling.row_tiles * tiling.column_tiles > 1)
     return tiling.problem.nbytes(call.shape) / Ceilings.bytes_per_s * 1e6 * (1 + waste)
 
 
@@ -122,10 +137,5 @@ def tensor_cost(tiling: Tiling, call: Call) -> Cost:
     splits, blocks_us = choose_splits(tiling, call)
     memory = memory_us(tiling, call)
     # The memory's time passes inside the blocks', so only what sticks out counts.
-    compute = max(_slowest(memory, blocks_us) ** 2 - memory**2, 0) ** 0.5
-    return Cost(memory, compute, CLOCKS.start / CLOCKS_PER_US + tiling.finish_us(splits))
-
-
-def _slowest(*times: float) -> float:
-    """Of things that overlap, though not perfectly."""
-    return sum(time**4 for time in times) ** 0.25
+    compute = max(overlapped(memory, blocks_us) ** 2 - memory**2, 0) ** 0.5
+    return Cost(memory, compute, clocks_to_us(CLOCKS.start) + tiling.finish_us(splits))

@@ -3,31 +3,19 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
 
-from kgen.generator.pool.forward.geometry import axes, extents, pool_layer
-from kgen.generator.sizes import Divisor, Long, Sizes, ceil_div
-from kgen.generator.strategy import Launch, Schedule, Strategy
-from kgen.generator.targets import Target
-from kgen.problems import ITEM_SIZE, Pool, Problem, Shape
-
-Knobs = TypeVar("Knobs")
+from kgen.generator.formula import where
+from kgen.generator.pool.base import PlaneSizes, PoolStrategy, is_pool, item_size, operand_kinds
+from kgen.generator.pool.extents import extents
+from kgen.generator.sizes import Divisor, Long, ceil_div
+from kgen.generator.strategy import Knobs, Launch, Schedule
+from kgen.problems import Problem, Shape
 
 THREADS = (64, 128, 256, 512)
 
 
 @dataclass(frozen=True)
-class GradientSizes(Sizes):
-    depth: int
-    height: int
-    width: int
-    out_depth: int
-    out_height: int
-    out_width: int
-
-
-@dataclass(frozen=True)
-class OwnerSizes(GradientSizes):
+class OwnerSizes(PlaneSizes):
     """The sizes that channels.cuh expects. An owner is a thread with one place and one group of channels."""
 
     places_d: Divisor
@@ -41,25 +29,19 @@ class OwnerSizes(GradientSizes):
 def owner_sizes(problem: Problem, shape: Shape, place: Shape, vector: int) -> OwnerSizes:
     e = extents(problem, shape)
     places = tuple(map(ceil_div, e.source, place))
-    groups = e.channels if e.channels % vector else e.channels // vector
+    groups = where(e.channels % vector, e.channels, e.channels // vector)
     return OwnerSizes(*(*e.source, *e.result, *places, e.channels, groups, e.items * math.prod(places) * groups))
 
 
 def is_pool_gradient(problem: Problem) -> bool:
-    return isinstance(problem.layer, Pool) and problem.pass_ == "grad_input"
+    return is_pool(problem) and problem.pass_ == "grad_input"
 
 
-class GradientStrategy(Strategy[Knobs]):
-    def __init__(self, problem: Problem, target: Target, knobs: Knobs) -> None:
-        super().__init__(problem, target, knobs)
-        self.layer = pool_layer(problem)
-        self.axes = axes(self.layer)
-
+class GradientStrategy(PoolStrategy[Knobs]):
     @cached_property
     def offset_size(self) -> int:
         """Bytes of one saved offset: 0 for an average."""
-        offsets = self.problem.operands((1, 1, *self.layer.window))[1]
-        return ITEM_SIZE[offsets.dtype] if offsets else 0
+        return item_size(operand_kinds(self.problem)[1])
 
     @property
     def read_bytes(self) -> int:

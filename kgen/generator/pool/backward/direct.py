@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from kgen.generator.pool.backward.base import THREADS, OwnerSizes, is_pool_gradient, owner_sizes
 from kgen.generator.pool.backward.reach import TileKnobs, TileStrategy, tile_space
-from kgen.generator.pool.forward.base import Work, account, vector_widths
+from kgen.generator.pool.base import vector_widths
+from kgen.generator.pool.cost import BlockWork, launch_cost
 from kgen.generator.strategy import Cost, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
@@ -73,7 +74,7 @@ class Direct(TileStrategy[DirectKnobs]):
         reread = d.windows() / d.cells * (1 + (h.windows() / h.cells - 1) * min(1, n.groups * n.places_w / k.threads))
         held = min(self.windows * (channels * size // 4 + self.tensors_read), 48)
         trips = max(1, loads / 48)
-        work = Work(
+        work = BlockWork(
             instructions=50 + 8 * self.rows + 3 * loads + 1.2 * arithmetic + 4 * stores,
             accesses=lines * k.threads / 32,
             cached_bytes=(fresh * reread + written) * k.threads,
@@ -82,4 +83,4 @@ class Direct(TileStrategy[DirectKnobs]):
             registers=16 + held + points * channels,
             scatter=self.traffic(call.shape) * scatter,
         )
-        return account(self.problem, self.target, call.shape, self.schedule(call).launches[0], work)
+        return launch_cost(self.problem, self.target, call.shape, self.schedule(call).launches[0], work)

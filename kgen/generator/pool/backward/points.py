@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kgen.generator.pool.backward.base import THREADS, GradientStrategy, OwnerSizes, is_pool_gradient, owner_sizes
-from kgen.generator.pool.forward.base import Work, account, vector_widths
+from kgen.generator.pool.base import vector_widths
+from kgen.generator.pool.cost import BlockWork, launch_cost
 from kgen.generator.strategy import Cost, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
@@ -45,7 +46,7 @@ class Points(GradientStrategy[PointsKnobs]):
         threads, n = self.knobs.threads, self._sizes(call.shape)
         channels, visits = n.channels // n.groups, self.visits((n.out_depth, n.out_height, n.out_width))
         moved = (visits * self.read_bytes + self.problem.item_size) * channels * threads
-        work = Work(
+        work = BlockWork(
             instructions=100 + visits * (30 + 3 * channels * self.tensors_read),
             accesses=moved / 64,
             cached_bytes=moved / 2,
@@ -54,4 +55,4 @@ class Points(GradientStrategy[PointsKnobs]):
             registers=40,
             scatter=self.traffic(call.shape) * 1.05,
         )
-        return account(self.problem, self.target, call.shape, self.schedule(call).launches[0], work)
+        return launch_cost(self.problem, self.target, call.shape, self.schedule(call).launches[0], work)

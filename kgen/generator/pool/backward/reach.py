@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from kgen.generator.pool.backward.base import GradientStrategy
-from kgen.generator.pool.forward.geometry import Axis, pool_layer
+from kgen.generator.pool.extents import PoolAxis, pool_layer
 from kgen.generator.strategy import Space
 from kgen.problems import Problem, Shape
 
@@ -23,7 +23,7 @@ LOOP_UNROLLS = (1, 1, 8)
 class Reach:
     """A tile of `cells` strides along one axis."""
 
-    axis: Axis
+    axis: PoolAxis
     cells: int
 
     @property

@@ -8,9 +8,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kgen.generator.pool.backward.base import THREADS, GradientSizes, GradientStrategy, is_pool_gradient
-from kgen.generator.pool.forward.base import Work, account
-from kgen.generator.pool.forward.geometry import Extents, extents
+from kgen.generator.formula import where
+from kgen.generator.pool.backward.base import THREADS, GradientStrategy, is_pool_gradient
+from kgen.generator.pool.base import PlaneSizes
+from kgen.generator.pool.cost import BlockWork, launch_cost
+from kgen.generator.pool.extents import Extents, extents
 from kgen.generator.sizes import Divisor, Long, ceil_div, round_up
 from kgen.generator.strategy import Cost, Launch, Schedule, Space
 from kgen.generator.targets import Target
@@ -26,7 +28,7 @@ class SpansKnobs:
 
 
 @dataclass(frozen=True)
-class SpansSizes(GradientSizes):
+class SpansSizes(PlaneSizes):
     spans_d: Divisor
     spans_h: Divisor
     spans_w: Divisor
@@ -63,22 +65,20 @@ class Spans(GradientStrategy[SpansKnobs]):
 
     def _regions(self, span: int) -> tuple[int, int]:
         """Where the winners start in shared memory, and where they end."""
-        held = self.chunk // span + 2 if span > 1 else 0
+        held = where(span > 1, self.chunk // span + 2, 0)
         winners = round_up(held * self.problem.item_size, 4)
         return winners, winners + 4 * held * self.layer.is_max
 
     def _spans(self, e: Extents) -> Shape:
         """Along each axis: one where a single window covers it and all inner axes, or else one for each element."""
-        if self.layer.is_max:
-            whole = all(
-                a.kernel == a.span() == size and not a.padding for a, size in zip(self.axes, e.source, strict=True)
-            )
-            return (1, 1, 1) if whole else e.source
-        spans = list(e.source)
+        spans, is_covered = list(e.source), True
+        if self.layer.is_max:  # all axes or none
+            for axis, size in zip(self.axes, e.source, strict=True):
+                is_covered &= axis.kernel == axis.span() and not axis.padding and size == axis.kernel
+            return tuple(where(is_covered, 1, size) for size in spans)
         for i in (2, 1, 0):
-            if e.result[i] > 1 or self.axes[i].kernel - self.axes[i].padding < e.source[i]:
-                break
-            spans[i] = 1
+            is_covered &= (e.result[i] == 1) & (e.source[i] <= self.axes[i].kernel - self.axes[i].padding)
+            spans[i] = where(is_covered, 1, spans[i])
         return tuple(spans)
 
     def schedule(self, call: Call) -> Schedule:
@@ -105,7 +105,7 @@ class Spans(GradientStrategy[SpansKnobs]):
             visits *= vector if self.axes[2].dilation > 1 else 1 + vector / self.axes[2].kernel
             per_store = (50 + visits * (12 + 3 * vector)) * (1 + split / 2)
             instructions, trips = 0, k.stores * (1 + split) * (1 + visits / 8)
-        work = Work(
+        work = BlockWork(
             instructions=50 + instructions + k.stores * per_store,
             accesses=k.stores * (4 + per_store / 16) * k.threads / 32,
             cached_bytes=moved,
@@ -114,4 +114,4 @@ class Spans(GradientStrategy[SpansKnobs]):
             registers=32,
             scatter=self.traffic(call.shape) * (0.96 + k.stores / 60),  # short chunks are written a little faster
         )
-        return account(self.problem, self.target, call.shape, launch, work)
+        return launch_cost(self.problem, self.target, call.shape, launch, work)

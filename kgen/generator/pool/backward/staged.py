@@ -5,12 +5,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kgen.generator.pool.backward.base import THREADS, GradientSizes, is_pool_gradient
+from kgen.generator.formula import most
+from kgen.generator.pool.backward.base import THREADS, is_pool_gradient
 from kgen.generator.pool.backward.reach import TileKnobs, TileStrategy, tile_space
-from kgen.generator.pool.forward.base import Work, account
-from kgen.generator.pool.forward.geometry import Extents, extents
-from kgen.generator.pool.forward.tiles import ALIGNMENT, BLOCK_BYTES, RUN_BYTES, Box, Tile, best_tile
-from kgen.generator.pool.forward.walks import Patch, Walk
+from kgen.generator.pool.base import PlaneSizes
+from kgen.generator.pool.cost import BlockWork, launch_cost
+from kgen.generator.pool.extents import Extents, extents
+from kgen.generator.pool.tiles import ALIGNMENT, BLOCK_BYTES, RUN_BYTES, Box, Tile, best_tile
+from kgen.generator.pool.walks import Patch, Walk
 from kgen.generator.sizes import Divisor, Long, ceil_div, round_up
 from kgen.generator.strategy import Cost, Launch, Schedule, Space
 from kgen.generator.targets import Target
@@ -26,7 +28,7 @@ class StagedKnobs(TileKnobs):
 
 
 @dataclass(frozen=True)
-class StagedSizes(GradientSizes):
+class StagedSizes(PlaneSizes):
     tiles_d: Divisor  # of one box
     tiles_h: Divisor
     tiles_w: Divisor
@@ -93,7 +95,7 @@ class Staged(TileStrategy[StagedKnobs]):
         dy = Box.of(tile.extents.source, windows, tile.items, tile.whole)
         # A row of zeros comes before the box. Threads read past both ends of a row, where their windows do not exist.
         before = self.reaches[2].windows() + ALIGNMENT
-        after = max(0, windows[2] - tile.extents.source[2]) + before + ALIGNMENT
+        after = most(0, windows[2] - tile.extents.source[2]) + before + ALIGNMENT
         regions, end = [], 16  # the barrier comes first
         for size in (self.problem.item_size, self.offset_size):
             regions.append(round_up(end + before * size, 16))
@@ -138,7 +140,7 @@ class Staged(TileStrategy[StagedKnobs]):
         turns = loads + points * math.gcd(max(1, self.tile[2] * size // 4), 32)
         registers = 32 + points + min(self.windows, 256) // 8
         least = self.problem.nbytes(call.shape) / tile.blocks
-        work = Work(
+        work = BlockWork(
             instructions=130 + copies + ceil_div(tile.places, launch.threads) * per_tile,
             accesses=turns * conflicts * tile.places / 32 + moved / 128,
             cached_bytes=moved,
@@ -147,7 +149,7 @@ class Staged(TileStrategy[StagedKnobs]):
             registers=registers,
             scatter=self.traffic(call.shape) * (0.85 + 0.15 * (self._effort(tile) + written) / least),
         )
-        cost = account(self.problem, self.target, call.shape, launch, work)
+        cost = launch_cost(self.problem, self.target, call.shape, launch, work)
         # A block does not compute while it waits for its copies, so few resident blocks leave gaps.
         resident = max(1, self.target.blocks_per_sm(launch.threads, launch.shared_bytes, registers))
         return Cost(cost.memory, cost.compute * (1 + 0.5 / resident), cost.latency)

@@ -6,18 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from kgen.generator.pool.forward.base import (
-    PlaceSizes,
-    Work,
-    account,
-    is_pool_forward,
-    patch_space,
-    place_sizes,
-    vector_widths,
-)
-from kgen.generator.pool.forward.geometry import extents
+from kgen.generator.pool.base import vector_widths
+from kgen.generator.pool.cost import RATES, BlockWork, launch_cost
+from kgen.generator.pool.extents import extents
+from kgen.generator.pool.forward.base import PlaceSizes, is_pool_forward, patch_space, place_sizes
 from kgen.generator.pool.forward.rows import RowKnobs, RowStrategy
-from kgen.generator.pool.forward.walks import Patch, make_patch
+from kgen.generator.pool.walks import Patch, make_patch
 from kgen.generator.sizes import ceil_div
 from kgen.generator.strategy import Cost, Launch, Schedule, Space
 from kgen.generator.targets import Target
@@ -25,7 +19,6 @@ from kgen.problems import Call, Problem, Shape
 
 MOST_READS = 160  # of registers, in the compiled code
 MOST_RESULTS = 64  # registers
-SECTOR_CLOCKS = 1.5  # to store to one sector of 32 bytes, however little of it is written
 
 
 @dataclass(frozen=True)
@@ -94,13 +87,13 @@ class Direct(RowStrategy[DirectKnobs]):
         reread = depth.reads * n.patches_d / e.source[0] * shared_h * shared_w
         held = min(patch.written_reads * row.words, 100 if k.hoist else 12 * row.words)
         trips = max(1, patch.reads * row.words / held / 2)
-        work = Work(
+        work = BlockWork(
             instructions=45 + patch.rows * row.instructions + merge + finish,
-            accesses=(patch.rows * row.accesses + sectors * SECTOR_CLOCKS) * k.threads / 32,
+            accesses=(patch.rows * row.accesses + sectors * RATES.sector_accesses) * k.threads / 32,
             cached_bytes=(fresh * reread + sectors) * k.threads,
             in_flight=fresh * k.threads / trips,
             trips=trips,
             registers=20 + held + patch.outputs * row.words * self.tracks_taps // 2,
             scatter=1 + min(0.002 * patch.rows, 0.15) + 0.05 * (not k.hoist),
         )
-        return account(self.problem, self.target, call.shape, self.schedule(call).launches[0], work)
+        return launch_cost(self.problem, self.target, call.shape, self.schedule(call).launches[0], work)

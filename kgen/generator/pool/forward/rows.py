@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import TypeVar
 
-from kgen.generator.pool.forward.base import PoolStrategy
-from kgen.generator.pool.forward.walks import Walk
+from kgen.generator.pool.forward.base import ForwardStrategy
+from kgen.generator.pool.walks import Walk
 from kgen.generator.sizes import ceil_div
 from kgen.problems import Shape
 
@@ -34,7 +34,7 @@ class RowWork:
     accesses: float  # to the L1 cache, for a whole warp
 
 
-class RowStrategy(PoolStrategy[Knobs]):
+class RowStrategy(ForwardStrategy[Knobs]):
     @property
     def patch_shape(self) -> Shape:
         return (self.knobs.patch_d, self.knobs.patch_h, self.knobs.patch_w)

@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from kgen.generator.pool.forward.base import TileSizes, Work, account, is_pool_forward, patch_space, vector_widths
-from kgen.generator.pool.forward.geometry import axes, extents, pool_layer
+from kgen.generator.formula import where
+from kgen.generator.pool.base import vector_widths
+from kgen.generator.pool.cost import BlockWork, launch_cost
+from kgen.generator.pool.extents import axes, extents, pool_layer
+from kgen.generator.pool.forward.base import TileSizes, is_pool_forward, patch_space
 from kgen.generator.pool.forward.rows import RowKnobs, RowStrategy
-from kgen.generator.pool.forward.tiles import Tile, best_tile, even
-from kgen.generator.pool.forward.walks import Patch, make_patch
-from kgen.generator.sizes import Divisor, ceil_div, round_up
+from kgen.generator.pool.tiles import Tile, best_tile
+from kgen.generator.pool.walks import Patch, make_patch
+from kgen.generator.sizes import Divisor, ceil_div, even_size, round_up
 from kgen.generator.strategy import Cost, Launch, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
@@ -89,8 +92,8 @@ class Separable(RowStrategy[SeparableKnobs]):
         if not self.problem.channels_last:
             return 1, 1
         vector = self.knobs.vector
-        groups = shape[1] // vector if self.in_vectors(shape) else shape[1]
-        return groups, even(groups, LINE_BYTES // (vector * self.problem.item_size))
+        groups = where(self.in_vectors(shape), shape[1] // vector, shape[1])
+        return groups, even_size(groups, LINE_BYTES // (vector * self.problem.item_size))
 
     def _turns(self, tile: Tile, groups: int) -> tuple[int, int]:
         """How many rows and columns of patches a tile has."""
@@ -110,7 +113,7 @@ class Separable(RowStrategy[SeparableKnobs]):
         def effort(tile: Tile) -> float:
             """Narrow tiles repeat fewer rows, but use less of each line of the cache."""
             rows, columns = (round_up(turns, k.threads) for turns in self._turns(tile, groups))
-            run = tile.outputs[2] * groups * self.problem.item_size * (k.vector if all_groups > 1 else 1)
+            run = tile.outputs[2] * groups * self.problem.item_size * where(all_groups > 1, k.vector, 1)
             return (rows * width.reads + columns * depth.reads * height.reads) * (1 + 32 / run * (tile.whole == 0))
 
         columns = k.patch_w * groups
@@ -132,7 +135,8 @@ class Separable(RowStrategy[SeparableKnobs]):
 
     def schedule(self, call: Call) -> Schedule:
         tile, (all_groups, groups) = self._tile(call.shape), self._groups(call.shape)
-        channels = (tile.extents.channels, all_groups, int(self.in_vectors(call.shape)), ceil_div(all_groups, groups))
+        in_vectors = where(self.in_vectors(call.shape), 1, 0)
+        channels = (tile.extents.channels, all_groups, in_vectors, ceil_div(all_groups, groups))
         kept = (tile.outputs[2] * groups * self.words, self._value_words(tile, groups))
         sizes = (*tile.sizes, *channels, groups, *tile.spans[:2], tile.outputs[2], *kept)
         return Schedule(SeparableSizes(*sizes), (self._launch(tile, call.shape),))
@@ -151,7 +155,7 @@ class Separable(RowStrategy[SeparableKnobs]):
         words = (rows * k.patch_w + columns * reads) * row.words * arrays
         written = columns * outputs * row.lanes * sum(self.result_sizes)
         trips = ceil_div(rows, k.threads)
-        work = Work(
+        work = BlockWork(
             instructions=60 + (rows * along + columns * down) / k.threads,
             accesses=(rows * row.accesses + words) / 32 + written / 64,
             cached_bytes=rows * row.lanes * size * width.axis.span(tile.outputs[2]) / tile.patches[2] + 1.2 * written,
@@ -159,4 +163,4 @@ class Separable(RowStrategy[SeparableKnobs]):
             trips=trips,
             registers=32 + max(outputs, k.patch_w) * row.words * 2 * arrays,
         )
-        return account(self.problem, self.target, call.shape, launch, work)
+        return launch_cost(self.problem, self.target, call.shape, launch, work)

@@ -5,16 +5,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kgen.generator.pool.forward.base import (
-    PlaceSizes,
-    PoolStrategy,
-    Work,
-    account,
-    is_pool_forward,
-    place_sizes,
-    vector_widths,
-)
-from kgen.generator.pool.forward.geometry import extents, pool_layer
+from kgen.generator.formula import where
+from kgen.generator.pool.base import vector_widths
+from kgen.generator.pool.cost import BlockWork, launch_cost
+from kgen.generator.pool.extents import extents, pool_layer
+from kgen.generator.pool.forward.base import ForwardStrategy, PlaceSizes, is_pool_forward, place_sizes
 from kgen.generator.sizes import ceil_div
 from kgen.generator.strategy import Cost, Launch, Schedule, Space
 from kgen.generator.targets import Target
@@ -35,7 +30,7 @@ class SplitSizes(PlaceSizes):
     dense: int  # whether every window's taps follow one another in memory
 
 
-class Split(PoolStrategy[SplitKnobs]):
+class Split(ForwardStrategy[SplitKnobs]):
     name = "pool_split"
     template = "pool/forward/split.cu.jinja"
     knobs_type = SplitKnobs
@@ -74,11 +69,11 @@ class Split(PoolStrategy[SplitKnobs]):
         for axis, size, outputs, pitch in reversed(list(zip(self.axes, e.source, e.result, pitches, strict=True))):
             dense &= axis.padding == 0 and axis.span(outputs) <= size
             dense &= axis.kernel == 1 or axis.dilation * pitch == inner_taps
-            in_vectors &= outputs == 1 or axis.stride * pitch % vector == 0
+            in_vectors &= (outputs == 1) | (axis.stride * pitch % vector == 0)
             inner_taps *= axis.kernel
-        in_vectors = e.channels % vector == 0 if self.problem.channels_last else dense and in_vectors
+        in_vectors = e.channels % vector == 0 if self.problem.channels_last else dense & in_vectors
         places = place_sizes(self.problem, shape, (1, 1, 1), vector, in_vectors)
-        return SplitSizes(**vars(places), dense=int(dense))
+        return SplitSizes(**vars(places), dense=where(dense, 1, 0))
 
     def schedule(self, call: Call) -> Schedule:
         k, sizes = self.knobs, self._sizes(call.shape)
@@ -98,7 +93,7 @@ class Split(PoolStrategy[SplitKnobs]):
             run = min(run, self.axes[2].kernel * size)
         read = loads * vector * size * k.threads
         trips = max(1, loads / 8)
-        work = Work(
+        work = BlockWork(
             instructions=60 + loads * (3 if n.dense else 20) + merges * (self.merge_instructions + (size == 2)),
             accesses=read / min(run, 128),
             cached_bytes=read * (1 + 16 / run),
@@ -106,7 +101,7 @@ class Split(PoolStrategy[SplitKnobs]):
             trips=trips,
             registers=24 + min(loads, 8) * ceil_div(vector * size, 4),
         )
-        return account(self.problem, self.target, call.shape, self.schedule(call).launches[0], work)
+        return launch_cost(self.problem, self.target, call.shape, self.schedule(call).launches[0], work)
 
 
 def _abreast(problem: Problem, vector: int) -> int:

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from kgen.generator.pool.forward.base import PoolStrategy, TileSizes, Work, account, is_pool_forward, patch_space
-from kgen.generator.pool.forward.geometry import extents
-from kgen.generator.pool.forward.tiles import ALIGNMENT, BLOCK_BYTES, RUN_BYTES, Tile, best_tile
-from kgen.generator.pool.forward.walks import Patch, make_patch
+from kgen.generator.pool.cost import BlockWork, launch_cost
+from kgen.generator.pool.extents import extents
+from kgen.generator.pool.forward.base import ForwardStrategy, TileSizes, is_pool_forward, patch_space
+from kgen.generator.pool.tiles import ALIGNMENT, BLOCK_BYTES, RUN_BYTES, Tile, best_tile
+from kgen.generator.pool.walks import Patch, make_patch
 from kgen.generator.sizes import ceil_div, round_up
 from kgen.generator.strategy import Cost, Launch, Schedule, Space
 from kgen.generator.targets import Target
@@ -42,7 +43,7 @@ class StagedSizes(TileSizes):
     whole: int
 
 
-class Staged(PoolStrategy[StagedKnobs]):
+class Staged(ForwardStrategy[StagedKnobs]):
     name = "pool_staged"
     template = "pool/forward/staged.cu.jinja"
     knobs_type = StagedKnobs
@@ -90,9 +91,8 @@ class Staged(PoolStrategy[StagedKnobs]):
     def _regions(self, source: int, result: int) -> list[int]:
         """Where y, the indices and the offsets start in shared memory, and where they end."""
         past_the_row = self.axes[2].span(self.knobs.patch_w)
-        sizes = [(source + past_the_row) * self.problem.item_size]
-        sizes += [result * size for size in self.result_sizes]
-        rounded = (round_up(size + 32, 128) if size else 0 for size in sizes)
+        regions = [(source + past_the_row, self.problem.item_size), *((result, size) for size in self.result_sizes)]
+        rounded = (round_up(elements * size + 32, 128) if size else 0 for elements, size in regions)
         return list(itertools.accumulate(rounded, initial=self.input_region))[1:]
 
     def _tile(self, shape: Shape) -> Tile:
@@ -144,7 +144,7 @@ class Staged(PoolStrategy[StagedKnobs]):
         per_patch = 40 + 5 * patch.rows + per_read * patch.reads + self.merge_instructions * patch.merges + finish
         runs = (source.runs + result.runs * results) * 32 / launch.threads
         copies = 40 * runs + (0 if k.bulk else moved * 0.4 / launch.threads)
-        work = Work(
+        work = BlockWork(
             instructions=130 + copies + rounds * per_patch,
             accesses=(reads + writes) * tile.places / 32 + moved / 128,
             cached_bytes=self._moved_bytes(tile) + written,
@@ -152,4 +152,4 @@ class Staged(PoolStrategy[StagedKnobs]):
             trips=1,
             registers=26 + int(patch.outputs * (3 if self.tracks_taps else 1.4)),
         )
-        return account(self.problem, self.target, call.shape, launch, work)
+        return launch_cost(self.problem, self.target, call.shape, launch, work)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from kgen.generator.pool.forward.geometry import Axis
+from kgen.generator.pool.extents import PoolAxis
 from kgen.generator.sizes import ceil_div
 from kgen.ops import MAX_EXTENT
 from kgen.problems import Shape
@@ -16,7 +16,7 @@ LOOP_READS = 8  # reads that one turn of a loop should keep in flight
 class Walk:
     """One thread's neighbouring windows along one axis."""
 
-    axis: Axis
+    axis: PoolAxis
     outputs: int
     unroll: int = 0  # of the loop over the taps that a chain's windows share; 0 for no loop
 
@@ -94,7 +94,7 @@ class Patch:
 
 
 @lru_cache(maxsize=4096)
-def make_patch(axes: tuple[Axis, ...], shape: Shape, most_reads: int) -> Patch | None:
+def make_patch(axes: tuple[PoolAxis, ...], shape: Shape, most_reads: int) -> Patch | None:
     """Unrolls from the innermost axis out, and loops beyond `most_reads`. None if even that gives too much code."""
     walks: list[Walk] = []
     written = 1

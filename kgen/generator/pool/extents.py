@@ -4,12 +4,13 @@ Contiguous input has an item for each plane, and one channel. The axes that a lo
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from kgen.problems import Pool, Problem, Shape
 
 
 @dataclass(frozen=True)
-class Axis:
+class PoolAxis:
     """The window along one axis."""
 
     kernel: int = 1
@@ -35,16 +36,17 @@ def pool_layer(problem: Problem) -> Pool:
     return problem.layer
 
 
-def axes(layer: Pool) -> tuple[Axis, ...]:
+@lru_cache(maxsize=1024)
+def axes(layer: Pool) -> tuple[PoolAxis, ...]:
     """Depth, height and width."""
-    given = map(Axis, layer.kernel_size, layer.stride, layer.padding, layer.dilation)
-    return (*[Axis()] * (3 - layer.rank), *given)
+    given = map(PoolAxis, layer.kernel_size, layer.stride, layer.padding, layer.dilation)
+    return (*[PoolAxis()] * (3 - layer.rank), *given)
 
 
 def extents(problem: Problem, shape: Shape) -> Extents:
     batch, channels = shape[:2]
     ones = (1,) * (5 - len(shape))
-    source, result = ones + shape[2:], ones + problem.layer.output_shape(shape)[2:]
+    source, result = ones + shape[2:], ones + pool_layer(problem).output_sizes(shape[2:])
     if problem.channels_last:
         return Extents(batch, channels, source, result)
     return Extents(batch * channels, 1, source, result)
