@@ -83,7 +83,7 @@ class _EmulatedProgram:
         launches = [
             replace(launch, blocks=blocks, threads=threads, shared_bytes=shared_bytes)
             for launch, (blocks, threads, shared_bytes) in zip(self._launches, grids, strict=True)
-            if blocks
+            if blocks or len(grids) == 1  # only one of several launches is optional
         ]
         for position, launch in enumerate(launches):
             self._check_limits(launch, position)

@@ -53,7 +53,7 @@ def test_the_order_of_preference(configs, monkeypatch):
 
 
 def test_winners_of_other_problems_and_illegal_ones_are_passed_over(configs):
-    save(configs[0], gpu=TARGETS["H200"].name)
+    save(configs[0], gpu=TARGETS["A100"].name)
     save(configs[0], problem=replace(PROBLEM, dtype="bfloat16"))
     save(Config.of(configs[0].strategy, {"removed_knob": 1}))
     save(Config("removed_strategy"), (8, 48, 999))

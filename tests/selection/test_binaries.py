@@ -124,7 +124,7 @@ def test_an_exact_kernel_does_not_get_a_slice(compiled):
     kernels, shape = kernel_set(conv(3), Loader()), (2, 24, 500)
     config = kernels.choose(shape).config
     sources = [kernels.bind(config, call)()[0] for call in (Call(shape), Call(shape, (24000, 1000, 1)))]
-    assert [b" exact\n" in source for source in sources] == [True, False]
+    assert [b"sizes of the one call" in source for source in sources] == [True, False]
 
 
 class Screen(io.StringIO):
