@@ -19,8 +19,8 @@ import torch
 from kgen.export import KernelBench, export_kernelbench, read_kernelbench
 from kgen.runtime import backend_for
 from kgen.selection.choice import choose
-from kgen.tuner.timing import Replay, interleaved_us
-from kgen.tuner.workbench import Workbench
+from kgen.tuner.worker.harness import KernelHarness
+from kgen.tuner.worker.timing import Replay, interleaved_us
 
 PROBLEMS = Path(__file__).with_name("kernelbench")
 MOST_SLOWDOWN = 1.03
@@ -38,7 +38,7 @@ def measure(bench: KernelBench, path: Path) -> list[float]:
     problem, shape = bench.entry.problem, bench.entry.shape
     exported = runpy.run_path(str(path))
     model = exported["ModelNew"](*exported["get_init_inputs"]()).cuda()
-    workbench = Workbench(problem, shape, keep=False)
+    workbench = KernelHarness(problem, shape, keep=False)
     tensors = workbench.operands.tensors
     for name, parameter in model.get_submodule(bench.entry.name).named_parameters():
         parameter.data = tensors["w" if name == "weight" else name]

@@ -1,112 +1,183 @@
-"""Fits the cost model's weights to the H100 trials in the cache, and writes kgen/generator/cost_weights.json.
+"""Fits the cost models' constants to the H100 trials in the cache, and writes kgen/generator/fitted.json.
 
     KGEN_CACHE_DIR=DIR kgen tune --file LIST --backward    # on an H100, for each list of workloads/ but held_out.json
     KGEN_CACHE_DIR=DIR python benchmarks/fit_cost.py       # needs no GPU
 
+The constants are each strategy's three weights, and every dataclass that a cost model passes to `fitted`. The fit
+starts from the values in use, and one that the trials say little about stays near its value.
 The model only ranks configs of one call, so each call has an offset of its own, and its faster configs count most.
 """
 
 import argparse
 import json
-import math
 import statistics
 from collections import defaultdict
-from dataclasses import astuple, dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from kgen import cache
 from kgen.generator import H100, STRATEGIES
-from kgen.generator.defaults import COST_WEIGHTS, weigh
+from kgen.generator.fitted import FITTED, RATES_IN_USE, term_weights
 from kgen.generator.plans import instantiate
-from kgen.generator.strategy import Cost
-from kgen.problems import Call, Layer
+from kgen.generator.strategy import Strategy
+from kgen.problems import Call
 from kgen.problems.files import read_layers, write_text
 
 HELD_OUT = Path(__file__).parent / "workloads/held_out.json"
 FOLDS = 4
-PULL_TO_ONE = 0.05  # keeps a weight that the trials say little about near 1
-PULL_OF_OFFSETS = 0.1
-
-Weights = dict[str, list[float]]
+ROUNDS = 3  # of fitting a linear model of the rates' effects, and evaluating the real costs again
+NUDGE = 0.05  # the change of a rate's logarithm by which its effect is measured
+PULL_OF_WEIGHTS, PULL_OF_RATES, PULL_OF_OFFSETS = 0.05, 0.05, 0.1  # towards where they started
 
 
 @dataclass(frozen=True)
 class Sample:
-    strategy: str
-    cost: Cost
+    strategy: Strategy[Any]
+    call: Call
     time_us: float
 
 
-def read_calls() -> list[tuple[Layer, list[Sample]]]:
-    """The last time of each config that is still legal, for each call."""
+def read_calls() -> list[list[Sample]]:
+    """For each call, the last time of each config that is still legal."""
     held_out = {each.problem.layer for entry in read_layers(HELD_OUT) for each in entry.training_passes()}
     calls = defaultdict(dict)
     for trial in cache.all_trials():
         if trial.gpu == H100.name and trial.time_us and not trial.config.exact and trial.problem.layer not in held_out:
             strategy = instantiate(trial.problem, trial.config, H100)
             if strategy:
-                sample = Sample(strategy.name, strategy.cost(Call(trial.shape)), trial.time_us)
-                calls[trial.problem, trial.shape][trial.config] = sample
-    return [(problem.layer, list(samples.values())) for (problem, _), samples in calls.items() if len(samples) > 1]
+                calls[trial.problem, trial.shape][trial.config] = Sample(strategy, Call(trial.shape), trial.time_us)
+    return [list(samples.values()) for samples in calls.values() if len(samples) > 1]
 
 
-def fit(calls: list[list[Sample]]) -> Weights:
-    names = sorted({sample.strategy for samples in calls for sample in samples})
-    flat = [(number, sample) for number, samples in enumerate(calls) for sample in samples]
-    call = torch.tensor([number for number, _ in flat])
-    strategy = torch.tensor([names.index(sample.strategy) for _, sample in flat])
-    terms = torch.tensor([astuple(sample.cost) for _, sample in flat]).clamp(min=1e-6)
-    times = torch.tensor([sample.time_us for _, sample in flat])
-    best = torch.tensor([min(sample.time_us for sample in samples) for samples in calls])
-    importance = best[call] / times
-    importance /= torch.zeros(len(calls)).index_add(0, call, importance)[call]
-    logs, offsets = torch.zeros(len(names), 3, requires_grad=True), torch.zeros(len(calls), requires_grad=True)
-    optimizer = torch.optim.LBFGS([logs, offsets], max_iter=300, line_search_fn="strong_wolfe")
+@dataclass(frozen=True)
+class Change:
+    """The logarithms of the factors by which the constants differ from those in use."""
 
-    def loss() -> torch.Tensor:
-        optimizer.zero_grad()
-        memory, compute, latency = (terms * logs.exp()[strategy]).unbind(1)
-        predicted = (memory.hypot(compute) + latency).log() + offsets[call]  # `weigh`, on tensors
-        errors = torch.nn.functional.smooth_l1_loss(predicted, times.log(), reduction="none", beta=0.1)
-        total = errors @ importance + PULL_TO_ONE * logs.square().sum() + PULL_OF_OFFSETS * offsets.square().sum()
-        total.backward()
-        return total
-
-    optimizer.step(loss)
-    return {name: [round(math.exp(log), 3) for log in row] for name, row in zip(names, logs.tolist(), strict=True)}
+    weights: Tensor  # by strategy and term
+    rates: Tensor
 
 
-def regret(samples: list[Sample], weights: Weights) -> float:
-    """The time of the config that the model would pick among these, over the best one's."""
-    picked = min(samples, key=lambda sample: weigh(sample.cost, weights.get(sample.strategy, [1.0] * 3)))
-    return picked.time_us / min(sample.time_us for sample in samples)
+class Fit:
+    def __init__(self, calls: Sequence[Sequence[Sample]]) -> None:
+        self.calls, self.samples = calls, [sample for samples in calls for sample in samples]
+        self.call_of = torch.tensor([number for number, samples in enumerate(calls) for _ in samples])
+        self.strategy_of = torch.tensor([list(STRATEGIES).index(sample.strategy.name) for sample in self.samples])
+        self.times = torch.tensor([sample.time_us for sample in self.samples])
+        self.weights = torch.tensor([term_weights(name) for name in STRATEGIES])
+        self.rates = {(kind, name): rate for kind, rates in RATES_IN_USE.items() for name, rate in vars(rates).items()}
+        self.unchanged = Change(torch.zeros_like(self.weights), torch.zeros(len(self.rates)))
+        self.slopes = self._slopes()
+
+    def fit(self, calls: Sequence[int]) -> Change:
+        """The change that best explains the times of these calls."""
+        best = torch.tensor([min(sample.time_us for sample in samples) for samples in self.calls])
+        importance = best[self.call_of] / self.times
+        importance /= torch.zeros(len(self.calls)).index_add(0, self.call_of, importance)[self.call_of]
+        importance *= torch.isin(self.call_of, torch.tensor(calls))
+        change = self.unchanged
+        for _ in range(ROUNDS):
+            change = self._improve(change, importance)
+        return change
+
+    def regrets(self, change: Change) -> list[float]:
+        """For each call, the time of the config that the model would pick, over the best one's."""
+        predicted = self._predicted(self._log_terms(change.rates), change.weights)
+        counts = [len(samples) for samples in self.calls]
+        pairs = zip(predicted.split(counts), self.times.split(counts), strict=True)
+        return [float(times[figures.argmin()] / times.min()) for figures, times in pairs]
+
+    def text(self, change: Change) -> str:
+        """The contents of fitted.json."""
+        weights = zip(STRATEGIES, (self.weights * change.weights.exp()).tolist(), strict=True)
+        lines = ",\n".join(f'  "{name}": {json.dumps([round(each, 3) for each in row])}' for name, row in weights)
+        rates = defaultdict(dict)
+        for ((kind, name), rate), factor in zip(self.rates.items(), change.rates.exp().tolist(), strict=True):
+            rates[kind][name] = float(f"{rate * factor:.3g}")
+        indented = json.dumps(rates, indent=1).replace("\n", "\n ")
+        return f'{{\n "weights": {{\n{lines}\n }},\n "rates": {indented}\n}}\n'
+
+    def _improve(self, start: Change, importance: Tensor) -> Change:
+        log_terms = self._log_terms(start.rates)
+        weights, rates = start.weights.clone().requires_grad_(), start.rates.clone().requires_grad_()
+        offsets = torch.zeros(len(self.calls), requires_grad=True)
+        optimizer = torch.optim.LBFGS([weights, rates, offsets], max_iter=200, line_search_fn="strong_wolfe")
+
+        def loss() -> Tensor:
+            optimizer.zero_grad()
+            predicted = self._predicted(log_terms + self.slopes @ (rates - start.rates), weights).log()
+            errors = torch.nn.functional.smooth_l1_loss(
+                predicted + offsets[self.call_of], self.times.log(), reduction="none", beta=0.1
+            )
+            pulls = ((PULL_OF_WEIGHTS, weights), (PULL_OF_RATES, rates), (PULL_OF_OFFSETS, offsets))
+            total = errors @ importance + sum(pull * values.square().sum() for pull, values in pulls)
+            total.backward()
+            return total
+
+        optimizer.step(loss)
+        return Change(weights.detach(), rates.detach())
+
+    def _predicted(self, log_terms: Tensor, weights: Tensor) -> Tensor:
+        """`defaults.weigh`, on tensors."""
+        memory, compute, latency = (log_terms + (self.weights.log() + weights)[self.strategy_of]).exp().unbind(1)
+        return memory.hypot(compute) + latency
+
+    def _log_terms(self, rates: Tensor, rows: Sequence[int] | None = None) -> Tensor:
+        samples = self.samples if rows is None else [self.samples[row] for row in rows]
+        with self._changed(rates):
+            costs = [sample.strategy.cost(sample.call) for sample in samples]
+        return torch.tensor([(cost.memory, cost.compute, cost.latency) for cost in costs]).clamp(min=1e-6).log()
+
+    def _slopes(self) -> Tensor:
+        """How the logarithm of each sample's terms grows with that of each rate."""
+        base, slopes = self._log_terms(self.unchanged.rates), torch.zeros(len(self.samples), 3, len(self.rates))
+        for kind in RATES_IN_USE:
+            own = torch.tensor([each == kind for each, _ in self.rates])
+            rows = (self._log_terms(NUDGE * own) != base).any(1).nonzero().flatten().tolist()
+            for column in own.nonzero().flatten().tolist() if rows else ():
+                nudged = self._log_terms(NUDGE * torch.eye(len(self.rates))[column], rows)
+                slopes[rows, :, column] = (nudged - base[rows]) / NUDGE
+        return slopes
+
+    @contextmanager
+    def _changed(self, rates: Tensor) -> Iterator[None]:
+        """Gives the generator other rates for a while."""
+        try:
+            for ((kind, name), rate), factor in zip(self.rates.items(), rates.exp().tolist(), strict=True):
+                vars(RATES_IN_USE[kind])[name] = rate * factor
+            yield
+        finally:
+            for (kind, name), rate in self.rates.items():
+                vars(RATES_IN_USE[kind])[name] = rate
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--dry-run", action="store_true", help="only print")
+    parser.add_argument("--dry-run", action="store_true", help="print the constants instead of writing them")
     args = parser.parse_args()
-    found = read_calls()
-    layers = list(dict.fromkeys(layer for layer, _ in found))
+    calls = read_calls()
+    layers = list(dict.fromkeys(samples[0].strategy.problem.layer for samples in calls))
     if len(layers) < FOLDS:
         raise SystemExit(f"{cache.path()} holds H100 trials of {len(layers)} layers: too few to fit")
-    folds = [[samples for layer, samples in found if layers.index(layer) % FOLDS == fold] for fold in range(FOLDS)]
-    unseen = []
-    for fold in folds:
-        weights = fit([samples for other in folds if other is not fold for samples in other])
-        unseen += [regret(samples, weights) for samples in fold]
-    calls = [samples for _, samples in found]
-    weights = fit(calls)
-    print(f"{sum(map(len, calls))} trials of {len(calls)} calls. The model's pick over the best, geometric mean:")
-    print(f"  with no weights    {statistics.geometric_mean(regret(samples, {}) for samples in calls):.3f}")
-    print(f"  cross-validated    {statistics.geometric_mean(unseen):.3f}")
-    print(f"  on the fitted data {statistics.geometric_mean(regret(samples, weights) for samples in calls):.3f}")
-    lines = ",\n".join(f' "{name}": {json.dumps(weights[name])}' for name in STRATEGIES if name in weights)
-    print(lines)
-    if not args.dry_run:
-        write_text(COST_WEIGHTS, f"{{\n{lines}\n}}\n")
+    fit, fold_of = Fit(calls), [layers.index(samples[0].strategy.problem.layer) % FOLDS for samples in calls]
+    by_fold = [fit.regrets(fit.fit([n for n, own in enumerate(fold_of) if own != fold])) for fold in range(FOLDS)]
+    change = fit.fit(range(len(calls)))
+    print(f"{len(fit.samples)} trials of {len(calls)} calls. The model's pick over the best, geometric mean:")
+    for label, regrets in (
+        ("before", fit.regrets(fit.unchanged)),
+        ("after, cross-validated", [by_fold[fold][number] for number, fold in enumerate(fold_of)]),
+        ("after, on the fitted data", fit.regrets(change)),
+    ):
+        print(f"  {label:26}{statistics.geometric_mean(regrets):.3f}")
+    if args.dry_run:
+        print(fit.text(change))
+    else:
+        write_text(FITTED, fit.text(change))
 
 
 if __name__ == "__main__":

@@ -22,11 +22,11 @@ import numpy as np
 from kgen.generator import Config, Target, default_config, is_legal, predicted_us, ranked_guesses, spaces
 from kgen.problems.files import Entry, json_list, read_layers
 from kgen.tuner.errors import TuneError
+from kgen.tuner.executors import WORKER_MODULE, GpuExecutor
 from kgen.tuner.jobs import Job
 from kgen.tuner.process import Launcher
 from kgen.tuner.search import Search
-from kgen.tuner.session import local_gpus, local_stations
-from kgen.tuner.stations import LAB, GpuStation
+from kgen.tuner.session import local_executors, local_gpus
 
 HERE = Path(__file__).parent
 TABLES, PLOT = HERE / "search_trials.json", HERE.parent / "docs/search.svg"
@@ -62,26 +62,26 @@ def record(most: int, output: Path) -> None:
     gpus = local_gpus(None, [0])
     if not gpus:
         raise SystemExit("recording needs a GPU")
-    with closing(Launcher(LAB)) as launcher, local_stations(launcher, gpus, gpus[0], 1) as (station,):
-        assert isinstance(station, GpuStation)
+    with closing(Launcher(WORKER_MODULE)) as launcher, local_executors(launcher, gpus, gpus[0], 1) as (executor,):
+        assert isinstance(executor, GpuExecutor)
         compiling = {
             entry: {
-                config: station.compilers.submit(entry.problem, config, station.target, entry.shape)
-                for config in table_configs(entry, station.target, most)
+                config: executor.compilers.submit(entry.problem, config, executor.target, entry.shape)
+                for config in table_configs(entry, executor.target, most)
             }
             for entry in entries
         }
-        tables = [measure_table(station, entry, futures) for entry, futures in compiling.items()]
+        tables = [measure_table(executor, entry, futures) for entry, futures in compiling.items()]
     output.write_text(json_list(tables) + "\n", "utf-8")
 
 
-def measure_table(station: GpuStation, entry: Entry, futures: dict[Config, Any]) -> dict[str, Any]:
+def measure_table(executor: GpuExecutor, entry: Entry, futures: dict[Config, Any]) -> dict[str, Any]:
     """It holds the spaces and the predictions too, so that it can be replayed after the generator has changed."""
-    problem, target, shape = entry.problem, station.target, entry.shape
+    problem, target, shape = entry.problem, executor.target, entry.shape
     guesses, rows, best_us = set(ranked_guesses(problem, target, shape)), [], math.inf
     for config, future in futures.items():
         try:
-            time_us = station.call(Job(entry, target), "measure", config, future.result().binary.data, 2 * best_us)
+            time_us = executor.call(Job(entry, target), "measure", config, future.result().binary.data, 2 * best_us)
         except TuneError:
             raise
         except (AssertionError, RuntimeError) as error:

@@ -1,8 +1,9 @@
 """Times kgen's modules beside PyTorch's and the floor. Everything that a call does is included."""
 
 import gc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,19 +13,22 @@ from torch import Tensor, nn
 import kgen.nn
 from kgen.generator import PYTORCH, Ceilings
 from kgen.nn.inspection import explain
-from kgen.ops.pytorch import tf32_allowed
-from kgen.problems import Conv, Operand, dense_strides
+from kgen.ops import OPS, op_of
+from kgen.problems import Operand, Problem
 from kgen.problems.files import Entry
 from kgen.runtime import backend_for
-from kgen.tuner.ceilings import ceilings
+from kgen.selection.choice import choose
 from kgen.tuner.errors import TuneError
 from kgen.tuner.jobs import OnProgress, Progress
-from kgen.tuner.memory import needed_bytes, require_memory
 from kgen.tuner.session import precompile
-from kgen.tuner.timing import Stopwatch, input_copies, median_us
-from kgen.tuner.workbench import peer_may_use_tf32
+from kgen.tuner.worker.ceilings import ceilings
+from kgen.tuner.worker.harness import KernelHarness
+from kgen.tuner.worker.memory import needed_bytes, require_memory
+from kgen.tuner.worker.peers import has_matmul_peer, matmul_precision, mix_channels, peer_precision, weight_matrix
+from kgen.tuner.worker.timing import Stopwatch, copies_to_rotate, median_us
 
 BUDGET_US = 15_000  # for one median
+COMPILE_MODE = "max-autotune-no-cudagraphs"
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Row:
     """One layer's times. Peak bytes are what one call allocates, its results included."""
 
     entry: Entry
-    pass_: str  # "forward" or "forward+backward"
+    pass_: str  # "forward", "forward+backward", or the one pass of a fused entry
     gpu: str
     kernels: tuple[Kernel, ...] = ()
     floor_us: float | None = None
@@ -50,6 +54,7 @@ class Row:
     kgen_peak_bytes: int | None = None
     eager_peak_bytes: int | None = None
     error: str | None = None
+    matmul_us: float | None = None  # only for pointwise convolutions
 
     @property
     def name(self) -> str:
@@ -66,21 +71,21 @@ class Row:
 
     @property
     def best_peer_us(self) -> float | None:
-        return min(filter(None, (self.eager_us, self.cudnn_benchmark_us, self.compile_us)), default=None)
+        return min(
+            filter(None, (self.eager_us, self.cudnn_benchmark_us, self.compile_us, self.matmul_us)), default=None
+        )
 
 
 def bench(
     entries: Iterable[Entry], backward: bool = False, compile: bool = False, on_progress: OnProgress | None = None
 ) -> list[Row]:
-    """A row for each layer, timed on the current GPU. Entries for gradients are left to `backward`."""
+    """A row for each layer, timed on the current GPU.
+
+    Entries for gradients are left to `backward`. A fused entry has no module, so its one pass is timed as it is.
+    """
     if not torch.cuda.is_available():
         raise TuneError("timing needs a CUDA GPU, and PyTorch sees none")
-    forwards = [
-        replace(entry, problem=replace(entry.problem, pass_="forward"), count=1)
-        for entry in entries
-        if entry.problem.pass_.startswith("forward")
-    ]
-    layers = list(dict.fromkeys(forwards))
+    layers = list(dict.fromkeys(_layers(entries)))
     target = backend_for(torch.device("cuda")).target
     precompile([each for entry in layers for each in _passes(entry, backward)], target)
     rows = []
@@ -89,9 +94,11 @@ def bench(
         for done, entry in enumerate(layers):
             if on_progress:
                 on_progress(Progress(done / len(layers), done, len(layers), 0, entry))
-            row = Row(entry, "forward+backward" if backward else "forward", target.name)
+            row = Row(
+                entry, "forward+backward" if len(_passes(entry, backward)) > 1 else entry.problem.pass_, target.name
+            )
             try:
-                with tf32_allowed(peer_may_use_tf32(entry.problem)):
+                with peer_precision(entry.problem):
                     rows.append(_measure(row, backward, compile, other))
             except RuntimeError as error:
                 rows.append(replace(row, error=_first_line(error)))
@@ -100,8 +107,20 @@ def bench(
     return rows
 
 
+def _has_module(problem: Problem) -> bool:
+    return problem == problem.plain and problem.layer.op in OPS
+
+
+def _layers(entries: Iterable[Entry]) -> Iterator[Entry]:
+    for entry in entries:
+        if not _has_module(entry.problem):
+            yield replace(entry, count=1)
+        elif entry.problem.pass_.startswith("forward"):
+            yield replace(entry, problem=replace(entry.problem, pass_="forward"), count=1)
+
+
 def _passes(entry: Entry, backward: bool) -> list[Entry]:
-    return entry.training_passes() if backward else [entry]
+    return entry.training_passes() if backward and _has_module(entry.problem) else [entry]
 
 
 def step_floor_us(rates: Ceilings, passes: list[Entry]) -> float:
@@ -121,6 +140,8 @@ def _measure(row: Row, backward: bool, compile: bool, other_thread: ThreadPoolEx
     passes = _passes(entry, backward)
     require_memory(max(needed_bytes(each.problem, each.shape) for each in passes), device)
     floor_us = step_floor_us(ceilings(backend_for(device)), passes)
+    if not _has_module(entry.problem):
+        return _measure_pass(replace(row, floor_us=floor_us), compile, other_thread)
     ours, theirs = (make_module(package, entry, device) for package in (kgen.nn, nn))
     calls = _Calls(entry, backward, device, floor_us)
     row = replace(row, floor_us=floor_us, kgen_us=calls.time(ours), kgen_peak_bytes=calls.peak_bytes(ours))
@@ -141,28 +162,73 @@ def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0]
 
 
+def _measure_pass(row: Row, compile: bool, other_thread: ThreadPoolExecutor) -> Row:
+    """Times one kernel, and PyTorch's ops for the same pass, on operands that are already allocated."""
+    problem, shape = row.entry.problem, row.entry.shape
+    harness = KernelHarness(problem, shape)
+    choice = choose(problem, shape, harness.backend.target)
+
+    def pytorch_us(wrapper: Callable[..., object] | None = None) -> float:
+        return median_us(harness.record_pytorch(wrapper), BUDGET_US)
+
+    row = replace(row, kernels=(Kernel(problem.pass_, str(choice.config), choice.provenance),), eager_us=pytorch_us())
+    ours = harness.record_pytorch() if choice.config == PYTORCH else harness.record(harness.bind(choice.config))
+    row = replace(row, kgen_us=median_us(ours, BUDGET_US))
+    if has_matmul_peer(problem):
+        row = replace(row, matmul_us=median_us(harness.record_matmul(), BUDGET_US))
+    if _uses_cudnn(problem):
+        with _cudnn_benchmark():
+            row = replace(row, cudnn_benchmark_us=other_thread.submit(pytorch_us).result())
+    return replace(row, compile_us=pytorch_us(_compiled(lambda call: call()))) if compile else row
+
+
 def _with_peers(row: Row, calls: "_Calls", theirs: nn.Module, compile: bool, other_thread: ThreadPoolExecutor) -> Row:
+    problem = row.entry.problem
     row = replace(row, eager_us=calls.time(theirs), eager_peak_bytes=calls.peak_bytes(theirs))
-    if isinstance(row.entry.problem.layer, Conv):
-        before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
-        try:
+    if has_matmul_peer(problem):
+        with matmul_precision(problem.tf32):
+            row = replace(row, matmul_us=calls.time(_MatrixProduct(problem, theirs)))
+    if _uses_cudnn(problem):
+        with _cudnn_benchmark():
             row = replace(row, cudnn_benchmark_us=other_thread.submit(calls.time, theirs).result())
-        finally:
-            torch.backends.cudnn.benchmark = before
-    if compile:
-        torch.compiler.reset()
-        row = replace(
-            row, compile_us=calls.time(torch.compile(theirs, mode="max-autotune-no-cudagraphs", dynamic=False))
-        )
-    return row
+    return replace(row, compile_us=calls.time(_compiled(theirs))) if compile else row
+
+
+def _uses_cudnn(problem: Problem) -> bool:
+    return op_of(problem.layer).has_weights
+
+
+@contextmanager
+def _cudnn_benchmark() -> Iterator[None]:
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
+def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    torch.compiler.reset()
+    return torch.compile(function, mode=COMPILE_MODE, dynamic=False)
 
 
 def make_module(package: object, entry: Entry, device: torch.device) -> nn.Module:
     """The entry's layer from `torch.nn` or `kgen.nn`."""
-    layer = entry.problem.layer
-    kind = getattr(package, "".join(word.capitalize() for word in layer.op.split("_")))
-    placement = {"device": device, "dtype": getattr(torch, entry.problem.dtype)} if isinstance(layer, Conv) else {}
-    return kind(**layer.args(), **placement)
+    layer, op = entry.problem.layer, op_of(entry.problem.layer)
+    placement = {"device": device, "dtype": getattr(torch, entry.problem.dtype)} if op.has_weights else {}
+    return getattr(package, op.module)(**layer.args(), **placement)
+
+
+class _MatrixProduct(nn.Module):
+    """A pointwise convolution's parameters, applied as a matrix product."""
+
+    def __init__(self, problem: Problem, conv: nn.Module) -> None:
+        super().__init__()
+        self.problem, self.conv = problem, conv
+
+    def forward(self, x: Tensor) -> Tensor:
+        parameters = dict(self.conv.named_parameters())
+        return mix_channels(x, weight_matrix(self.problem, parameters["weight"]), parameters.get("bias"))
 
 
 class _Calls:
@@ -171,27 +237,29 @@ class _Calls:
     def __init__(self, entry: Entry, backward: bool, device: torch.device, floor_us: float) -> None:
         problem, self._backward, self._floor_us = entry.problem, backward, floor_us
         x = Operand("x", entry.shape, problem.dtype, problem.layout)
-        copies = input_copies(x.nbytes, problem.nbytes(entry.shape), device)
+        y = Operand("y", problem.layer.output_shape(entry.shape), problem.dtype, problem.output_layout)
+        copies = copies_to_rotate(x.nbytes + y.nbytes, problem.nbytes(entry.shape), device)
         empty = partial(torch.empty_strided, dtype=getattr(torch, x.dtype), device=device)
         self.inputs = [empty(x.shape, x.strides).normal_().requires_grad_(backward) for _ in range(copies)]
-        out = problem.layer.output_shape(entry.shape)
-        strides = dense_strides(out, problem.output_layout)
-        self._gradient = empty(out, strides).normal_() if backward else None
+        self._gradients = [empty(y.shape, y.strides).normal_() if backward else None for _ in range(copies)]
 
     def time(self, module: Callable[..., Tensor]) -> float:
-        runs = [partial(self._call, module, x) for x in self.inputs]
+        runs = [partial(self._call, module, x, dy) for x, dy in zip(self.inputs, self._gradients, strict=True)]
         runs[0]()
         return median_us(Stopwatch().record(runs, self._floor_us), BUDGET_US)
 
     def peak_bytes(self, module: nn.Module) -> int:
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        self._call(module, self.inputs[0])
+        self._call(module, self.inputs[0], self._gradients[0])
         return torch.cuda.max_memory_allocated() - before
 
-    def _call(self, module: Callable[..., Tensor], x: Tensor) -> None:
+    def _call(self, module: Callable[..., Tensor], x: Tensor, dy: Tensor | None) -> object:
+        """Returns everything that the call wrote."""
         with torch.set_grad_enabled(self._backward), torch.autograd.set_multithreading_enabled(False):
             y = module(x)
-            if self._backward:
-                parameters = module.parameters() if isinstance(module, nn.Module) else ()
-                torch.autograd.grad(y[0] if isinstance(y, tuple) else y, [x, *parameters], self._gradient)
+            if not self._backward:
+                return y
+            first = y[0] if isinstance(y, tuple) else y
+            wanted = [x, *(module.parameters() if isinstance(module, nn.Module) else ())]
+            return first.detach(), torch.autograd.grad(first, wanted, dy)

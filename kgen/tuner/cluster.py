@@ -1,4 +1,4 @@
-"""A Ray cluster's GPUs as places to run jobs. Each worker has a cache of its own, and the caller's gets the results."""
+"""Runs jobs on a Ray cluster's GPUs. Each worker has a temporary cache, and the results go into the caller's."""
 
 import logging
 import math
@@ -10,15 +10,23 @@ from typing import Any
 
 from kgen import cache
 from kgen.cache import Trial, Winner
-from kgen.generator import H100, Target
+from kgen.generator import H100, TARGETS, Target
+from kgen.generator.targets import model_of
 from kgen.tuner.errors import TuneError
+from kgen.tuner.executors import WORKER_MODULE
 from kgen.tuner.jobs import Job, Outcome, Result, measured_winners
 from kgen.tuner.process import Launcher
-from kgen.tuner.schedule import REFRESH_S, Schedule, Slot, Station, StationLost
-from kgen.tuner.session import local_gpus, local_stations
-from kgen.tuner.stations import LAB
+from kgen.tuner.scheduler import REFRESH_S, Executor, ExecutorLost, Scheduler, Slot
+from kgen.tuner.session import local_executors, local_gpus
 
 PLACE_S = 60  # to wait for the cluster to find room for a worker
+
+
+def _gpus_of_model(wanted: Target | None) -> dict[int, Target]:
+    """The caller cannot see the node's GPU, so its H100 must match any card of that model, such as the PCIe one."""
+    if wanted is None or wanted not in TARGETS.values():
+        return local_gpus(wanted)
+    return {index: gpu for index, gpu in local_gpus(None).items() if model_of(gpu.name) == model_of(wanted.name)}
 
 
 class RemoteTuner:
@@ -27,31 +35,31 @@ class RemoteTuner:
     def __init__(self, wanted: Target | None) -> None:
         self._stack = ExitStack()
         os.environ["KGEN_CACHE_DIR"] = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="kgen-"))
-        launcher = self._stack.enter_context(closing(Launcher(LAB)))
-        stations = local_stations(launcher, local_gpus(wanted), wanted or H100, jobs=1)
-        (self._station,) = self._stack.enter_context(stations)
-        self._schedule: Schedule | None = None
+        launcher = self._stack.enter_context(closing(Launcher(WORKER_MODULE)))
+        executors = local_executors(launcher, _gpus_of_model(wanted), wanted or H100, jobs=1)
+        (self._executor,) = self._stack.enter_context(executors)
+        self._scheduler: Scheduler | None = None
 
     def target(self) -> Target:
-        return self._station.target
+        return self._executor.target
 
     def run(self, job: Job, seconds: float, winners: list[Winner], trials: list[Trial]) -> tuple[Result, list[Trial]]:
         """Starts from what the caller knows, and returns the new trials with the result."""
         cache.merge(winners)
         cache.save_trials(*trials)
-        self._schedule = Schedule([job], [self._station], seconds)
-        result = self._schedule.run()[job]
-        return result, cache.trials(job.entry.problem, job.target.name, job.entry.shape)[len(trials) :]
+        self._scheduler = Scheduler([job], [self._executor], seconds)
+        result = self._scheduler.run()[job]
+        return result, cache.trials(*job.key)[len(trials) :]
 
     def interrupt(self) -> None:
-        if self._schedule:
-            self._schedule.interrupted = True
+        if self._scheduler:
+            self._scheduler.interrupted = True
 
     def close(self) -> None:
         self._stack.close()
 
 
-class RayStation(Station):
+class RayExecutor(Executor):
     def __init__(self, ray: Any, wanted: Target | None, resources: dict[str, int]) -> None:
         self._ray, self._wanted = ray, wanted
         self._kind = ray.remote(RemoteTuner).options(max_concurrency=2, **resources)
@@ -70,7 +78,7 @@ class RayStation(Station):
     def run(self, job: Job, slot: Slot) -> Result:
         slot.start()
         own = [winner for winner in measured_winners(job) if not winner.shipped]
-        known = cache.trials(job.entry.problem, job.target.name, job.entry.shape)
+        known = cache.trials(*job.key)
         running = self.actor.run.remote(job, slot.seconds, own, known)
         try:
             while not self._ray.wait([running], timeout=REFRESH_S)[0]:
@@ -82,7 +90,7 @@ class RayStation(Station):
         except self._ray.exceptions.RayError as error:
             self._ray.kill(self.actor)
             self.actor = self._kind.remote(self._wanted)
-            raise StationLost(f"its Ray worker was lost: {error}", for_good=not self.place()) from None
+            raise ExecutorLost(f"its Ray worker was lost: {error}", for_good=not self.place()) from None
         if result.winner:  # before the trials, whose last one says that the search has ended
             cache.save_winner(result.winner)
         cache.save_trials(*trials)
@@ -91,8 +99,8 @@ class RayStation(Station):
 
 
 @contextmanager
-def cluster_stations(address: str, wanted: Target | None) -> Iterator[Sequence[RayStation]]:
-    """A station for each free GPU of the cluster or, if it has no GPU, stations that estimate for `wanted`."""
+def cluster_executors(address: str, wanted: Target | None) -> Iterator[Sequence[RayExecutor]]:
+    """An executor for each free GPU of the cluster or, if it has no GPU, executors that estimate for `wanted`."""
     try:
         import ray
     except ImportError:
@@ -109,14 +117,14 @@ def cluster_stations(address: str, wanted: Target | None) -> Iterator[Sequence[R
             count, resources = int(free.get("GPU", 0)), {"num_gpus": 1, "num_cpus": 0}
         else:
             count, resources = int(free.get("CPU", 0)), {"num_cpus": 1}
-        started = [RayStation(ray, wanted, resources) for _ in range(count)]
-        stations = [station for station in started if station.place()]
-        if not stations:
+        started = [RayExecutor(ray, wanted, resources) for _ in range(count)]
+        executors = [executor for executor in started if executor.place()]
+        if not executors:
             reason = started[0].error if started else "all its workers are in use"
             raise TuneError(f"the Ray cluster at {address} cannot run the tuner: {reason}")
         try:
-            yield stations
+            yield executors
         finally:
-            ray.wait([station.actor.close.remote() for station in stations], num_returns=len(stations), timeout=10)
-            for station in stations:
-                ray.kill(station.actor)
+            ray.wait([executor.actor.close.remote() for executor in executors], num_returns=len(executors), timeout=10)
+            for executor in executors:
+                ray.kill(executor.actor)

@@ -45,20 +45,21 @@ class Compilers:
         future.add_done_callback(self._unfinished.discard)
         return future
 
-    def _compile(self, *args: object) -> Compiled:
+    def _compile(self, problem: Problem, config: Config, target: Target, shape: Shape) -> Compiled:
         if not hasattr(self._local, "worker"):
             self._local.worker = Worker(self._launcher)
-        return self._local.worker.call(COMPILE_S, "build", *args)
+        # Rendered here: a user's template comes with Python functions, for which the compiler would have to load torch.
+        source = plan(problem, config, target, Call(shape)).source
+        return self._local.worker.call(COMPILE_S, "build", source, target)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._launcher.close()
 
 
-def build(problem: Problem, config: Config, target: Target, shape: Shape) -> Compiled:
-    _give_way()
+def build(source: str, target: Target) -> Compiled:
+    _prepare_process()
     start = time.monotonic()
-    source = plan(problem, config, target, Call(shape)).source
     key = binary_key(source, target)
     if not (binary := cache.binary(key)):
         built = compile_cubin(source, target)
@@ -67,7 +68,7 @@ def build(problem: Problem, config: Config, target: Target, shape: Shape) -> Com
 
 
 @once
-def _give_way() -> None:
-    """To the worker that feeds the GPU. The caller has already warned of a bad cache."""
+def _prepare_process() -> None:
+    """Leaves the CPU to the worker that feeds the GPU, and leaves warnings about the cache to the caller."""
     os.nice(10)
     warnings.simplefilter("ignore", cache.CacheWarning)

@@ -1,4 +1,4 @@
-"""From a list of layers to the jobs worth running, and what each one comes to."""
+"""Turns a list of layers into tuning jobs, and describes their results."""
 
 import math
 from collections import defaultdict
@@ -33,13 +33,31 @@ class Job:
     sizes: int = 1  # how many distinct sizes it stands for
 
     @property
+    def key(self) -> tuple[Problem, str, Shape]:
+        """Under which its winner and its trials are stored."""
+        return self.entry.problem, self.target.name, self.entry.shape
+
+    @property
     def floor_us(self) -> float:
-        """On an H100: good enough to weigh jobs by on any GPU."""
+        """The floor on an H100, which is close enough to weigh jobs on any GPU."""
         return Ceilings().floor_us(self.entry.problem, self.entry.shape)
 
     @property
     def default_s(self) -> float:
         return LARGE_S if self.floor_us >= LARGE_US else TYPICAL_S
+
+
+@dataclass(frozen=True)
+class RaceTimes:
+    """The finalists and their peers, timed in turns. A peer that cannot run has an infinite time."""
+
+    kernels_us: list[float]
+    pytorch_us: float = math.inf
+    matmul_us: float = math.inf  # only a pointwise layer has this peer
+
+    @property
+    def best_peer_us(self) -> float:
+        return min(self.pytorch_us, self.matmul_us)
 
 
 @dataclass(frozen=True)
@@ -107,7 +125,7 @@ def measured_winners(job: Job) -> list[Winner]:
 
 
 def skipped(job: Job, force: bool) -> Result | None:
-    """The result of a job that needs no run. A search that ran to its end closed with PyTorch's trial."""
+    """The result of a job that needs no run. A complete search has PyTorch's trial as its last."""
     shape = job.entry.shape
     if not shape[0]:
         return Result(job, Outcome.SKIPPED, note="the input is empty")

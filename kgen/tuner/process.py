@@ -1,7 +1,7 @@
 """Worker processes that can be killed and replaced.
 
 A launcher imports one module, once, and forks a worker on each request. Unlike multiprocessing's, it never imports
-the caller's `__main__`, so scripts need no guard and notebooks work. It takes its workers along when the caller dies.
+the caller's `__main__`, so scripts need no guard and notebooks work. When the caller dies, it kills its workers.
 """
 
 import importlib
@@ -17,15 +17,9 @@ from multiprocessing.connection import Connection
 from types import ModuleType
 from typing import Any, NoReturn
 
+from kgen.tuner.errors import WorkerHung, WorkerLost
+
 START_S = 300  # importing torch from a cold network disk takes minutes
-
-
-class WorkerLost(RuntimeError):
-    """The worker died, or is no longer fit for use. The next call starts another."""
-
-
-class WorkerHung(WorkerLost):
-    pass
 
 
 class Launcher:
@@ -100,7 +94,7 @@ class Worker:
     def _discard(self) -> None:
         if self._connection:
             self._launcher.kill(self._pid)
-            self._connection.poll(30)  # it closes as its GPU memory is freed
+            self._connection.poll(30)  # wait for it to end, which frees its GPU memory
             self._connection.close()
         self._connection, self._pid = None, 0
 

@@ -1,30 +1,30 @@
 """Which config to try next. It knows nothing of compilers or GPUs, so recorded trials can be replayed through it."""
 
-import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from itertools import chain, islice
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna.trial import TrialState
 
 from kgen.generator import Config
 from kgen.generator.strategy import Space
-from kgen.tuner.surrogate import Surrogate
 
-OPENING = 4  # top guesses that are tried whatever the first results say
-RIVAL = 2.0  # a strategy whose best guess is predicted within this of the best also opens
-OPTUNA_EVERY = 4  # the sampler's share of the proposals, once it has something to go on
-OPTUNA_AFTER = 12
-OPTUNA_ASKS = 4  # for one proposal: many are repeats or illegal
-OPTIMISM = 1.0  # deviations
-PATIENCE = 48  # trials without a gain, after which only the descent is left
-GAIN = 0.99
+OPENING = 8  # how many of the best guesses are tried before the sampler takes over
+RIVAL = 2.0  # a strategy also opens if its best guess is predicted within this factor of the best of all
+LEAST_RESULTS = 4  # that the sampler needs. Until they are in, further guesses keep the compilers busy.
+PRIOR_WEIGHT = 4.0  # a config that is predicted 28% slower counts as one knob's whole range further away
+OTHER_STRATEGY = 10.0  # the distance between configs of two strategies
+PATIENCE = 48  # trials without a gain, after which only single steps from the best config are left
+GAIN = 0.99  # a time below this share of the best is a gain
 
 
 class Search:
-    """Opens with `starts` and the best `guesses`. Then Optuna's sampler and the surrogate take turns, and a local
-    descent finishes. `prior_us` is the cost model, which is infinite for illegal configs.
+    """An Optuna study. `starts` and the best `guesses` are enqueued, and the TPE sampler proposes the rest.
+
+    `prior_us` is the cost model's time for a config, which is infinite for an illegal one.
     """
 
     def __init__(
@@ -37,104 +37,118 @@ class Search:
     ) -> None:
         self.times: dict[Config, float] = {}  # infinite for those that failed
         self._spaces, self._prior_us, self._guesses = spaces, cache(prior_us), guesses
-        self._surrogate = Surrogate(spaces, self._prior_us)
-        self._pending: dict[Config, optuna.Trial | None] = {}
-        self._informed: set[Config] = set()  # those asked for in the light of some result
-        self._since_gain, self._turn = 0, itertools.count(1)
-        firsts = {config.strategy: config for config in reversed(guesses)}.values()
-        rivals = [config for config in firsts if self._prior_us(config) <= RIVAL * self._prior_us(guesses[0])]
+        self._pending: dict[Config, optuna.Trial] = {}
+        self._informed: set[Config] = set()  # chosen after the first result. Only these use up patience.
+        self._since_gain = 0
+        best_of_each = {config.strategy: config for config in reversed(guesses)}.values()
+        rivals = [config for config in best_of_each if self._prior_us(config) <= RIVAL * self._prior_us(guesses[0])]
         self._opening = [*starts, *sorted(rivals, key=self._prior_us), *guesses[:OPENING]]
-        optuna.logging.set_verbosity(max(optuna.logging.get_verbosity(), optuna.logging.WARNING))
-        self._study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=OPENING))
+        self._study = _new_study(seed)
 
     def ranking(self) -> list[Config]:
-        """Those that worked, the fastest first."""
+        """The configs that worked, the fastest first."""
         return sorted((config for config, time in self.times.items() if time < math.inf), key=self.times.__getitem__)
 
     def ask(self, finishing: bool = False) -> Config | None:
-        """A legal config that is new. None if there is none for now, which is for good when nothing is pending."""
-        config, trial = next(self._fresh(self._opening), None), None
+        """A legal config that is new. None if there is none for now, which is for good when nothing is pending.
+
+        With `finishing`, single steps from the best config come before the sampler's proposals.
+        """
         ranking, converged = self.ranking(), self._since_gain >= PATIENCE
+        more_guesses = self._guesses if len(ranking) < LEAST_RESULTS else ()
+        config = next(self._untried(chain(self._opening, more_guesses)), None)
         if config is None and ranking and (finishing or converged):
-            config = self._most_promising(self._steps(ranking[0]), optimism=0)
+            config = min(self._untried(self._steps(ranking[0])), key=self._prior_us, default=None)
         if config is None and not converged:
-            if len(ranking) >= OPTUNA_AFTER and next(self._turn) % OPTUNA_EVERY == 0:
-                config, trial = self._from_optuna()
-            config = config or self._most_promising(self._neighbourhood(ranking), OPTIMISM)
-        if config:
-            self._pending[config] = trial
-            self._informed |= {config} if ranking else set()
+            config = self._sample(ranking)
+        if config and config not in self._pending:
+            self._enqueue(config)
+        if config and ranking:
+            self._informed.add(config)
         return config
 
     def tell(self, config: Config, time_us: float) -> None:
-        """Infinite for a config that failed. It need not have been asked for."""
+        """Reports a time, which is infinite for a config that failed. The config need not have been asked for."""
         gained = time_us < GAIN * min(self.times.values(), default=math.inf)
         self._since_gain = 0 if gained else self._since_gain + (config in self._informed)
         self.times[config] = time_us
-        if trial := self._pending.pop(config, None):
-            self._study.tell(trial, time_us)
-            return
-        space = self._spaces[config.strategy]
-        params = {f"{config.strategy}.{name}": space[name].index(value) for name, value in config.knobs}
-        distributions: dict[str, BaseDistribution] = {
-            f"{config.strategy}.{name}": IntDistribution(0, len(values) - 1) for name, values in space.items()
-        }
-        distributions["strategy"] = CategoricalDistribution(list(self._spaces))
-        self._study.add_trial(
-            optuna.trial.create_trial(
-                params={"strategy": config.strategy, **params}, distributions=distributions, value=time_us
-            )
-        )
+        if config not in self._pending:
+            self._enqueue(config)
+        self._study.tell(self._pending.pop(config), time_us)
 
-    def _fresh(self, configs: Iterable[Config]) -> Iterator[Config]:
+    def _enqueue(self, config: Config) -> None:
+        """Starts a trial of the study with this config."""
+        space = self._spaces[config.strategy]
+        places = {f"{config.strategy}.{name}": space[name].index(value) for name, value in config.knobs}
+        self._study.enqueue_trial({"strategy": config.strategy, **places})
+        trial = self._study.ask()
+        self._pending[self._config_of(trial)] = trial
+
+    def _config_of(self, trial: optuna.Trial) -> Config:
+        """A knob's values are ordered, so the sampler draws a position among them."""
+        strategy = trial.suggest_categorical("strategy", list(self._spaces))
+        knobs = {
+            name: values[trial.suggest_int(f"{strategy}.{name}", 0, len(values) - 1)]
+            for name, values in self._spaces[strategy].items()
+        }
+        return Config.of(strategy, knobs)
+
+    def _sample(self, ranking: Sequence[Config]) -> Config | None:
+        """The sampler's proposal, or the config nearest to it that is worth a compile.
+
+        The sampler knows nothing of legality or of the cost model, and it repeats itself. Most points of a large space
+        are illegal, so asking again until one fits would take longer than the compile.
+        """
+        trial = self._study.ask()
+        proposal = self._config_of(trial)
+        neighbours = [other for config in (proposal, *ranking[:3]) for other in self._one_knob_changed(config)]
+        nearest = min(
+            self._untried([proposal, *neighbours, *self._guesses]),
+            key=lambda config: self._distance(proposal, config) + PRIOR_WEIGHT * math.log(self._prior_us(config)),
+            default=None,
+        )
+        if nearest == proposal:
+            self._pending[proposal] = trial
+        else:
+            self._study.tell(trial, state=TrialState.FAIL)  # the sampler ignores failed trials
+        return nearest
+
+    def _untried(self, configs: Iterable[Config]) -> Iterator[Config]:
+        """Those that are legal, and neither measured nor pending."""
         for config in configs:
             if config not in self.times and config not in self._pending and self._prior_us(config) < math.inf:
                 yield config
 
-    def _from_optuna(self) -> tuple[Config | None, optuna.Trial | None]:
-        """Knobs are ordered, so the sampler draws their positions."""
-        for _ in range(OPTUNA_ASKS):
-            trial = self._study.ask()
-            strategy = trial.suggest_categorical("strategy", list(self._spaces))
-            knobs = {
-                name: values[trial.suggest_int(f"{strategy}.{name}", 0, len(values) - 1)]
-                for name, values in self._spaces[strategy].items()
-            }
-            config = Config.of(strategy, knobs)
-            if any(self._fresh([config])):
-                return config, trial
-            if config in self._pending:
-                self._study.tell(trial, state=optuna.trial.TrialState.FAIL)
-            else:
-                self._study.tell(trial, self.times.get(config, math.inf))
-        return None, None
+    def _distance(self, a: Config, b: Config) -> float:
+        """The sum over the knobs of how far apart their values lie, as a share of each knob's range."""
+        if a.strategy != b.strategy:
+            return OTHER_STRATEGY
+        space = self._spaces[a.strategy]
+        pairs = zip(a.knobs, b.knobs, strict=True)
+        return sum(abs(space[name].index(x) - space[name].index(y)) / len(space[name]) for (name, x), (_, y) in pairs)
 
-    def _most_promising(self, configs: Iterable[Config], optimism: float) -> Config | None:
-        candidates = list(dict.fromkeys(self._fresh(configs)))
-        if not candidates:
-            return None
-        times = {config: self.times[config] for config in self.ranking()}
-        mean, deviation = self._surrogate.predict(times, list(self._pending), candidates)
-        return candidates[(mean - optimism * deviation).argmin()]
+    def _one_knob_changed(self, config: Config) -> Iterator[Config]:
+        for name, values in self._spaces[config.strategy].items():
+            yield from (_with(config, name, value) for value in values)
 
-    def _neighbourhood(self, ranking: Sequence[Config]) -> Iterator[Config]:
-        """The guesses, any one knob of the best three changed, and any two of the best moved by a step."""
-        yield from self._guesses
-        for config in ranking[:3]:
-            for name, values in self._spaces[config.strategy].items():
-                yield from (_with(config, name, value) for value in values)
-        for config in ranking[:1]:
-            for step in self._steps(config, legal=False):
-                yield from self._steps(step, legal=False)
-
-    def _steps(self, config: Config, legal: bool = True) -> Iterator[Config]:
-        """Each knob moved to its next value, or its next legal one, in each direction."""
+    def _steps(self, config: Config) -> Iterator[Config]:
+        """Each knob moved to its next legal value, in each direction."""
         for name, value in config.knobs:
             values = self._spaces[config.strategy][name]
             place = values.index(value)
             for side in (values[:place][::-1], values[place + 1 :]):
                 moved = (_with(config, name, other) for other in side)
-                yield from itertools.islice((step for step in moved if not legal or self._prior_us(step) < math.inf), 1)
+                yield from islice((step for step in moved if self._prior_us(step) < math.inf), 1)
+
+
+def _new_study(seed: int) -> optuna.Study:
+    """`group` models each strategy's knobs together, and `constant_liar` keeps proposals away from pending trials."""
+    optuna.logging.set_verbosity(max(optuna.logging.get_verbosity(), optuna.logging.WARNING))
+    with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+        sampler = optuna.samplers.TPESampler(
+            seed=seed, n_startup_trials=LEAST_RESULTS, multivariate=True, group=True, constant_liar=True
+        )
+    return optuna.create_study(sampler=sampler)
 
 
 def _with(config: Config, name: str, value: int) -> Config:

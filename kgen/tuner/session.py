@@ -12,10 +12,11 @@ from kgen.problems.files import Entry
 from kgen.runtime import visible_targets
 from kgen.selection.choice import choose
 from kgen.tuner.compilers import Compilers
+from kgen.tuner.errors import TuneError
+from kgen.tuner.executors import WORKER_MODULE, EstimateExecutor, GpuExecutor
 from kgen.tuner.jobs import OnProgress, Progress, Result, make_jobs, skipped
 from kgen.tuner.process import Launcher
-from kgen.tuner.schedule import Schedule, Station
-from kgen.tuner.stations import LAB, EstimateStation, GpuStation
+from kgen.tuner.scheduler import Executor, Scheduler
 
 CORES_PER_LANE, JOBS_PER_LANE, MOST_LANES = 2, 2, 8
 
@@ -41,42 +42,46 @@ def tune(
         raise ValueError(f"budget must be a positive number of seconds, not {budget}")
     entries = list(entries)
     with ExitStack() as stack:
-        stations: Sequence[Station] = ()
+        executors: Sequence[Executor] = ()
         if ray is not None:
-            from kgen.tuner.cluster import cluster_stations
+            from kgen.tuner.cluster import cluster_executors
 
-            stations = stack.enter_context(cluster_stations(ray, target))
-            targets = [station.target for station in stations]
+            executors = stack.enter_context(cluster_executors(ray, target))
+            targets = [executor.target for executor in executors]
         else:
-            launcher = stack.enter_context(closing(Launcher(LAB)))  # first, since importing torch takes seconds
+            launcher = stack.enter_context(
+                closing(Launcher(WORKER_MODULE))
+            )  # first, since importing torch takes seconds
             gpus = local_gpus(target, devices)
             targets = list(gpus.values()) or [target or H100]
         jobs = [job for each in dict.fromkeys(targets) for job in make_jobs(entries, each)]
         results = {job: result for job in jobs if (result := skipped(job, force))}
         if left := [job for job in jobs if job not in results]:
-            stations = stations or stack.enter_context(local_stations(launcher, gpus, targets[0], len(left)))
-            results |= Schedule(left, stations, budget).run(on_progress)
+            executors = executors or stack.enter_context(local_executors(launcher, gpus, targets[0], len(left)))
+            results |= Scheduler(left, executors, budget).run(on_progress)
     return [results[job] for job in jobs]
 
 
 def local_gpus(target: Target | None, devices: Sequence[int] | None = None) -> dict[int, Target]:
+    """The supported GPUs among `devices` that are of the target's model, by their index."""
+    present = {index: gpu for index, gpu in enumerate(visible_targets()) if devices is None or index in devices}
+    if target is None and present and all(gpu.unsupported for gpu in present.values()):
+        raise TuneError(next(iter(present.values())).unsupported)
     return {
         index: gpu
-        for index, gpu in enumerate(visible_targets())
-        if (devices is None or index in devices)
-        and (target is None or target.name == gpu.name)
-        and gpu.capability >= 80
+        for index, gpu in present.items()
+        if (target is None or target.name == gpu.name) and not gpu.unsupported
     }
 
 
 @contextmanager
-def local_stations(
+def local_executors(
     launcher: Launcher, gpus: dict[int, Target], absent: Target, jobs: int
-) -> Iterator[Sequence[Station]]:
-    """A station for each of `gpus` or, if there are none, stations that estimate for `absent`."""
+) -> Iterator[Sequence[Executor]]:
+    """An executor for each of `gpus` or, if there are none, executors that estimate for `absent`."""
     with closing(Compilers()) as compilers:
         if not gpus:
-            yield [EstimateStation(absent, launcher, compilers) for _ in range(min(compilers.cores, jobs))]
+            yield [EstimateExecutor(absent, launcher, compilers) for _ in range(min(compilers.cores, jobs))]
             return
         cores = max(compilers.cores // min(len(gpus), jobs), 1)
         lanes = max(min(cores // CORES_PER_LANE, jobs // len(gpus) // JOBS_PER_LANE, MOST_LANES), 1)
@@ -84,7 +89,7 @@ def local_stations(
         for index, gpu in gpus.items():
             alike[gpu].append(index)
         needed = [index for indices in alike.values() for index in indices[:jobs]]
-        yield [GpuStation(index, gpus[index], launcher, compilers, lanes, cores) for index in needed]
+        yield [GpuExecutor(index, gpus[index], launcher, compilers, lanes, cores) for index in needed]
 
 
 def precompile(entries: Iterable[Entry], target: Target, on_progress: OnProgress | None = None) -> int:

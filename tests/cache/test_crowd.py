@@ -15,7 +15,7 @@ from kgen import cache
 from kgen.problems import Problem, make_layer
 from kgen.problems.files import Entry
 from kgen.selection import binaries
-from kgen.tuner import session, stations
+from kgen.tuner import executors, session
 from kgen.tuner.compilers import Compiled
 from tests.cache.records import finish, start, winner
 
@@ -33,7 +33,7 @@ def test_16_processes_construct_tune_and_import_into_a_new_cache(monkeypatch):
     monkeypatch.setattr(session, "visible_targets", list)
     monkeypatch.setattr(session, "Launcher", Mock())
     monkeypatch.setattr(session, "Compilers", lambda: Mock(cores=1, submit=compiled_at_once))
-    monkeypatch.setattr(stations.Worker, "call", lambda *args: (1, 1, 3))
+    monkeypatch.setattr(executors.Worker, "call", lambda *args: (1, 1, 3))
     together, conv = multiprocessing.get_context("fork").Barrier(16), kgen.nn.Conv1d
 
     def work(rank):

@@ -12,9 +12,8 @@ import zlib
 import torch
 
 from kgen.runtime import Emulator
-from kgen.tuner import lab
-from kgen.tuner.memory import reduced_shape
-from kgen.tuner.workbench import Workbench
+from kgen.tuner.worker import gpu
+from kgen.tuner.worker.harness import KernelHarness
 
 PLANTED = json.loads(os.environ.get("PLANTED", "{}"))  # from the text of a config to its fault or its time
 
@@ -38,7 +37,7 @@ class PlantedEmulator(Emulator):
         return run
 
 
-class PlantedWorkbench(Workbench):
+class PlantedKernelHarness(KernelHarness):
     def time(self, kernel, hopeless_us):
         return kernel.time_us
 
@@ -46,14 +45,17 @@ class PlantedWorkbench(Workbench):
         return kernel.time_us
 
     def record_pytorch(self):
-        return PLANTED.get("pytorch", 5000)
+        return 10 if PLANTED.get("pytorch") == "wrong" else PLANTED.get("pytorch", 5000)
 
 
+if PLANTED.get("pytorch") == "wrong":
+    right = torch.ops.aten.avg_pool1d
+    torch.ops.aten.avg_pool1d = lambda *args, **keywords: right(*args, **keywords).flip(-1)
 torch.set_num_threads(1)
-lab.Workbench, lab.interleaved_us = PlantedWorkbench, list
-lab.reduced_shape = lambda problem, shape: reduced_shape(problem, shape, work=1e6)
-the_lab = lab.Lab(PlantedEmulator())
+gpu.KernelHarness, gpu.interleaved_us = PlantedKernelHarness, list
+gpu.REDUCED_WORK = 1e6
+worker = gpu.GpuWorker(PlantedEmulator())
 
 
 def on_gpu(index, method, *args):
-    return getattr(the_lab, method)(*args)
+    return getattr(worker, method)(*args)

@@ -7,8 +7,8 @@ from kgen.generator import PYTORCH, Ceilings
 from kgen.problems import Problem, make_layer
 from kgen.problems.files import Entry
 from kgen.tuner.bench import bench, step_floor_us
-from kgen.tuner.ceilings import measure_ceilings
 from kgen.tuner.errors import TuneError
+from kgen.tuner.worker.ceilings import measure_ceilings
 
 CONV = make_layer("conv1d", {"in_channels": 64, "out_channels": 128, "kernel_size": 3, "bias": False})
 POOL = make_layer("max_pool2d", {"kernel_size": 4, "stride": 1, "padding": 1})

@@ -9,8 +9,7 @@ from kgen.generator import H100, TARGETS, Config, default_config
 from kgen.problems import Problem, make_layer
 from kgen.problems.files import Entry
 from kgen.tuner.jobs import Job, Outcome, Result, make_jobs, skipped
-from kgen.tuner.memory import reduced_shape
-from kgen.tuner.schedule import MOST_ATTEMPTS, Schedule, Station, StationLost
+from kgen.tuner.scheduler import MOST_ATTEMPTS, Executor, ExecutorLost, Scheduler
 from tests.support import EDGE_CASES, WORKLOADS, passes_of
 
 PROBLEM = Problem(make_layer("max_pool1d", {"kernel_size": 2}))
@@ -20,7 +19,7 @@ def entry(length, count=1):
     return Entry(PROBLEM, (8, 64, length), count=count)
 
 
-class FakeStation(Station):
+class FakeExecutor(Executor):
     def __init__(self, target=H100, loss=None):
         self.target, self.loss, self.slots = target, loss, []
 
@@ -59,23 +58,23 @@ def test_only_a_measured_legal_winner_of_this_gpu_skips_a_job():
 
 def test_the_budget_goes_where_the_time_is_and_unused_time_is_passed_on():
     light, often, large = jobs = [Job(each, H100) for each in (entry(1000), entry(2000, count=50), entry(10**6))]
-    station = FakeStation()
-    Schedule(jobs, [station], budget_s=60).run()
-    assert [slot.job for slot in station.slots] == [large, often, light]
-    assert 25 < station.slots[0].seconds < 35
-    assert station.slots[2].seconds == pytest.approx(60)  # the others ended at once
+    executor = FakeExecutor()
+    Scheduler(jobs, [executor], budget_s=60).run()
+    assert [slot.job for slot in executor.slots] == [large, often, light]
+    assert 25 < executor.slots[0].seconds < 35
+    assert executor.slots[2].seconds == pytest.approx(60)  # the others ended at once
 
 
-def test_each_job_runs_on_its_own_model_of_gpu_and_outlives_a_lost_station():
+def test_each_job_runs_on_its_own_model_of_gpu_and_outlives_a_lost_executor():
     jobs = [Job(entry(length), target) for length in (10, 100) for target in (H100, TARGETS["A100"])]
-    stations = [FakeStation(loss=StationLost("gone", for_good=True)), FakeStation(), FakeStation(TARGETS["A100"])]
-    results = Schedule(jobs, stations, None).run()
+    executors = [FakeExecutor(loss=ExecutorLost("gone", for_good=True)), FakeExecutor(), FakeExecutor(TARGETS["A100"])]
+    results = Scheduler(jobs, executors, None).run()
     assert [results[job].outcome for job in jobs] == [Outcome.TUNED] * 4
-    assert all(slot.job.target == station.target for station in stations for slot in station.slots)
+    assert all(slot.job.target == executor.target for executor in executors for slot in executor.slots)
 
 
 def test_narrow_jobs_run_together_and_a_wide_one_runs_alone():
-    class TwoLanes(FakeStation):
+    class TwoLanes(FakeExecutor):
         lanes, both_narrow, running, seen = 2, threading.Barrier(2, timeout=30), set(), {}
 
         def width(self, job):
@@ -89,19 +88,19 @@ def test_narrow_jobs_run_together_and_a_wide_one_runs_alone():
             return super().run(job, slot)
 
     wide, *_ = jobs = [Job(entry(length), H100) for length in (10**6, 10, 100)]
-    Schedule(jobs, [TwoLanes()], None).run()
+    Scheduler(jobs, [TwoLanes()], None).run()
     assert TwoLanes.seen.keys() == set(jobs) and TwoLanes.seen[wide] == {wide}
 
 
-def test_a_job_that_keeps_losing_its_station_fails():
-    job, station = Job(entry(10), H100), FakeStation(loss=StationLost("gone", for_good=False))
-    assert Schedule([job], [station], None).run()[job] == Result(job, Outcome.FAILED, note="gone")
-    assert len(station.slots) == MOST_ATTEMPTS
+def test_a_job_that_keeps_losing_its_executor_fails():
+    job, executor = Job(entry(10), H100), FakeExecutor(loss=ExecutorLost("gone", for_good=False))
+    assert Scheduler([job], [executor], None).run()[job] == Result(job, Outcome.FAILED, note="gone")
+    assert len(executor.slots) == MOST_ATTEMPTS
 
 
 @pytest.mark.parametrize("work", [2e10, 2e7, 1])
 def test_the_reduced_size_is_valid_odd_and_small(work):
     for listed in WORKLOADS + EDGE_CASES:
         for problem, shape in passes_of(listed):
-            reduced = reduced_shape(problem, shape, work)
+            reduced = problem.layer.reduced_shape(shape, problem.channels_last, work)
             assert all(size % 2 for size in reduced[2:]) and problem.nbytes(reduced) < 2**29, listed["name"]

@@ -4,7 +4,8 @@ from contextlib import closing
 
 import pytest
 
-from kgen.tuner.process import Launcher, Worker, WorkerHung, WorkerLost
+from kgen.tuner.errors import WorkerHung, WorkerLost
+from kgen.tuner.process import Launcher, Worker
 
 
 def test_a_worker_outlives_an_error_and_is_replaced_after_a_crash_or_a_hang():

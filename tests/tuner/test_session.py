@@ -12,7 +12,8 @@ from kgen.generator import H100, PYTORCH, TARGETS, default_config, is_legal, pla
 from kgen.problems import Call, Problem, make_layer
 from kgen.problems.files import Entry
 from kgen.runtime import binary_key, visible_targets
-from kgen.tuner import measuring, session, stations
+from kgen.tuner import executors, run, session
+from kgen.tuner.errors import TuneError
 from kgen.tuner.jobs import Outcome
 from kgen.tuner.session import precompile, tune
 
@@ -26,17 +27,15 @@ OTHERS = [config for config in ranked_guesses(PROBLEM, H100, SHAPE) if config !=
 def plant(monkeypatch):
     """Makes the emulator stand for a GPU, and limits the search to the default and the configs that are planted."""
     monkeypatch.setenv("KGEN_SHIPPED", "0")
-    monkeypatch.setattr(session, "LAB", "tests.tuner.planted")
+    monkeypatch.setattr(session, "WORKER_MODULE", "tests.tuner.planted")
     monkeypatch.setattr(session, "visible_targets", lambda: [H100])
-    monkeypatch.setattr(stations, "memory_bytes", lambda index: 2**30)
+    monkeypatch.setattr(executors, "memory_bytes", lambda index: 2**30)
 
     def plant(behaviours):
         monkeypatch.setenv("PLANTED", json.dumps({str(config): what for config, what in behaviours.items()}))
         allowed = [config for config in dict.fromkeys([DEFAULT, *behaviours]) if config != PYTORCH]
-        monkeypatch.setattr(measuring, "ranked_guesses", lambda *_: allowed)
-        monkeypatch.setattr(
-            measuring, "predicted_us", lambda _, config, **__: 1.0 if config in allowed else float("inf")
-        )
+        monkeypatch.setattr(run, "ranked_guesses", lambda *_: allowed)
+        monkeypatch.setattr(run, "predicted_us", lambda _, config, **__: 1.0 if config in allowed else float("inf"))
 
     return plant
 
@@ -48,7 +47,7 @@ def statuses():
 def test_wrong_crashing_and_hanging_candidates_do_not_win_and_the_search_goes_on(plant, monkeypatch):
     wrong, crashing, hanging, subtle, good = OTHERS[:5]
     plant({wrong: "wrong", crashing: "crash", hanging: "hang", subtle: "wrong at full size", good: 500})
-    monkeypatch.setattr(stations, "HANG_S", 4)
+    monkeypatch.setattr(executors, "HANG_S", 4)
     (result,) = tune([ENTRY], budget=300)
 
     assert (result.outcome, result.winner.config, result.winner.time_us) == (Outcome.TUNED, good, 500)
@@ -80,12 +79,20 @@ def test_ctrl_c_keeps_the_best_so_far_and_the_next_run_resumes(plant):
     assert len(tried) == len(set(tried)) and second.trials < len(tried) - 1
 
 
+def test_pytorchs_op_does_not_win_with_a_wrong_result(plant):
+    plant({PYTORCH: "wrong"})
+    (result,) = tune([ENTRY], budget=300)
+    assert result.outcome == Outcome.TUNED and result.winner.config.knobs == DEFAULT.knobs
+    assert result.winner.torch_us < result.winner.time_us and "PyTorch's op was faster, but failed" in result.note
+    assert statuses()[PYTORCH] == Status.WRONG and tune([ENTRY])[0].outcome == Outcome.SKIPPED
+
+
 def test_the_smallest_budget_hides_no_better_shipped_winner(plant, monkeypatch):
     plant({OTHERS[0]: 100})
     shipped = Winner(PROBLEM, H100.name, SHAPE, replace(OTHERS[0], exact=True), 90.0, shipped=True)
     monkeypatch.setattr(cache.store, "shipped_winners", lambda _: (shipped,))
-    monkeypatch.setattr(measuring, "HEAD_START", 0)
-    monkeypatch.setattr(measuring.Measuring, "_has_room", lambda self: not self._pending)
+    monkeypatch.setattr(run, "HEAD_START", 0)
+    monkeypatch.setattr(run.TuningRun, "_has_room", lambda self: not self._candidates.pending)
     (result,) = tune([ENTRY], budget=1e-6)
     assert (result.winner.config, result.winner.time_us) == (OTHERS[0], 100)
     assert cache.all_winners() == [result.winner]
@@ -120,6 +127,12 @@ def test_with_no_gpu_a_layer_too_large_for_the_named_one_is_refused(monkeypatch)
     (result,) = tune([Entry(PROBLEM, (2**20, 3, 2**20))], target=TARGETS["L4"])
     assert result.outcome == Outcome.FAILED and "too large for NVIDIA L4" in result.note
     assert cache.all_winners() == []
+
+
+def test_an_unsupported_gpu_is_named_and_nothing_is_estimated_in_its_place(monkeypatch):
+    monkeypatch.setattr(session, "visible_targets", lambda: [replace(H100, name="Tesla T4", capability=75)])
+    with pytest.raises(TuneError, match="Tesla T4 is unsupported"):
+        tune([ENTRY])
 
 
 def test_ctrl_c_during_an_estimate_stores_nothing(monkeypatch):

@@ -1,4 +1,4 @@
-"""This machine's GPUs as places to run jobs, and its CPU as the place to estimate for a GPU that it lacks."""
+"""Runs jobs on this machine: on its GPUs, or as estimates for a GPU that it lacks."""
 
 import math
 import threading
@@ -17,13 +17,13 @@ from kgen.runtime import CompileError, LaunchError
 from kgen.runtime.driver import checked
 from kgen.selection.choice import Choice, choose
 from kgen.tuner.compilers import Compilers
-from kgen.tuner.errors import TuneError
+from kgen.tuner.errors import TuneError, WorkerLost
 from kgen.tuner.jobs import Job, Outcome, Result
-from kgen.tuner.measuring import Measuring
-from kgen.tuner.process import START_S, Launcher, Worker, WorkerLost
-from kgen.tuner.schedule import REFRESH_S, Slot, Station
+from kgen.tuner.process import START_S, Launcher, Worker
+from kgen.tuner.run import TuningRun
+from kgen.tuner.scheduler import REFRESH_S, Executor, Slot
 
-LAB = "kgen.tuner.lab"
+WORKER_MODULE = "kgen.tuner.worker.gpu"
 HANG_S, HANG_FLOORS = 5.0, 500  # a candidate has this long, plus so many times the layer's floor
 SLOW_S = 120.0  # for what loads libraries or computes in float64
 
@@ -43,7 +43,7 @@ def _in_background(function: Callable[..., Any], *args: Any) -> Future[Any]:
     return future
 
 
-class GpuStation(Station):
+class GpuExecutor(Executor):
     """One worker process, shared by the jobs that run at once: while one is timed, the others compile."""
 
     def __init__(
@@ -68,14 +68,14 @@ class GpuStation(Station):
         )
 
     def run(self, job: Job, slot: Slot) -> Result:
-        result = Measuring(job, self, slot).run()
+        result = TuningRun(job, self, slot).run()
         if self._started.done() and not slot.interrupted:
             with suppress(RuntimeError), self._turn:
                 self._call(SLOW_S, "release", (job.entry.problem, job.entry.shape))
         return result
 
     def call(self, job: Job, method: str, *args: Any) -> Any:
-        """A method of `Lab`. The job's data may have gone with a lost worker, or made room for another job's."""
+        """A method of `GpuWorker`. The job's data may have gone with a lost worker, or made room for another job's."""
         key = job.entry.problem, job.entry.shape
         with self._turn:
             try:
@@ -97,7 +97,7 @@ class GpuStation(Station):
         return self._worker.call(timeout_s, "on_gpu", self._index, method, *args)
 
 
-class EstimateStation(Station):
+class EstimateExecutor(Executor):
     """Picks the config that would run on `target`, compiles its real cubin, and checks it on the emulator."""
 
     def __init__(self, target: Target, launcher: Launcher, compilers: Compilers) -> None:

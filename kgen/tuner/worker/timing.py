@@ -1,7 +1,11 @@
-"""GPU time of a call: a CUDA graph replayed over enough copies of the input to overflow L2, and the median taken."""
+"""The GPU time of a call: the median over replays of a CUDA graph.
+
+The graph rotates through enough copies of the inputs and outputs to overflow L2, so a call finds neither there.
+"""
 
 import math
 import statistics
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,7 +16,7 @@ import torch
 Run = Callable[[], object]
 
 MOST_CALLS = 128  # in one graph
-REPLAY_US = 250  # a replay this long hides the cost of starting it
+REPLAY_US = 250  # in a replay this long, the cost of starting it does not show
 NO_GRAPH_US = 500  # a call this long hides its own launch, and a graph would hold its outputs twice
 LEAST_SAMPLES, MOST_SAMPLES = 3, 15
 SETTLE_S_PER_BYTE = 1e-11
@@ -27,10 +31,10 @@ class Replay:
     holds: object = None  # the kernels and tensors that a graph points at
 
 
-def input_copies(input_bytes: int, total_bytes: int, device: torch.device) -> int:
-    """How many inputs to rotate through, so that each has left L2 before its next turn."""
+def copies_to_rotate(rotated_bytes: int, total_bytes: int, device: torch.device) -> int:
+    """How many copies of a call's inputs and outputs it takes, so that each has left L2 before its next turn."""
     overflow = 2 * torch.cuda.get_device_properties(device).L2_cache_size
-    return 1 if total_bytes > 2 * overflow else min(math.ceil(overflow / input_bytes), MOST_CALLS)
+    return 1 if total_bytes > 2 * overflow else min(math.ceil(overflow / rotated_bytes), MOST_CALLS)
 
 
 def _settle() -> None:
@@ -49,7 +53,7 @@ class Stopwatch:
         self._first_graph: torch.cuda.CUDAGraph | None = None  # a pool lives only as long as a graph that uses it
 
     def record(self, runs: Sequence[Run], floor_us: float, most_calls: int = MOST_CALLS) -> Replay:
-        """`runs` are one call on each copy of the input."""
+        """`runs` are one call on each copy of the operands. A run that allocates its results must return them."""
         _settle()
         if floor_us >= NO_GRAPH_US and len(runs) == 1:
             return Replay(runs[0], 1)
@@ -62,8 +66,10 @@ class Stopwatch:
             pool = self._first_graph.pool() if self._first_graph else None
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
+                # The allocator would give each call the memory of the one before, so results are held for a full turn.
+                held: deque[object] = deque(maxlen=len(runs) - 1)
                 for call in range(calls):
-                    runs[call % len(runs)]()
+                    held.append(runs[call % len(runs)]())
             finally:
                 graph.capture_end()
         torch.cuda.current_stream().wait_stream(self._stream)

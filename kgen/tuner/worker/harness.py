@@ -1,33 +1,26 @@
-"""One call, prepared once, on which any number of kernels and PyTorch's op are checked and timed."""
+"""The data of one call, on which any number of kernels and their peers are checked and timed."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
-import torch
 from torch import Tensor
 
 from kgen.check.checker import USUAL_FILLS, Checker, Kernel, default_backend
 from kgen.check.operands import Operands
-from kgen.check.reference_pool import plane_blocks
 from kgen.generator import Ceilings, Config, plan
-from kgen.ops.pytorch import indices_from_offsets, pytorch_call, tf32_allowed
-from kgen.problems import Pool, Problem, Shape
+from kgen.ops.pytorch import pytorch_call
+from kgen.problems import Problem, Shape
 from kgen.runtime import Backend
-from kgen.tuner.timing import MOST_CALLS, Replay, Run, Stopwatch, input_copies, median_us, once_us
+from kgen.tuner.worker.peers import matmul_call, matmul_precision, peer_precision
+from kgen.tuner.worker.timing import MOST_CALLS, Replay, Run, Stopwatch, copies_to_rotate, median_us, once_us
 
-ROTATED = ("x", "dy", "offsets")  # weights stay where they are, as they do in a module
-ROUGH_US = 200  # below this, a single call's time is too much its launch to judge it by
+STATIONARY = ("w", "bias")  # these stay where they are, as they do in a module. Every other operand is rotated.
+ROUGH_US = 200  # below this, too much of a single call's time is its launch to judge a kernel by it
 LONGEST_REPLAY_US = 3000
 
 
-def peer_may_use_tf32(problem: Problem) -> bool:
-    """PyTorch's flag stays at its default where kgen's kernels would not use TF32 either way."""
-    return problem.tf32 or not replace(problem, tf32=True).tf32
-
-
-class Workbench:
+class KernelHarness:
     """With `keep`, the reference is held between checks, in up to four times the memory of the outputs."""
 
     def __init__(self, problem: Problem, shape: Shape, backend: Backend | None = None, keep: bool = True) -> None:
@@ -46,6 +39,11 @@ class Workbench:
         self._fill = None
         self._checker.check(kernel, fills)
 
+    def check_pytorch(self) -> None:
+        """Raises WrongResult unless PyTorch's op is right."""
+        self._fill = None
+        self._checker.check_pytorch()
+
     def time(self, kernel: Kernel, hopeless_us: float = math.inf) -> float:
         """Microseconds a call. A kernel that is far slower than `hopeless_us` is run only twice."""
         self._normal_inputs()
@@ -54,40 +52,31 @@ class Workbench:
             return rough
         return median_us(self.record(kernel, most_calls=math.ceil(LONGEST_REPLAY_US / rough)))
 
-    def time_pytorch(self) -> float:
-        return median_us(self.record_pytorch())
-
     def record(self, kernel: Kernel, most_calls: int = MOST_CALLS) -> Replay:
         described = self.operands.described
         return self._record(
             [partial(kernel, *(item and copy[item.name] for item in described)) for copy in self._copies], most_calls
         )
 
-    def record_pytorch(self) -> Replay:
-        calls = [pytorch_call(self.problem, self.shape, self._for_pytorch(copy)) for copy in self._copies]
-        runs = [partial(self._at_precision, call) for call in calls]
+    def record_pytorch(self, wrapper: Callable[[Run], object] | None = None) -> Replay:
+        """`wrapper` makes each call in its own way, as torch.compile does."""
+        calls = [pytorch_call(self.problem, self.shape, copy) for copy in self._copies]
+        wrapped = [partial(wrapper, call) if wrapper else call for call in calls]
+        return self._record_peer([peer_precision(self.problem)(call) for call in wrapped])
+
+    def record_matmul(self) -> Replay:
+        calls = [matmul_call(self.problem, copy) for copy in self._copies]
+        return self._record_peer([matmul_precision(self.problem.tf32)(call) for call in calls])
+
+    def _record_peer(self, runs: Sequence[Run]) -> Replay:
         return self._record(runs, most_calls=math.ceil(LONGEST_REPLAY_US / once_us(runs[0])))
-
-    def _at_precision(self, run: Run) -> None:
-        with tf32_allowed(peer_may_use_tf32(self.problem)):
-            run()
-
-    def _for_pytorch(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """PyTorch's gradients take the input and the weight for their shapes, and indices in place of offsets."""
-        extra = {name[1:]: tensors[name] for name in ("dx", "dw") if name in tensors}
-        layer = self.problem.layer
-        if isinstance(layer, Pool) and "dx" in tensors and "offsets" in tensors:
-            extra["indices"] = torch.empty_like(tensors["offsets"], dtype=torch.int64)
-            for index in plane_blocks(layer, self.shape, 2**25):
-                extra["indices"][index] = indices_from_offsets(layer, self.shape, tensors["offsets"][index])
-        return tensors | extra
 
     def _record(self, runs: Sequence[Run], most_calls: int = MOST_CALLS) -> Replay:
         self._normal_inputs()
         return self._stopwatch.record(runs, Ceilings().floor_us(self.problem, self.shape), most_calls)
 
     def _normal_inputs(self) -> None:
-        """Small integers would draw less power, and so run faster."""
+        """Timing uses random normal data. The check's small integers draw less power, so they would run faster."""
         if self._fill != "normal":
             self.operands.fill("normal")
             self._fill = "normal"
@@ -100,8 +89,9 @@ class Workbench:
     def _copies(self) -> list[dict[str, Tensor]]:
         self._normal_inputs()
         tensors = self.operands.tensors
-        rotated = [item for item in self.operands.described if item and item.name in ROTATED and not item.written]
-        count = input_copies(sum(item.nbytes for item in rotated), self.problem.nbytes(self.shape), self.backend.device)
+        rotated = [item for item in self.operands.described if item and item.name not in STATIONARY]
+        total_bytes = self.problem.nbytes(self.shape)
+        count = copies_to_rotate(sum(item.nbytes for item in rotated), total_bytes, self.backend.device)
         return [tensors] + [
             tensors | {item.name: tensors[item.name].clone() for item in rotated} for _ in range(1, count)
         ]

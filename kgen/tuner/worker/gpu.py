@@ -1,7 +1,6 @@
 """What the GPU's worker process does for the tuner: checks and times the candidates that it is sent."""
 
 import gc
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,27 +13,27 @@ from kgen.check.operands import Operands
 from kgen.generator import Config, Target, plan
 from kgen.problems import Problem, Shape
 from kgen.runtime import Backend, Emulator, backend_for
-from kgen.tuner.ceilings import ceilings
-from kgen.tuner.errors import TuneError
-from kgen.tuner.memory import free_bytes, needed_bytes, reduced_shape, require_memory
-from kgen.tuner.process import WorkerLost
-from kgen.tuner.timing import interleaved_us
-from kgen.tuner.workbench import Workbench
+from kgen.tuner.errors import TuneError, WorkerLost
+from kgen.tuner.jobs import RaceTimes
+from kgen.tuner.worker.ceilings import ceilings
+from kgen.tuner.worker.harness import KernelHarness
+from kgen.tuner.worker.memory import free_bytes, needed_bytes, require_memory
+from kgen.tuner.worker.peers import has_matmul_peer
+from kgen.tuner.worker.timing import interleaved_us
 
 Key = tuple[Problem, Shape]
 
 FILLS = (*USUAL_FILLS, "special")
-MISALIGN = (1, 0, 0, 0)  # the full size is checked aligned
-EMULATED_WORK = 1e8
+REDUCED_WORK, EMULATED_WORK = 2e10, 1e8  # operations in one check at the reduced size
 
 
 @dataclass
 class _Prepared:
-    full: Workbench
+    full: KernelHarness
     reduced: Checker
 
 
-class Lab:
+class GpuWorker:
     """Holds the data of the jobs that are running, as far as they fit."""
 
     def __init__(self, backend: Backend) -> None:
@@ -46,9 +45,9 @@ class Lab:
         torch.zeros(1, device=self.backend.device)
 
     def prepare(self, key: Key) -> float:
-        """Precedes every other call, and returns the floor. Raises TuneError before allocating what cannot fit."""
+        """Allocates the job's data unless it is there, and returns the floor. Raises TuneError if it cannot fit."""
         floor_us = ceilings(self.backend).floor_us(*key)
-        with self._surviving():
+        with self._translating_errors():
             self._prepared[key] = self._prepared.pop(key) if key in self._prepared else self._allocate(*key)
         return floor_us
 
@@ -57,9 +56,12 @@ class Lab:
         while self._prepared and nbytes + problem.nbytes(shape) > free_bytes(device):
             self.release(next(iter(self._prepared)))
         require_memory(nbytes, device)
-        reduced = Checker(Operands(problem, reduced_shape(problem, shape), device, misalign=MISALIGN))
+        small = problem.layer.reduced_shape(shape, problem.channels_last, REDUCED_WORK)
+        # Only the input is misaligned, so that the other operands take their fast paths. The full size is aligned.
+        misalign = [int(index == 0) for index in range(len(problem.operands(small)))]
+        reduced = Checker(Operands(problem, small, device, misalign=misalign))
         reduced.prepare(FILLS)
-        return _Prepared(Workbench(problem, shape, self.backend, keep=False), reduced)
+        return _Prepared(KernelHarness(problem, shape, self.backend, keep=False), reduced)
 
     def release(self, key: Key) -> None:
         if self._prepared.pop(key, None):
@@ -69,30 +71,36 @@ class Lab:
     def measure(self, key: Key, config: Config, cubin: bytes, hopeless_us: float) -> float:
         """Checks a candidate at the reduced size and times it at the full one. An exact one runs only at the latter."""
         prepared = self._prepared[key]
-        with self._surviving():
+        with self._translating_errors():
             if not config.exact:
                 planned = plan(key[0], config, self.backend.plan_target, prepared.reduced.operands.call)
                 prepared.reduced.check(self.backend.bind(planned, lambda: cubin), FILLS)
             return prepared.full.time(prepared.full.bind(config, cubin), hopeless_us)
 
-    def race(self, key: Key, finalists: Sequence[tuple[Config, bytes]]) -> list[float]:
-        """The finalists' times and then PyTorch's, taken in turns. PyTorch's is infinite where its op cannot run."""
+    def race(self, key: Key, finalists: Sequence[tuple[Config, bytes]]) -> RaceTimes:
+        """Times the finalists and their peers in turns."""
         full = self._prepared[key].full
-        with self._surviving():
+        with self._translating_errors():
             replays = [full.record(full.bind(config, cubin)) for config, cubin in finalists]
             try:
-                return interleaved_us([*replays, full.record_pytorch()])
-            except RuntimeError:  # out of memory, or past its limits on size
-                return [*interleaved_us(replays), math.inf]
+                peers = [full.record_pytorch(), *([full.record_matmul()] if has_matmul_peer(key[0]) else [])]
+                times = interleaved_us([*replays, *peers])
+            except RuntimeError:  # PyTorch ran out of memory, or past its limits on size
+                times = interleaved_us(replays)
+            return RaceTimes(times[: len(replays)], *times[len(replays) :])
 
     def verify(self, key: Key, config: Config, cubin: bytes) -> None:
         full = self._prepared[key].full
-        with self._surviving():
+        with self._translating_errors():
             full.check(full.bind(config, cubin))
 
+    def verify_pytorch(self, key: Key) -> None:
+        with self._translating_errors():
+            self._prepared[key].full.check_pytorch()
+
     @contextmanager
-    def _surviving(self) -> Iterator[None]:
-        """After a kernel faults, every CUDA call of this process fails."""
+    def _translating_errors(self) -> Iterator[None]:
+        """Raises WorkerLost after a kernel faults, since every later CUDA call of this process would fail."""
         try:
             yield
         except (WrongResult, TuneError):
@@ -108,21 +116,22 @@ class Lab:
             raise
 
 
-_labs: dict[int, Lab] = {}
+_workers: dict[int, GpuWorker] = {}
 
 
 def on_gpu(index: int, method: str, *args: object) -> object:
-    if index not in _labs:
+    """Calls a method of this GPU's `GpuWorker`."""
+    if index not in _workers:
         if not torch.cuda.is_available():
             raise TuneError("this PyTorch cannot use the GPU: install a CUDA build, or name a GPU to estimate for")
         torch.cuda.set_device(index)
-        _labs[index] = Lab(backend_for(torch.device("cuda", index)))
-    return getattr(_labs[index], method)(*args)
+        _workers[index] = GpuWorker(backend_for(torch.device("cuda", index)))
+    return getattr(_workers[index], method)(*args)
 
 
 def on_emulator(problem: Problem, config: Config, target: Target, shape: Shape) -> Shape:
     """Checks a config with no GPU, and returns the size that it was checked at."""
     torch.set_num_threads(1)
-    reduced = reduced_shape(problem, shape, EMULATED_WORK)
+    reduced = problem.layer.reduced_shape(shape, problem.channels_last, EMULATED_WORK)
     check(problem, replace(config, exact=False), reduced, Emulator(target))
     return reduced

@@ -6,8 +6,9 @@ import torch
 
 from kgen.generator import H100, Ceilings
 from kgen.runtime import Backend
-from kgen.tuner.memory import free_bytes
-from kgen.tuner.timing import Replay, Run, Stopwatch, median_us
+from kgen.tuner.worker.memory import free_bytes
+from kgen.tuner.worker.peers import matmul_precision
+from kgen.tuner.worker.timing import Replay, Run, Stopwatch, median_us
 
 MATRIX = 4096
 
@@ -24,21 +25,17 @@ def measure_ceilings(device: torch.device) -> Ceilings:
     launch = Stopwatch().record([source[:1].zero_], floor_us=1)
     return Ceilings(
         bytes_per_s=2 * source.nbytes / copy_s,
-        half=_product_rate(device, torch.bfloat16, "ieee"),
-        tf32=_product_rate(device, torch.float32, "tf32"),
-        float32=_product_rate(device, torch.float32, "ieee"),
+        half=_product_rate(device, torch.bfloat16, tf32=False),
+        tf32=_product_rate(device, torch.float32, tf32=True),
+        float32=_product_rate(device, torch.float32, tf32=False),
         launch_us=median_us(launch),
     )
 
 
-def _product_rate(device: torch.device, dtype: torch.dtype, precision: str) -> float:
+def _product_rate(device: torch.device, dtype: torch.dtype, tf32: bool) -> float:
     a = torch.randn(MATRIX, MATRIX, device=device, dtype=dtype)
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, precision
-    try:
+    with matmul_precision(tf32):
         return 2 * MATRIX**3 / _seconds(partial(torch.mm, a, a.T))
-    finally:
-        matmul.fp32_precision = before
 
 
 def _seconds(run: Run) -> float:

@@ -1,4 +1,4 @@
-"""Hands jobs to the stations that can run them, and shares one budget among them."""
+"""Hands jobs to the executors that can run them, and shares one budget among them."""
 
 import math
 import statistics
@@ -12,21 +12,21 @@ from kgen.generator import Target
 from kgen.problems.files import Entry
 from kgen.tuner.jobs import Job, OnProgress, Outcome, Progress, Result, weights
 
-MOST_ATTEMPTS = 3  # of a job whose stations keep getting lost
+MOST_ATTEMPTS = 3  # of a job whose executors keep getting lost
 REFRESH_S = 0.1
-USUAL_START_S = 4.5  # a slower start-up comes out of the default time of the first jobs, up to half of it
+USUAL_START_S = 4.5  # what a start-up takes beyond this comes out of the first jobs' default time, up to half
 
 
-class StationLost(Exception):
-    """The job did not finish. With `for_good`, the station takes no more."""
+class ExecutorLost(Exception):
+    """The job did not finish. With `for_good`, the executor takes no more."""
 
     def __init__(self, reason: str, for_good: bool) -> None:
         super().__init__(reason)
         self.for_good = for_good
 
 
-class Station(ABC):
-    """Somewhere to run jobs for one model of GPU."""
+class Executor(ABC):
+    """Runs jobs for one model of GPU. It has one or more lanes, and each running job takes some of them."""
 
     target: Target
     lanes = 1  # how many small jobs it runs at once
@@ -40,20 +40,20 @@ class Station(ABC):
 
 
 class Slot:
-    """A running job's time, and its line to the schedule."""
+    """Tracks a job's remaining time, and reports its progress to the scheduler."""
 
-    def __init__(self, schedule: "Schedule", job: Job, station: Station, seconds: float) -> None:
-        self._schedule, self.job, self.station, self.seconds = schedule, job, station, seconds
-        self.width = station.width(job)
+    def __init__(self, scheduler: "Scheduler", job: Job, executor: Executor, seconds: float) -> None:
+        self._scheduler, self.job, self.executor, self.seconds = scheduler, job, executor, seconds
+        self.width = executor.width(job)
         self._handed_out = time.monotonic()
         self._start: float | None = None
 
     def start(self) -> None:
         """Time counts from here, so that a slow start-up takes none from a budget."""
         self._start = time.monotonic()
-        if self._schedule.budget_s is None:
+        if self._scheduler.budget_s is None:
             self.seconds -= min(max(self._start - self._handed_out - USUAL_START_S, 0), self.seconds / 2)
-        self._schedule.started = self._schedule.started or self._start
+        self._scheduler.started = self._scheduler.started or self._start
 
     @property
     def left_s(self) -> float:
@@ -62,32 +62,32 @@ class Slot:
     @property
     def overrun_s(self) -> float:
         """How much longer than its time the job has held its lanes."""
-        since = max(self._handed_out, self._schedule.started or math.inf)
+        since = max(self._handed_out, self._scheduler.started or math.inf)
         return max(time.monotonic() - since - self.seconds, 0)
 
     @property
     def running_jobs(self) -> int:
-        return len(self._schedule.running)
+        return len(self._scheduler.running)
 
     @property
     def interrupted(self) -> bool:
-        return self._schedule.interrupted
+        return self._scheduler.interrupted
 
     def report(self, best_us: float, trials: int = 1) -> None:
-        self._schedule.trials += trials
-        self._schedule.latest = self.job.entry, best_us if best_us < math.inf else None
+        self._scheduler.trials += trials
+        self._scheduler.latest = self.job.entry, best_us if best_us < math.inf else None
 
 
-class Schedule:
+class Scheduler:
     """The heaviest jobs go first, and time that a job leaves goes to those after it."""
 
-    def __init__(self, jobs: list[Job], stations: Sequence[Station], budget_s: float | None) -> None:
+    def __init__(self, jobs: list[Job], executors: Sequence[Executor], budget_s: float | None) -> None:
         self.interrupted, self.trials = False, 0
         self.started: float | None = None
         self.latest: tuple[Entry | None, float | None] = (None, None)
         self.budget_s, self._weights = budget_s, dict(zip(jobs, weights(jobs), strict=True))
         self._waiting = sorted(jobs, key=lambda job: -self._weights[job])
-        self._lanes = [station for station in stations for _ in range(station.lanes)]
+        self._lanes = [executor for executor in executors for _ in range(executor.lanes)]
         self.running: list[Slot] = []
         self._overruns_s: list[float] = []
         self._losses: dict[Job, list[str]] = {job: [] for job in jobs}
@@ -98,7 +98,7 @@ class Schedule:
         """One Ctrl-C lets the running jobs store their best so far. A second one is raised."""
         threads = ThreadPoolExecutor(len(self._lanes), "kgen-tune")
         try:
-            lanes = {threads.submit(self._work, station) for station in list(self._lanes)}
+            lanes = {threads.submit(self._work, executor) for executor in list(self._lanes)}
             while lanes:
                 try:
                     done, lanes = wait(lanes, REFRESH_S, FIRST_EXCEPTION)
@@ -120,17 +120,17 @@ class Schedule:
             return Result(job, Outcome.INTERRUPTED)
         return Result(job, Outcome.FAILED, note=(self._losses[job] or ["every worker was lost"])[-1])
 
-    def _work(self, station: Station) -> None:
-        while slot := self._next(station):
+    def _work(self, executor: Executor) -> None:
+        while slot := self._next(executor):
             job = slot.job
             try:
-                self._results[job] = station.run(job, slot)
-            except StationLost as lost:
+                self._results[job] = executor.run(job, slot)
+            except ExecutorLost as lost:
                 self._losses[job].append(str(lost))
                 if len(self._losses[job]) < MOST_ATTEMPTS:
                     self._waiting.append(job)
                 if lost.for_good:
-                    self._lanes.remove(station)
+                    self._lanes.remove(executor)
                     return
             finally:
                 with self._changed:
@@ -138,14 +138,14 @@ class Schedule:
                     self._overruns_s.append(slot.overrun_s)
                     self._changed.notify_all()
 
-    def _next(self, station: Station) -> Slot | None:
-        """An idle lane stays while any job runs, since that job may come back."""
+    def _next(self, executor: Executor) -> Slot | None:
+        """An idle lane waits while any job runs, since that job is handed out again if its executor is lost."""
         with self._changed:
             while not self.interrupted:
-                job = next((job for job in self._waiting if job.target == station.target), None)
-                taken = sum(slot.width for slot in self.running if slot.station is station)
-                if job and taken + station.width(job) <= station.lanes:
-                    self.running.append(slot := Slot(self, job, station, self._seconds(job, station)))
+                job = next((job for job in self._waiting if job.target == executor.target), None)
+                taken = sum(slot.width for slot in self.running if slot.executor is executor)
+                if job and taken + executor.width(job) <= executor.lanes:
+                    self.running.append(slot := Slot(self, job, executor, self._seconds(job, executor)))
                     self._waiting.remove(job)
                     return slot
                 if not self.running:
@@ -153,17 +153,16 @@ class Schedule:
                 self._changed.wait(REFRESH_S)
         return None
 
-    def _seconds(self, job: Job, station: Station) -> float:
+    def _seconds(self, job: Job, executor: Executor) -> float:
         if self.budget_s is None:
-            return job.default_s * math.sqrt(
-                station.lanes / station.width(job)
-            )  # the lanes of a station share its cores
+            # An executor's lanes share its cores, so each job gets longer.
+            return job.default_s * math.sqrt(executor.lanes / executor.width(job))
         left_s = self.budget_s - (time.monotonic() - self.started if self.started else 0)
         free_s = left_s * len(self._lanes) - sum(max(slot.left_s, 0) * slot.width for slot in self.running)
-        # Without this, the last jobs would pay for all that the others ran over.
+        # Jobs tend to run over. Set that time aside, or the last jobs would pay for all of it.
         free_s -= statistics.median(self._overruns_s or [0]) * (len(self._waiting) + len(self.running))
         part = self._weights[job] / sum(self._weights[waiting] for waiting in self._waiting)
-        return max(min(free_s * part / station.width(job), left_s), 0)
+        return max(min(free_s * part / executor.width(job), left_s), 0)
 
     def _progress(self) -> Progress:
         with self._changed:
