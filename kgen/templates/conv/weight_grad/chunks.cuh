@@ -1,5 +1,6 @@
 #pragma once
 // Which tiles and chunks a block takes, and where a chunk lies in shared memory.
+// Needs sides.cuh, splits.cuh and the constants of tensor.cu.jinja.
 
 constexpr int PIECE = UNITS * UNIT / PIECES, SLICES = UNITS / SLICE_UNITS, SLICE = SLICE_UNITS * UNIT;
 constexpr int LINE_PITCH = TAP_BOXES * BOX_PITCH;  // a piece's boxes lie side by side
@@ -7,10 +8,10 @@ constexpr int BOX_WINDOW = TAP_BOXES > 1 ? 1 : (KERNEL_SIZE - 1) * DILATION + 1;
 
 struct alignas(1024) Stage {
   uint4 plain[TERMS * UNITS * COLUMNS];
-  uint4 spare[COPIES_PLAIN ? PIECES : 1][COLUMNS];  // an unaligned row reaches into one more unit
+  uint4 spare[COPIES_PLAIN ? PIECES : 1][COLUMNS];  // an unaligned row overlaps one more unit, which goes here
   uint4 boxes[PIECES][BOX_LINES * LINE_PITCH];
 
-  // Tensor cores read this swizzle without bank conflicts, and a row's 128 bytes stay together, which copies need for speed.
+  // The 128-byte swizzle. Tensor cores read it without bank conflicts, and copies stay fast since each 128 bytes stay together.
   DEVICE uint4* plain_unit(u32 column, u32 unit) { return plain + (unit / 8 * COLUMNS + column) * 8 + (unit ^ column) % 8; }
   DEVICE uint4* box(int piece, int tap_box) { return boxes[piece] + tap_box * BOX_PITCH; }
 };
@@ -55,7 +56,7 @@ template <class Visit> DEVICE void for_each_tile(const Sizes& n, Visit visit) {
   for (u32 index = blockIdx.x; index < TILES * n.splits; index += gridDim.x) visit(Tile(index));
 }
 
-// The splits take the chunks in turn, so that the whole GPU reads one stretch of memory at a time.
+// Chunks are dealt to the splits round-robin, so that all blocks read nearby memory at the same time.
 template <class Visit> DEVICE void for_each_chunk(const Sizes& n, const Tile& tile, u32& step, Visit visit) {
   Cursor chunk = Cursor{}.plus(n, tile.split * PIECES);
 #pragma unroll 1
@@ -66,7 +67,8 @@ template <class Visit> DEVICE void for_each_chunk(const Sizes& n, const Tile& ti
   } while (chunk.item < n.batch);
 }
 
-// Each piece of a chunk has PIECE_THREADS copiers, and as many preparers. Calls visit(piece's index, place among them).
+// PIECE_THREADS copiers work on each piece of a chunk, and as many preparers. For each piece that this thread works on,
+// this calls visit(the piece's index, the thread's index among them).
 constexpr int PIECE_THREADS = HELPERS / PIECES > 8 ? HELPERS / PIECES : 8;
 template <class Visit> DEVICE void for_each_own_piece(u32 helper, Visit visit) {
 #pragma unroll 1
@@ -86,27 +88,16 @@ struct Piece {
   DEVICE int box_start(int tap_box) const { return t * STRIDE + tap_box * DILATION - PADDING; }
 };
 
-// Every line is copied in aligned units, so it lies in shared memory as many elements in as it is misaligned.
+// Lines are copied in aligned units, so a line starts in shared memory at an offset equal to its global misalignment.
 template <class Source> DEVICE int line_shift(const Source& side, int item, int channel, int t) {
   return (misalignment<16>(side.data) + side.low_offset(item, channel, t)) % UNIT;
 }
 
-// Where an element lies in its box, but for the line's shift.
+// An element's offset in its box, before its line's shift is added.
 DEVICE int box_offset(int channel, int position) {
   return Shifted::INTERLEAVED ? position * (LINE_PITCH * UNIT) + channel : channel * (LINE_PITCH * UNIT) + position;
 }
-// What its line adds to the shift of the box's first line.
+// How much the shift of an element's line differs from that of the box's first line, modulo UNIT.
 DEVICE u32 box_skew(const Shifted& shifted, int channel, int position) {
   return Shifted::INTERLEAVED ? shifted.low_offset(0, 0, position) : shifted.low_offset(0, channel, 0);
-}
-
-// A float32 as the operands of TF32 products. Only the low term may be infinite, since it alone never meets the other
-// side's low term, which may be zero or of either sign.
-DEVICE void split_terms(u32 (&terms)[TERMS], float value) {
-  float high = round_tf32(value);
-  if constexpr (TERMS == 2) {
-    if (!(fabsf(high) <= 3.402e38f)) high = __uint_as_float(__float_as_uint(value) & 0x80000000u | 0x3F800000u);
-    terms[TERMS - 1] = __float_as_uint(value - high);
-  }
-  terms[0] = __float_as_uint(high);
 }

@@ -1,5 +1,6 @@
 #pragma once
-// The copiers: asynchronous copies of the aligned units that hold a chunk.
+// The copier warps. They copy the aligned units that cover a chunk from global to shared memory, asynchronously.
+// Needs chunks.cuh.
 
 // Lines [first_line, end_line) of a tensor, and elements [first, end) of each, counted from `origin`.
 // Unit 0 of a line is the one that holds its element 0.
@@ -9,15 +10,16 @@ template <class Source> struct Region {
   int first, end, first_line, end_line;
 
   DEVICE i64 pitch() const { return Source::INTERLEAVED ? side.position_step() : side.channel_step(); }
-  // A tensor may start or end inside a unit.
+  // Whether whole units can be copied without reading outside the tensor, which may start or end inside one.
   DEVICE bool has_whole_units() const {
     return side.has_whole_units() || (origin + (first_line * pitch() + first - UNIT) >= side.data &&
                                       origin + ((end_line - 1) * pitch() + end + UNIT) <= side.end());
   }
 };
 
-// How many lines a piece's threads copy at once: all, or a multiple of `grain`, so that a thread's lines are aligned and
-// swizzled alike. It makes the fewest copies, of which narrow ones count for more.
+// How many lines a piece's threads copy side by side. That is all of them or a multiple of `grain`, so that all of one
+// thread's lines have the same alignment and swizzle. Of those, it picks the fewest instructions, with a penalty for
+// instructions that cover less than 128 bytes of a line.
 DEVICE constexpr int lines_at_once(int units, int lines, int grain) {
   int best = 0, least = 0;
   for (int step = 1; step <= PIECE_THREADS; step *= 2) {
@@ -28,7 +30,7 @@ DEVICE constexpr int lines_at_once(int units, int lines, int grain) {
   return best;
 }
 
-// Copies those of units [FIRST_UNIT, FIRST_UNIT + COUNT) of each line that meet the region, the nth one to slot(line, nth).
+// Copies units [FIRST_UNIT, FIRST_UNIT + COUNT) of each line, except those outside the region. The nth goes to slot(line, nth).
 template <int FIRST_UNIT, int COUNT, int LINES, int TO_PITCH, class Source, class Slot>
 DEVICE void copy_units(const Region<Source>& region, u32 thread, Slot slot) {
   constexpr int LINE_STEP = lines_at_once(COUNT, LINES, Source::IS_SHIFTED ? UNIT : 8), LANES = PIECE_THREADS / LINE_STEP;
@@ -68,7 +70,7 @@ DEVICE void copy_units(const Region<Source>& region, u32 thread, Slot slot) {
     }
 }
 
-// A warp starts its lanes' bulk copies one by one, so the warps take the lines in turn.
+// One bulk copy for each line. A warp issues its lanes' copies one after another, so the lines are spread over all warps.
 DEVICE void copy_in_bulk(uint4* box, const Region<Shifted>& region, u32 thread, Barrier* landed) {
   constexpr int WARPS = (PIECE_THREADS + 31) / 32;
 #pragma unroll 1

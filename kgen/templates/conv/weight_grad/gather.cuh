@@ -1,6 +1,7 @@
 #pragma once
-// Gathers the shifted side from its boxes into the fragments of tensor cores. Of each unit of plain positions, a thread
-// holds one word's worth, for two rows in each repeat. Stride, dilation and alignment are only an offset.
+// Loads the shifted side from its boxes into the tensor cores' A fragments. For each unit of plain positions, a thread loads
+// one 32-bit word for each of two rows in each repeat. Stride, dilation and alignment only change the load's offset.
+// Needs chunks.cuh and lib/tf32.cuh.
 
 using Fragment = u32[4];
 constexpr int WORD = UNIT / 4;  // elements in 32 bits
@@ -15,14 +16,14 @@ DEVICE bool pairs_are_aligned(const Job& job, const Tile& tile) {
   return PAIRS != Pairs::none && (line_shift(job.shifted, 0, tile.shifted_channel, -PADDING) | steps) % 2 == 0;
 }
 
-// The row within the tile.
+// The row of the tile that this thread holds in one half of a fragment.
 DEVICE int fragment_row(int warp, int repeat, int half) {
   const int quad = threadIdx.x % 32 / 4;
   return (warp * REPEATS + repeat) * 16 + (PAIRED ? 2 * quad + half : quad + 8 * half);
 }
 
 struct Gatherer {
-  // Of each of the thread's elements in a chunk's first unit.
+  // The box_offset and box_skew of each element that this thread loads for a chunk's first unit.
   int offsets[REPEATS][2][WORD];
   u32 skews[REPEATS][2][WORD];
 
@@ -46,7 +47,7 @@ struct Gatherer {
     const Piece piece(job.n, chunk, index + lane_position() / PIECE);
     const int shift = line_shift(job.shifted, piece.item, tile.shifted_channel, piece.box_start(0));
     const int onward = index * PIECE_PITCH + box_offset(0, t * STRIDE);
-    const u32 mask = word_mask(piece.count - (int)(lane_position() % PIECE) - t);  // a zero on the plain side may meet a NaN
+    const u32 mask = word_mask(piece.count - (int)(lane_position() % PIECE) - t);  // the plain side's zeros are not enough: 0 * NaN is NaN
     const T* boxes = (const T*)stage.boxes;
 #pragma unroll
     for (int repeat = 0; repeat < REPEATS; ++repeat) {
@@ -63,7 +64,7 @@ struct Gatherer {
         else if constexpr (IN_PAIRS) terms[0] = __byte_perm(whole_word(0, 0), whole_word(0, 1), half ? 0x7632 : 0x5410);
         else terms[0] = __byte_perm(element(half, 0), element(half, 1), 0x5410);
         terms[0] &= mask;
-        if constexpr (!HALF) split_terms(terms, __uint_as_float(terms[0]));
+        if constexpr (!HALF) split_tf32(terms, __uint_as_float(terms[0]));
 #pragma unroll
         for (int term = 0; term < TERMS; ++term) a[repeat][term][word + half] = terms[term];
       }

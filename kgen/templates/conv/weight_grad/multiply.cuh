@@ -1,5 +1,6 @@
 #pragma once
-// The consumers: each warp multiplies REPEATS times 16 rows by all the tile's columns, and stores them.
+// The consumer warps. Each computes 16 * REPEATS rows of the tile, in all of its columns, and stores them.
+// Needs chunks.cuh, gather.cuh and, with WGMMA, the wrapper from wgmma.jinja.
 
 using Accumulators = float[REPEATS][COLUMNS / 2];
 
@@ -10,7 +11,7 @@ template <class Visit> DEVICE void for_each_sum(Visit visit) {
     for (int i = 0; i < COLUMNS / 2; ++i) visit(repeat, i);
 }
 
-// Adds term `a_term` of the fragments times the two units from `unit` on.
+// Adds one step of the product: term `a_term` of the fragments, times plain units `unit` and `unit + 1`.
 DEVICE void add_product(Accumulators& acc, const Fragment (&a)[REPEATS][TERMS], int a_term, Stage& stage, int unit) {
 #if WGMMA
   const u64 b = swizzled_descriptor(stage.plain) + (unit / 8 * 8 * COLUMNS + unit % 8);
@@ -36,7 +37,7 @@ DEVICE void pin(Accumulators& acc) {
   if constexpr (WGMMA) for_each_sum([&](int repeat, int i) { pin_register(acc[repeat][i]); });
 }
 
-// One set of fragments is gathered while the tensor cores read the other.
+// The fragments are double-buffered: one set is loaded while the tensor cores read the other.
 template <bool IN_PAIRS>
 DEVICE void add_chunk(Accumulators& acc, const Gatherer& gatherer, Stage& stage, const Job& job, const Tile& tile, Cursor chunk) {
   Fragment sets[2][GATHERED_STEPS][REPEATS][TERMS];

@@ -1,13 +1,14 @@
 #pragma once
-// The preparers: they turn what has landed into operands, in place, and sum the bias on the way.
+// The preparer warps. They turn the copied units into tensor-core operands, in place, and sum the bias gradient as they go.
+// Needs chunks.cuh and lib/tf32.cuh.
 
-// One slice of one plain row: lined up, cut off at the row's end, and rounded. Returns its sum if `summed`.
-// A thread with no `real` slice only keeps the others company.
+// Aligns one slice of a plain row, zeroes what lies past the row's end, and rounds it to TF32. Returns its sum if `summed`.
+// Threads with no `real` slice still run, to reach the barrier.
 DEVICE float prepare_slice(Stage& stage, const Job& job, const Tile& tile, Cursor chunk, u32 slice, int column, bool real,
                            bool summed) {
   const int t = slice * SLICE % PIECE, index = slice * SLICE / PIECE;
   Unaligned<SLICE> raw;
-  bool ready = false;  // as it landed
+  bool ready = false;  // whether the copied units are usable as they are
   if constexpr (!COPIES_PLAIN) {
     Vec<T, UNIT> units[SLICE_UNITS];
 #pragma unroll
@@ -44,7 +45,7 @@ DEVICE float prepare_slice(Stage& stage, const Job& job, const Tile& tile, Curso
 #pragma unroll
     for (int w = 0; w < 4; ++w) {
       if constexpr (HALF) terms[w][0] = raw.words[4 * i + w];
-      else split_terms(terms[w], raw.value(4 * i + w));
+      else split_tf32(terms[w], raw.value(4 * i + w));
     }
 #pragma unroll
     for (int term = 0; term < TERMS; ++term)
@@ -58,8 +59,8 @@ DEVICE float prepare_slice(Stage& stage, const Job& job, const Tile& tile, Curso
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
-// The bias of a layer that is not transposed sums the plain side, one way for each slice. The tiles that share their
-// columns take a warp's worth of them in turn.
+// Whether this tile computes a column's bias gradient. Unless the layer is transposed, that is the sum of the plain side,
+// kept as one partial sum for each slice. Tiles with the same columns share the work, 32 columns at a time.
 DEVICE bool sums_plain(const Tile& tile, u32 column) {
   return HAS_BIAS && !TRANSPOSED && column / 32 % ROW_TILES * TILE_ROWS == tile.first_row;
 }
@@ -80,7 +81,7 @@ DEVICE T& box_element(Stage& stage, const Job& job, const Tile& tile, const Piec
   return ((T*)stage.box(index, tap_box))[box_offset(channel, position) + (shift + box_skew(job.shifted, channel, position)) % UNIT];
 }
 
-// Writes the positions before and after each row that a real plain position meets.
+// Writes the shifted side's padding into the boxes, as far as real positions of the plain side are multiplied by it.
 DEVICE void write_padding(Stage& stage, const Job& job, const Tile& tile, Cursor chunk, int index, u32 thread) {
   const Piece piece(job.n, chunk, index);
   if (piece.count == 0) return;
@@ -99,14 +100,14 @@ DEVICE void write_padding(Stage& stage, const Job& job, const Tile& tile, Cursor
   }
 }
 
-// A transposed layer's bias sums the shifted side. Of the tiles that hold a channel's first tap, each takes every
-// COLUMN_TILES-th channel. Returns the nth such channel within the tile, or -1.
+// A transposed layer's bias gradient is the sum of the shifted side. The COLUMN_TILES tiles that hold a channel's first tap
+// share the channels round-robin. Returns the nth channel that this tile sums, counted within the tile, or -1.
 DEVICE int summed_channel(const Tile& tile, int nth) {
   const int channel = nth * COLUMN_TILES + tile.column_tile;
   return channel < tile.channels && (tile.first_member + channel) * KERNEL_SIZE >= tile.first_row ? channel : -1;
 }
 
-// Each piece adds its first box up to the next piece's start, and the last piece all that is left of the row.
+// Each piece sums its first box up to where the next piece's starts. A row's last piece sums the rest of the row.
 DEVICE void sum_shifted(Shared& shared, Stage& stage, const Job& job, const Tile& tile, Cursor chunk, int index, u32 thread) {
   constexpr int WAYS = TRANSPOSED && HAS_BIAS ? BIAS_WAYS / PIECES : 1;  // threads for one line of one piece
   const Piece piece(job.n, chunk, index);

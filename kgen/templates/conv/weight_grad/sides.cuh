@@ -1,12 +1,14 @@
 #pragma once
-// Both ops have the same weight gradient. In each group, summed over batch items and positions t,
+// A convolution and a transposed one have the same weight gradient. In each group, summed over batch items and positions t,
 //   dw[a][b][tap] = plain[a][t] * shifted[b][t * STRIDE + tap * DILATION - PADDING]
 // where the plain side is dy and the shifted side is x, or the other way round if TRANSPOSED.
+// Needs the layer's constants, T and Sizes.
 
 constexpr int PLAIN_CHANNELS = TRANSPOSED ? GROUP_IN : GROUP_OUT, SHIFTED_CHANNELS = TRANSPOSED ? GROUP_OUT : GROUP_IN;
-constexpr int UNIT = 16 / sizeof(T);  // elements in the widest access
+constexpr int UNIT = 16 / sizeof(T);  // elements in a unit: 16 bytes, the widest access
 constexpr bool HALF = sizeof(T) == 2;
 
+// Addresses in x or dy. INTERLEAVED means channels-last.
 template <bool IS_X> struct Side {
   static constexpr bool INTERLEAVED = IS_X && CHANNELS_LAST, IS_SHIFTED = IS_X != TRANSPOSED;
   const T* data;
@@ -19,7 +21,7 @@ template <bool IS_X> struct Side {
   DEVICE const T* at(int item, int channel, int t) const {
     return data + (item * item_step() + channel * channel_step() + t * position_step());
   }
-  // The offset's low bits, which decide alignment.
+  // An element's offset modulo 2^32, which is enough to tell its alignment.
   DEVICE u32 low_offset(u32 item, u32 channel, u32 t) const {
     return item * (u32)item_step() + channel * (u32)channel_step() + t * (u32)position_step();
   }
@@ -35,7 +37,8 @@ template <bool IS_X> struct Side {
 using Plain = Side<TRANSPOSED>;
 using Shifted = Side<!TRANSPOSED>;
 
-// Walks over the batch items laid end to end, each cut into `n.item_pieces` pieces. No index spans the whole batch.
+// A place in the reduction, which runs over all batch items in turn, each cut into `n.item_pieces` pieces. It keeps two
+// counters, because one for the whole batch could overflow.
 struct Cursor {
   int item = 0, piece = 0;
   DEVICE Cursor plus(const Sizes& n, int pieces) const {
@@ -44,10 +47,10 @@ struct Cursor {
   }
 };
 
-// Keeps the first `count` elements of a word. The count may be out of range.
+// A mask that keeps the first `count` elements of a 32-bit word. The count may be negative, or more than the word holds.
 DEVICE u32 word_mask(int count) { return HALF ? __funnelshift_rc(~0u, 0, max(32 - 16 * count, 0)) : count > 0 ? ~0u : 0; }
 
-// Neighbouring elements as they came from aligned units: the first one wanted is `shift` (below UNIT) elements in.
+// COUNT consecutive elements at any address, loaded as the aligned units that cover them. `align` moves them to the front.
 template <int COUNT> struct Unaligned {
   static constexpr int UNITS = (COUNT + 2 * UNIT - 2) / UNIT, WORDS = 4 * UNITS;
   u32 words[WORDS];
@@ -55,21 +58,6 @@ template <int COUNT> struct Unaligned {
   DEVICE void set_unit(int i, const uint4& unit) {
     words[4 * i] = unit.x, words[4 * i + 1] = unit.y, words[4 * i + 2] = unit.z, words[4 * i + 3] = unit.w;
   }
-  // Moves the wanted elements to the front. Registers cannot be indexed, so this goes bit by bit of the shift.
-  DEVICE void align(int shift) {
-    const int bytes = shift * sizeof(T);
-#pragma unroll
-    for (int step = 2; step > 0; --step)
-#pragma unroll
-      for (int i = 0; i + step < WORDS; ++i) words[i] = bytes & 4 * step ? words[i + step] : words[i];
-    if constexpr (HALF) {
-#pragma unroll
-      for (int i = 0; i < WORDS; ++i) words[i] = __funnelshift_r(words[i], i + 1 < WORDS ? words[i + 1] : 0, bytes * 8);
-    }
-  }
-  DEVICE float value(int i) const {
-    if constexpr (is_same<T, bf16>) return i % 2 ? high_bf16(words[i / 2]) : low_bf16(words[i / 2]);
-    else if constexpr (HALF) return to_float(f16{(u16)(words[i / 2] >> i % 2 * 16)});
-    else return __uint_as_float(words[i]);
-  }
+  DEVICE void align(int shift) { realign<T>(words, shift); }
+  DEVICE float value(int i) const { return word_float<T>(words, i); }
 };

@@ -1,6 +1,7 @@
 #pragma once
-// The sum over batch and length is split among blocks. Each split keeps float32 sums of its own, dw's and then dbias's,
-// and a second kernel adds the splits in a fixed order. A lone split writes the results itself.
+// Split-K: the sum over batch and length is split among blocks. Each split writes float32 partial sums to scratch, dw's and
+// then dbias's, and a second kernel adds them in a fixed order. If there is one split, it writes the results itself.
+// Needs sides.cuh.
 
 constexpr i64 FILTER = (i64)SHIFTED_CHANNELS * KERNEL_SIZE, WEIGHTS = FILTER * GROUPS * PLAIN_CHANNELS;
 constexpr i64 SUMS = WEIGHTS + (HAS_BIAS ? GROUPS * GROUP_OUT : 0), SPLIT_PITCH = (SUMS + 3) / 4 * 4;
@@ -21,7 +22,7 @@ struct Results {
   }
 };
 
-// `n.finish_ways` threads share four neighbouring sums, and take the splits in turn.
+// Each group of `n.finish_ways` threads adds up four neighbouring outputs, and shares their splits round-robin.
 template <int THREADS> DEVICE void add_splits(T* dw, T* dbias, const float* partial, const Sizes& n) {
   using Four = Vec<float, 4>;
   constexpr int BATCH = 8;

@@ -1,7 +1,8 @@
 #pragma once
 // Adds up sums over a team of LANES neighbouring threads: part of a warp, or whole warps.
 
-// Each exchange halves the sums that a lane holds. It ends with `count` of them (if positive), from index `first` on.
+// A butterfly reduction in which each shuffle step halves the number of sums that a lane keeps. Afterwards the lane holds
+// the totals of `count` indices from `first` on, or none if `count` is not positive.
 template <int HELD, int DISTANCE, int COUNT> DEVICE void exchange_halves(float (&sums)[COUNT], int& first, int& count) {
   if constexpr (DISTANCE > 0) {
     constexpr int KEPT = (HELD + 1) / 2;

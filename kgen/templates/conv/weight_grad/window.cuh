@@ -1,6 +1,7 @@
 #pragma once
 // COUNT values of one padded row, STEP positions apart, on their way from global memory into registers.
 // `fetch` only starts the loads, so that those of several windows are in flight together.
+// Needs sides.cuh and VECTOR.
 
 template <class Source, int COUNT, int STEP, bool BY_UNITS = (VECTOR && STEP == 1 && COUNT > 2 && !Source::INTERLEAVED)>
 struct Window {
@@ -22,7 +23,7 @@ struct Window {
   }
 };
 
-// By aligned units, which may reach into neighbouring rows but never out of the tensor.
+// The form that loads aligned units. They may reach into neighbouring rows, but never out of the tensor.
 template <class Source, int COUNT> struct Window<Source, COUNT, 1, true> {
   static constexpr bool MAPPED = Source::IS_SHIFTED && PADDING_MODE != Pad::zeros;
   static constexpr int UNITS = Unaligned<COUNT>::UNITS;
@@ -49,7 +50,7 @@ template <class Source, int COUNT> struct Window<Source, COUNT, 1, true> {
       }
     }
   }
-  // Past the end of a plain row, the values mean nothing.
+  // Values past the end of a plain row are garbage, which the caller must skip.
   DEVICE void unpack(float (&values)[COUNT], const Source& side, int first) {
     raw.align(shift);
 #pragma unroll
