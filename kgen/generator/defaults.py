@@ -1,7 +1,7 @@
 """Ranks configs without running them, and picks the default kernel for a call."""
 
 import math
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import chain, combinations
 from operator import mul
 from typing import Any
@@ -15,6 +15,8 @@ from kgen.problems import Call, Layer, LayerError, Problem, Shape
 
 MOST_DEFAULTS = 3
 GUESSED_SHAPES, GUESSES_PER_SHAPE = 4, 5  # ranking every guess for every shape would delay a layer's first call
+SAMPLE_STEP, LEAST_SAMPLE = 5, 4  # a sample is every fifth guess, and says nothing if it has fewer legal ones
+HOPELESS = 2.0  # a sample's best time, over the slowest of the best guesses so far
 RARE_US, RARE_WEIGHT = 2000, 0.2  # few layers meet an input with a floor this long
 
 
@@ -35,24 +37,51 @@ def _time_us(strategy: Strategy[Any], call: Call) -> float:
 
 def ranked_guesses(problem: Problem, target: Target, shape: Shape) -> list[Config]:
     """Every strategy's legal guesses for this shape, the most promising first."""
-    return [strategy.config for strategy in _ranked(problem, target, shape, {})]
+    return [strategy.config for strategy in _Ranking(problem, target).rank(shape)]
 
 
-def _ranked(
-    problem: Problem, target: Target, shape: Shape, known: dict[Any, Strategy[Any] | None]
-) -> list[Strategy[Any]]:
-    """`known` remembers the strategy of each set of knobs, since most guesses come up at several shapes."""
-    found = []
-    for name in spaces(problem, target):
-        kind = STRATEGIES[name]
-        for knobs in dict.fromkeys(kind.guesses(problem, target, shape)):
-            key = (name, *vars(knobs).values())
-            if key not in known:
-                known[key] = with_knobs(kind, problem, target, vars(knobs))
-            if strategy := known[key]:
+class _Ranking:
+    """Ranks one problem's guesses. It builds each strategy once, since most guesses come up at several shapes."""
+
+    def __init__(self, problem: Problem, target: Target) -> None:
+        self._problem, self._target = problem, target
+        self._built: dict[tuple[Any, ...], Strategy[Any] | None] = {}
+
+    def rank(self, shape: Shape) -> list[Strategy[Any]]:
+        call, families = Call(shape), self._guesses(shape)
+        times = {each: _time_us(each, call) for name, knobs in families.items() for each in self._legal(name, knobs)}
+        return sorted(times, key=times.__getitem__)
+
+    def best(self, shape: Shape, count: int) -> list[Strategy[Any]]:
+        """The first of `rank`, sooner: a strategy is dropped if a sample of its guesses is far behind."""
+        call, families = Call(shape), self._guesses(shape)
+        time_us = cache(lambda strategy: _time_us(strategy, call))
+        hopes = {}
+        for name, knobs in families.items():
+            sample = self._legal(name, knobs[::SAMPLE_STEP])
+            hopes[name] = min(map(time_us, sample)) if len(sample) >= LEAST_SAMPLE else 0.0
+        kept: dict[str, list[Strategy[Any]]] = {}
+        to_beat = math.inf
+        for name in sorted(hopes, key=hopes.__getitem__):
+            if hopes[name] <= HOPELESS * to_beat:
+                kept[name] = self._legal(name, families[name])
+                times = sorted(map(time_us, chain.from_iterable(kept.values())))
+                to_beat = times[count - 1] if len(times) >= count else math.inf
+        return sorted((each for name in families for each in kept.get(name, ())), key=time_us)[:count]
+
+    def _guesses(self, shape: Shape) -> dict[str, list[Any]]:
+        problem, target = self._problem, self._target
+        kinds = {name: STRATEGIES[name] for name in spaces(problem, target)}
+        return {name: list(dict.fromkeys(kind.guesses(problem, target, shape))) for name, kind in kinds.items()}
+
+    def _legal(self, name: str, guesses: list[Any]) -> list[Strategy[Any]]:
+        found = []
+        for knobs in guesses:
+            if (key := (name, *vars(knobs).values())) not in self._built:
+                self._built[key] = with_knobs(STRATEGIES[name], self._problem, self._target, vars(knobs))
+            if strategy := self._built[key]:
                 found.append(strategy)
-    call = Call(shape)
-    return sorted(found, key=lambda strategy: _time_us(strategy, call))
+        return found
 
 
 def default_config(problem: Problem, target: Target, shape: Shape) -> Config:
@@ -66,7 +95,9 @@ def default_config(problem: Problem, target: Target, shape: Shape) -> Config:
         return all(launch.blocks < 2**31 for launch in strategy.schedule(call).launches)
 
     best = min(defaults, key=lambda each: _time_us(each, call)) if len(defaults) > 1 else defaults[0]
-    return (best if can_launch(best) else next(filter(can_launch, _ranked(problem, target, shape, {})), best)).config
+    if not can_launch(best):
+        best = next(filter(can_launch, _Ranking(problem, target).rank(shape)), best)
+    return best.config
 
 
 def default_configs(problem: Problem, target: Target) -> list[Config]:
@@ -81,8 +112,8 @@ def _defaults(problem: Problem, target: Target) -> tuple[Strategy[Any], ...]:
         if (knobs := STRATEGIES[name].default(problem, target)) is not None:
             return (legal_strategy(problem, Config.of(name, vars(knobs)), target),)
     shapes = [_within_limits(problem.layer, shape) for shape in problem.layer.typical_shapes()]
-    known: dict[Any, Strategy[Any] | None] = {}
-    guesses = (_ranked(problem, target, shape, known)[:GUESSES_PER_SHAPE] for shape in shapes[:GUESSED_SHAPES])
+    ranking = _Ranking(problem, target)
+    guesses = (ranking.best(shape, GUESSES_PER_SHAPE) for shape in shapes[:GUESSED_SHAPES])
     candidates = list(dict.fromkeys(chain.from_iterable(guesses)))
     times = [[_time_us(strategy, call) for call in map(Call, shapes)] for strategy in candidates]
     scales = [

@@ -48,7 +48,8 @@ def _divisor(value: int) -> list[int]:
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    """For a positive `b`."""
+    return (a + (b - 1)) // b
 
 
 def round_up(a: int, multiple: int) -> int:

@@ -1,7 +1,7 @@
 """Compiled kernels: from the cache, compiled now, or compiled ahead. No torch here.
 
 A model would wait for its kernels one by one, and again whenever a new size picks another config. So threads compile
-what the other live convolutions will probably need, and then every config of each problem that has been called.
+what the other live convolutions will probably need, and then every other config of all those problems.
 Which kernel runs never depends on how far they have got.
 """
 
@@ -79,8 +79,15 @@ def compile_all(wanted: Iterable[Variant], target: Target) -> dict[str, bytes]:
 
 def compile_ahead(calls: Iterable[tuple[Problem, Shape]], target: Target) -> None:
     """Returns at once. Threads compile what these calls need, in order, and then their problems' other configs."""
+
+    def compile_chosen(problem: Problem, shape: Shape) -> None:
+        with _choosing:
+            config = choose(problem, shape, target).config
+        if config != PYTORCH:
+            _prepare(Variant(problem, config, shape), target)
+
     distinct = list(dict.fromkeys(calls))
-    _start(distinct, target)
+    background.submit([partial(compile_chosen, *call) for call in distinct], soon=True)
     for problem, shape in distinct:
         _complete(problem, shape, target)
 
@@ -95,7 +102,7 @@ def cubin_for_call(source: str, problem: Problem, shape: Shape, target: Target, 
     """`cubin`, for a call that waits. It also starts on what later calls may need."""
     _started.add((problem, target))
     with waiting(lambda: f"compiling {sum(not future.done() for future in list(_futures.values()))} kernels"):
-        data = cubin(source, target, lambda: _start(_likely_calls(problem, shape, target, device), target))
+        data = cubin(source, target, lambda: compile_ahead(_likely_calls(problem, shape, target, device), target))
     _complete(problem, shape, target)
     return data
 
@@ -143,19 +150,9 @@ def _device(module: Any) -> object:
     return None if module is None else next((parameter.device for parameter in module.parameters()), None)
 
 
-def _start(calls: list[tuple[Problem, Shape]], target: Target) -> None:
-    def compile_chosen(problem: Problem, shape: Shape) -> None:
-        with _choosing:
-            config = choose(problem, shape, target).config
-        if config != PYTORCH:
-            _prepare(Variant(problem, config, shape), target)
-
-    _started.update((problem, target) for problem, _ in calls)
-    background.submit([partial(compile_chosen, *call) for call in calls], soon=True)
-
-
 def _complete(problem: Problem, shape: Shape, target: Target) -> None:
     """Queues all of a problem's configs, and the choices among them for lengths near this one."""
+    _started.add((problem, target))
     chooser = selector(problem, target)
     if chooser in _completed:
         return
