@@ -1,0 +1,53 @@
+"""Rough times in µs, which decide whether elementwise work runs in a layer's kernel or in a pass of its own.
+
+The rates are an H100's. Only their ratios matter, and those differ little between GPUs.
+"""
+
+import math
+from collections.abc import Iterable
+
+from torch.fx import Node
+
+from kgen.compile.nodes import example_shape, fake
+from kgen.compile.sites import Site
+from kgen.ops import Conv, Expression
+
+LAUNCH_US = 4.0  # of one more kernel
+BYTES_PER_US = 3e6
+INSTRUCTIONS_PER_US = 3e7
+TENSOR_FLOPS_PER_US = {"float32": 4e8, "float16": 8e8, "bfloat16": 8e8}
+TILE_CHANNELS = 128  # a prologue is computed again for each such tile of output channels
+HIDING_SHARE = 0.5  # of the tensor cores' time, during which a prologue runs for free
+LEAST_VISIBLE_SHARE = 0.3  # of a prologue's own time
+LOAD_INSTRUCTIONS = 2  # for an operand that changes along a row
+QUICK_FULL_OPERANDS = 2  # more of them shrink an epilogue's tile
+
+
+def elements(node: Node) -> int:
+    return math.prod(example_shape(fake(node).shape))
+
+
+def traffic_us(nodes: Iterable[Node]) -> float:
+    """To read or to write these tensors once."""
+    return sum(elements(node) * fake(node).dtype.itemsize for node in nodes) / BYTES_PER_US
+
+
+def own_pass_us(node: Node) -> float:
+    """For a kernel to write the tensor, and for its reader to read it back. What the kernel reads is not counted."""
+    return LAUNCH_US + 2 * traffic_us([node])
+
+
+def prologue_us(site: Site, input_: Node, prologue: Expression) -> float:
+    """The time that its arithmetic adds to the layer's kernel."""
+    layer = site.layer
+    assert isinstance(layer, Conv)
+    tiles = math.ceil((layer.group_out if site.pass_ == "forward" else layer.group_in) / TILE_CHANNELS)
+    loads = sum("l" in operand.axes for operand in prologue.operands)
+    own = tiles * elements(input_) * (prologue.instructions + LOAD_INSTRUCTIONS * loads) / INSTRUCTIONS_PER_US
+    multiplying = layer.flops(site.example_shape) / TENSOR_FLOPS_PER_US[site.dtype] if layer.family == "dense" else 0
+    return max(own - HIDING_SHARE * multiplying, LEAST_VISIBLE_SHARE * own)
+
+
+def epilogue_us(operands: list[Node], results: list[Node]) -> float:
+    """The traffic of its full-size tensors."""
+    return traffic_us([*operands, *results, *operands[QUICK_FULL_OPERANDS:]])

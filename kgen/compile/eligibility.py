@@ -1,0 +1,45 @@
+"""Which passes kgen takes from Inductor."""
+
+import contextlib
+import json
+import os
+
+from torch.fx import Node
+
+from kgen import cache
+from kgen.compile.frames import layout_of
+from kgen.compile.nodes import constant_size, fake
+from kgen.compile.sites import Site
+from kgen.generator import PYTORCH
+from kgen.nn.settings import Settings, allows_tf32
+from kgen.ops import LayerError
+from kgen.problems import Problem
+from kgen.runtime import backend_for
+from kgen.selection.choice import choose, winners_of
+
+
+def kgen_should_run(site: Site, x: Node) -> bool:
+    """`x` is the layer's input. PyTorch keeps a pass where tuning found it faster, if the sizes are fixed."""
+    settings, device = Settings.current(), fake(x).device
+    if settings.fallback_reason(device, fake(x).dtype):
+        return False
+    try:
+        site.layer.output_shape(site.example_shape)
+        problem = Problem(site.layer, site.dtype, layout_of(x), allows_tf32(), site.pass_)
+    except LayerError:
+        return False
+    if settings.strict or settings.deterministic or any(constant_size(size) is None for size in site.shape):
+        return True
+    if not any(winner.config == PYTORCH for winner in winners_of(problem.layer)):
+        return True
+    return choose(problem, site.example_shape, backend_for(device).target).config != PYTORCH
+
+
+def decisions_key() -> str:
+    """All that `kgen_should_run` reads besides the graph, for Inductor's cache."""
+    settings, winners = Settings.current(), []
+    with contextlib.suppress(cache.CacheError):  # the lookups that follow give the warning
+        winners = cache.all_winners()
+    lost = sorted(json.dumps(cache.winner_json(winner)) for winner in winners if winner.config == PYTORCH)
+    flags = (settings.disabled, settings.emulate, settings.strict, settings.deterministic, allows_tf32())
+    return repr((flags, os.environ.get("KGEN_SHIPPED"), lost))

@@ -1,0 +1,20 @@
+"""What `torch.compile(model, backend="kgen")` calls."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from kgen.compile import inductor
+from kgen.compile.rewrite import KgenPass
+
+_PASS = "post_grad_custom_post_pass"
+
+
+def backend(
+    graph: torch.fx.GraphModule, inputs: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
+) -> Any:
+    """Compiles with Inductor, which takes `mode` and `options`, and gives convolutions and pools to kgen."""
+    patches = inductor.config_patches(mode, options)
+    patches[_PASS] = KgenPass(patches.get(_PASS, getattr(inductor.config, _PASS)))
+    return inductor.compile_fx(graph, inputs, config_patches=patches)

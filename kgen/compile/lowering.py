@@ -1,0 +1,140 @@
+"""Settles each site's layouts, and writes its launch into Inductor's program."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from kgen.compile import inductor
+from kgen.compile.frames import layout_of
+from kgen.compile.inductor import Buffer
+from kgen.compile.launch import CompiledLayer, compile_ahead
+from kgen.compile.nodes import fake
+from kgen.compile.sites import Site, items, site_of
+from kgen.nn.settings import allows_tf32
+from kgen.ops import LAYOUTS, Conv, Expression
+from kgen.problems import Problem
+
+Sizes = Sequence[Any]  # SymPy expressions
+
+
+def lower(node: Node, given: Sequence[Buffer | None]) -> list[Buffer | None]:
+    site, tensors = site_of(node), list(given)
+    assert site is not None
+    layout, x_strides = _arrange_input(node, site, tensors)
+    fusion = replace(site.fusion, epilogue=site.fusion.epilogue and _arrange_epilogue(node, site, tensors))
+    output_layout = _output_layout(site, layout, fusion.epilogue)
+    problem = Problem(site.layer, site.dtype, layout, allows_tf32(), site.pass_, output_layout, fusion)
+    operands, weight_stride = problem.operands(site.example_shape), None
+    for index, (operand, tensor) in enumerate(zip(operands, tensors, strict=False)):
+        if operand is None or tensor is None or index in _like_input(site):
+            continue
+        if operand.name == "w":
+            tensors[index], weight_stride = _arrange_weight(tensor)
+        else:
+            tensors[index] = _dense(tensor, operand.layout)
+    device = fake(node.all_input_nodes[0]).device
+    compile_ahead(problem, site.example_shape, device)
+    shape = [inductor.as_expression(size) for size in site.shape]
+    call = inductor.PythonCall(*_definition(problem, site, device), (shape, x_strides, weight_stride), tensors)
+    results: list[Buffer | None] = []
+    for index, (operand, example) in enumerate(zip(operands[len(tensors) :], fake(node), strict=True)):
+        sizes = [] if example is None else [inductor.as_expression(size) for size in example.shape]
+        results.append(operand and call.result(index, example.dtype, sizes, _strides(sizes, operand.layout)))
+    return results
+
+
+def _definition(problem: Problem, site: Site, device: torch.device) -> tuple[str, str]:
+    """A name for the layer, and the lines that define it. They carry everything, since Inductor caches the program."""
+    arguments = f"{json.dumps(problem.to_json())!r}, {str(device)!r}, {site.example_shape!r}, {site.name!r}"
+    name = f"kgen_{problem.layer.op}_{problem.pass_}_{hashlib.sha256(arguments.encode()).hexdigest()[:12]}"
+    maker = CompiledLayer.__name__
+    return name, f"from {CompiledLayer.__module__} import {maker}\n{name} = {maker}({arguments}).run"
+
+
+def _like_input(site: Site) -> list[int]:
+    """The positions of the first input and of the prologue's full-size operands, which share their strides."""
+    operands = site.fusion.prologue.operands if site.fusion.prologue else ()
+    return [0, *(3 + index for index, operand in enumerate(operands) if operand.is_full)]
+
+
+def _arrange_input(node: Node, site: Site, tensors: list[Buffer]) -> tuple[str, Sizes | None]:
+    """The first input's layout, and its strides if it is a slice. It is copied only if no kernel can read it."""
+    alike, sizes = _like_input(site), tensors[0].get_size()
+    if site.pass_ == "grad_input":  # a convolution's reads a contiguous dy, and a pool's one that lies as dx does
+        layout = "contiguous" if isinstance(site.layer, Conv) else layout_of(items(node)[0])
+    else:
+        tensors[0], layout = _in_a_layout(tensors[0], node.args[0])
+    if site.pass_ != "grad_input" and isinstance(site.layer, Conv):
+        found = [inductor.realize(tensors[index])[1] for index in alike]
+        strides, inner = found[0], 1 if layout == "channels_last" else -1
+        is_shared = strides and all(each and _same_strides(sizes, each, strides) for each in found)
+        is_slice = strides and is_shared and not _same_strides(sizes, strides, _strides(sizes, layout))
+        if strides and is_slice and inductor.always_equal(strides[inner], 1) and 0 not in strides:
+            for index in alike:
+                tensors[index] = inductor.realize(tensors[index])[0]
+            return layout, strides
+    for index in alike:
+        tensors[index] = _dense(tensors[index], layout)
+    return layout, None
+
+
+def _arrange_epilogue(node: Node, site: Site, tensors: list[Buffer]) -> Expression:
+    """The epilogue with the layouts that its full-size operands have."""
+    assert site.fusion.epilogue is not None
+    operands = list(site.fusion.epilogue.operands)
+    for index, operand in enumerate(operands):
+        if operand.is_full:
+            position = len(tensors) - len(operands) + index
+            tensors[position], layout = _in_a_layout(tensors[position], node.args[position])
+            operands[index] = replace(operand, layout=layout)
+    return replace(site.fusion.epilogue, operands=tuple(operands))
+
+
+def _arrange_weight(weight: Buffer) -> tuple[Buffer, Sizes | None]:
+    """Also gives the stride of its first axis, if it is expanded or a slice."""
+    (weight, strides), sizes = inductor.realize(weight), weight.get_size()
+    dense = _strides(sizes, "contiguous")
+    if strides and not _same_strides(sizes, strides, dense) and _same_strides(sizes[1:], strides[1:], dense[1:]):
+        return weight, strides[:1]
+    return _dense(weight, "contiguous"), None
+
+
+def _output_layout(site: Site, layout: str, epilogue: Expression | None) -> str:
+    """What its readers or its operands prefer, where the kernel can write that quickly."""
+    layer = site.layer
+    if not isinstance(layer, Conv) or not site.can_fuse or 1 in (layer.out_channels, layer.in_channels):
+        return ""
+    is_transposed = layer.transposed != (site.pass_ == "grad_input") and layer.row.stride > 1
+    follows_input = layer.group_in == 1 and layout == "channels_last"
+    if not follows_input and (layer.family != "dense" or is_transposed or layer.transposed):
+        return ""
+    operands = [operand.layout for operand in (epilogue.operands if epilogue else ()) if operand.is_full]
+    return site.wanted_layout or next(iter(operands), layout if follows_input else "")
+
+
+def _in_a_layout(tensor: Buffer, example: Any) -> tuple[Buffer, str]:
+    """The tensor in memory, and the layout that it has, or else that it would have in eager mode."""
+    (tensor, strides), sizes = inductor.realize(tensor), tensor.get_size()
+    for layout in LAYOUTS:
+        if strides and _same_strides(sizes, strides, _strides(sizes, layout)):
+            return tensor, layout
+    if strides:
+        return tensor, "channels_last" if strides[1] == 1 and strides[-1] != 1 else "contiguous"
+    return tensor, layout_of(example)
+
+
+def _dense(tensor: Buffer, layout: str) -> Buffer:
+    return inductor.with_strides(tensor, _strides(tensor.get_size(), layout))
+
+
+def _strides(sizes: Sizes, layout: str) -> Sizes:
+    return inductor.dense_strides(sizes, channels_last=layout == "channels_last")
+
+
+def _same_strides(sizes: Sizes, a: Sizes, b: Sizes) -> bool:
+    return all(size == 1 or inductor.always_equal(m, n) for size, m, n in zip(sizes, a, b, strict=True))

@@ -1,0 +1,67 @@
+"""Guesses which tensors Inductor will write to memory. A wrong guess costs time, and never changes a result."""
+
+import operator
+from collections.abc import Iterator
+from typing import Literal
+
+import torch
+from torch.fx import Node
+
+from kgen.compile.frames import is_rearrangement
+from kgen.compile.inductor import OpOverload
+from kgen.compile.nodes import CAST, aten, prims
+from kgen.compile.sites import site_of
+
+# "memory" reads a whole tensor. "inductor" and "prologue" can each compute their input from what it is made of.
+Kind = Literal["memory", "inductor", "prologue"]
+
+_REDUCTIONS = {aten.sum, aten.mean, aten.var, aten.var_mean, aten.amax, aten.amin, aten.max, aten.min, aten.any}
+_GATHERS = {
+    *(aten.constant_pad_nd, aten.cat, aten.flip, aten.repeat, aten.index, aten.embedding, aten.gather, aten.copy),
+    *(aten._unsafe_index, aten._unsafe_masked_index, aten.slice_scatter, aten.select_scatter, aten.full, prims.iota),
+}
+
+
+def is_view(node: Node) -> bool:
+    op = node.all_input_nodes[0].target if node.target is operator.getitem else node.target
+    return isinstance(op, OpOverload) and op.is_view
+
+
+def is_reduction(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.overloadpacket in _REDUCTIONS
+
+
+def is_inlined(node: Node) -> bool:
+    """Whether Inductor computes it inside the kernels that read it."""
+    op = node.target
+    return isinstance(op, OpOverload) and (
+        op is CAST or torch.Tag.pointwise in op.tags or op.overloadpacket in _GATHERS
+    )
+
+
+def readers(node: Node, whole: bool = True) -> Iterator[tuple[Node, Kind]]:
+    """The nodes that read a tensor or a view of it. No expression looks through a slice or a reshape."""
+    for user in node.users:
+        site = site_of(user)
+        if is_view(user):
+            yield from readers(user, whole and is_rearrangement(user))
+        elif site:
+            takes_prologue = site.awaits_fusion and site.can_fuse and user.args[0] is node
+            yield user, "prologue" if whole and takes_prologue else "memory"
+        else:
+            yield user, "inductor" if whole and (is_inlined(user) or is_reduction(user)) else "memory"
+
+
+def is_in_memory(node: Node) -> bool:
+    """Whether the tensor is written anyway, even if the prologues that read it compute it for themselves."""
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return not is_inlined(node) or any(kind == "memory" for _, kind in readers(node))
+
+
+def is_exposed(node: Node) -> bool:
+    """Whether someone sees the tensor's own memory and strides, and not just its values."""
+    return any(
+        user.op == "output" or user.target is aten.as_strided.default or (is_view(user) and is_exposed(user))
+        for user in node.users
+    )

@@ -1,0 +1,78 @@
+"""The pass that Inductor runs on each forward and backward graph, after it has decomposed PyTorch's ops."""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kgen.compile import inductor
+from kgen.compile.convolutions import find_convolutions
+from kgen.compile.eligibility import decisions_key
+from kgen.compile.epilogue import fuse_epilogue
+from kgen.compile.lowering import lower
+from kgen.compile.nodes import aten, emit, fake, is_ordinary
+from kgen.compile.padding import fold_margins
+from kgen.compile.prologue import fuse_bias_cast, fuse_prologue
+from kgen.compile.sites import replace, sites_in
+
+
+class KgenPass(inductor.CustomGraphPass):
+    """`earlier` is the user's own pass or passes, if any. They see the graph first."""
+
+    def __init__(self, earlier: Any = None) -> None:
+        self._earlier = list(earlier) if isinstance(earlier, list | tuple) else [earlier] if earlier else []
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        for earlier in self._earlier:
+            earlier(graph)
+        rewrite(graph)
+
+    def uuid(self) -> str | None:
+        """For Inductor's cache. None turns that off, as Inductor itself does for a pass that has no such key."""
+        keys = [each.uuid() if isinstance(each, inductor.CustomGraphPass) else None for each in self._earlier]
+        return None if None in keys else repr((_code_digest(), decisions_key(), keys))
+
+
+def rewrite(graph: torch.fx.Graph) -> None:
+    inductor.stable_topological_sort(graph)
+    find_convolutions(graph)
+    inductor.stable_topological_sort(graph)
+    sites = sites_in(graph)
+    if not sites:
+        return
+    # Work must not move across a write to a tensor that it reads. Writes nearly always come last in the graph.
+    barrier = next(node for node in graph.nodes if node.op == "output" or inductor.is_mutation(node))
+    for node, site in sites:
+        node.meta["kgen_lowering"] = lower
+        if node < barrier:
+            fold_margins(node, site)
+        # That option asks for eager mode's rounding after every op, and expressions stay in float32.
+        site.awaits_fusion = site.can_fuse and node < barrier and not inductor.config.emulate_precision_casts
+    _split_gates(graph)
+    for node, site in sites:
+        if site.awaits_fusion:
+            fuse_bias_cast(node, site)
+            fuse_prologue(node, site)
+            site.awaits_fusion = False
+            fuse_epilogue(node, site, barrier)
+    graph.lint()
+
+
+def _split_gates(graph: torch.fx.Graph) -> None:
+    """Inductor keeps `glu` whole until it lowers it."""
+    for node in graph.find_nodes(op="call_function", target=aten.glu.default):
+        source, dim = node.args[0], node.args[1] if len(node.args) > 1 else -1
+        if is_ordinary(node) and isinstance(half := fake(node).shape[dim], int):
+            value, gate = (emit(node, aten.slice.Tensor, source, dim, start, start + half) for start in (0, half))
+            product = emit(node, aten.mul.Tensor, value, emit(node, aten.sigmoid.default, gate))
+            replace(node, product)
+
+
+@cache
+def _code_digest() -> str:
+    """Of kgen's Python code and data. Kernels are looked up when a program runs, so templates do not matter."""
+    root = Path(__file__).parents[1]
+    paths = sorted([*root.rglob("*.py"), *root.rglob("*.json")])
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).hexdigest()

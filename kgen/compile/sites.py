@@ -1,0 +1,106 @@
+"""A pass of a layer as a node of the graph."""
+
+import operator
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from kgen.compile import inductor
+from kgen.compile.nodes import erase_unused, example_shape, fake
+from kgen.ops import Conv, Fusion, Layer, Shape, label
+
+
+@dataclass
+class Site:
+    """Its node's arguments are the tensors that the kernel reads, in the order of `Problem.operands`.
+
+    The node's value is the list of the tensors that the kernel writes, with None for absent ones. Their fake values
+    keep the strides of the nodes that they replace. The real strides are chosen in lowering, and Inductor copies a
+    result for any reader that insists on the fake ones.
+    """
+
+    layer: Layer
+    pass_: str
+    dtype: str
+    shape: Sequence[Any]  # of the layer's input; sizes may be symbolic
+    fusion: Fusion = field(default_factory=Fusion)
+    wanted_layout: str = ""  # what the readers of its results prefer, if anything
+    awaits_fusion: bool = False
+    name: str | None = None  # of the module, for KGEN_RECORD, `explain` and `tune`
+
+    @property
+    def example_shape(self) -> Shape:
+        return example_shape(self.shape)
+
+    @property
+    def can_fuse(self) -> bool:
+        """Whether its kernels take a Fusion."""
+        return isinstance(self.layer, Conv) and self.layer.rank == 1 and self.pass_ != "grad_weight"
+
+    def __str__(self) -> str:
+        return f"{label(self.layer)} {self.pass_}" + f": {self.fusion}" * bool(self.fusion)
+
+
+@inductor.lowering
+def kgen_layer(*tensors: inductor.Buffer | None) -> Any:
+    """The target of a site's node. The pass that makes the sites also says how each is lowered."""
+    node = inductor.node_being_lowered()
+    return node.meta["kgen_lowering"](node, tensors)
+
+
+def site_of(node: Node) -> Site | None:
+    return node.meta["kgen_site"] if node.target is kgen_layer else None
+
+
+def sites_in(graph: torch.fx.Graph) -> list[tuple[Node, Site]]:
+    return [(node, site) for node in graph.nodes if (site := site_of(node))]
+
+
+def add_site(before: Node, site: Site, inputs: Sequence[Node | None], results: Sequence[Any]) -> Node:
+    """`results` are fake tensors."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(kgen_layer, tuple(inputs))
+    node.meta.update({key: before.meta[key] for key in ("stack_trace", "nn_module_stack") if key in before.meta})
+    site.name = _module_name(before)
+    node.meta.update(kgen_site=site, val=list(results))
+    return node
+
+
+def _module_name(node: Node) -> str | None:
+    """Dynamo writes "blocks.0.conv" as "L['self'].blocks.0.conv". A gradient's node has that of its forward pass."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    return re.sub(r"^[LG]\['\w+'\]\.?", "", list(stack.values())[-1][0]) if stack else None
+
+
+def result(node: Node, index: int) -> Node:
+    """A new node for one of a site's results."""
+    with node.graph.inserting_after(node):
+        item = node.graph.call_function(operator.getitem, (node, index))
+    item.meta["val"] = fake(node)[index]
+    return item
+
+
+def items(node: Node) -> dict[int, Node]:
+    """The users of a node that gives several tensors, by index."""
+    found: dict[int, Node] = {}
+    for user in list(node.users):
+        index: Any = user.args[1]
+        if found.setdefault(index, user) is not user:
+            replace(user, found[index])
+    return found
+
+
+def replace(old: Node, new: Node) -> None:
+    old.replace_all_uses_with(new)
+    erase_unused(old)
+
+
+def set_input(node: Node, index: int, tensor: Node) -> None:
+    old = node.args[index]
+    node.update_arg(index, tensor)
+    assert isinstance(old, Node)
+    erase_unused(old)
