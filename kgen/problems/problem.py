@@ -34,6 +34,7 @@ class Call:
     shape: Shape  # of the layer's batched input, in every pass
     x_strides: Shape | None = None  # a convolution's `x` may be a slice, if the layout's innermost axis has stride 1
     weight_stride: int | None = None  # of the first axis of `w`: 0 for expanded weights
+    packed: int | None = None  # 1 if `w` is not the weight but its copy from `kgen.generator.conv.tensor.packing`
 
 
 @dataclass(frozen=True)

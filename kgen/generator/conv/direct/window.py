@@ -89,7 +89,7 @@ class Window(DirectStrategy[WindowKnobs]):
         self.weight_loads = knobs.depth * ceil_div(taps, 32 // knobs.channels)
 
         self.held = (self.input_loads + self.weight_loads) * (problem.item_size == 2)
-        if self.io.has_prologue:  # the inputs then wait in registers whatever their dtype, and so do its operands
+        if self.io.has_prologue:  # inputs of any dtype then wait in registers, with the operands
             self.held += self.input_loads * (len(self.io.prologue.streams) + (problem.item_size == 4))
         sliding = knobs.columns * min(in_step(layer), max(taps - in_step(layer), self.input_vector)) + min(
             knobs.channels * 2, 16

@@ -24,6 +24,7 @@ class DenseSizes(ConvSizes):
     tiles: int  # splits counted
     splits: Divisor
     split_chunks: int
+    packed: int  # 1 if `w` holds the weights already packed
 
 
 class Dense(Strategy[Knobs]):
@@ -116,7 +117,7 @@ class Dense(Strategy[Knobs]):
         split_chunks = ceil_div(tiling.chunks, wanted)
         splits = ceil_div(tiling.chunks, split_chunks)
         return DenseSizes(
-            **vars(sizes), item_columns=item_columns, tiles=tiles * splits, splits=splits, split_chunks=split_chunks
+            *vars(sizes).values(), item_columns, tiles * splits, splits, split_chunks, int(call.packed is not None)
         )
 
     @property
@@ -128,9 +129,9 @@ class Dense(Strategy[Knobs]):
         blocks = least(sizes.tiles, self.target.sms * self.knobs.blocks * self.knobs.waves)
         if tiling.weights == Weights.RESIDENT:
             blocks = most(blocks // tiling.row_tiles, 1) * tiling.row_tiles
-        may_overlap, packs = self.target.capability >= 90, tiling.packed_bytes > 0
+        may_overlap, packs = self.target.capability >= 90, tiling.packed_bytes > 0 and not sizes.packed
         launches = [Launch("convolve", blocks, self.threads, tiling.shared_bytes, may_overlap and packs)]
-        scratch = tiling.packed_bytes
+        scratch = tiling.packed_bytes * packs
         if packs:
             launches.insert(0, Launch("pack_weights", tiling.row_tiles * self.pack_blocks, self.PACK_THREADS))
         if self.knobs.splits > 1:

@@ -1,6 +1,7 @@
 #pragma once
 // Builds both operands from global memory. A unit is 16 bytes: UNIT neighbouring input channels of one position, or of
 // one row and tap. Eight units in a row are a tensor core's matrix, wherever they start, so a tap is only an offset.
+// It needs T, UNIT and PARTS.
 
 using Unit = Vec<T, UNIT>;
 
@@ -77,36 +78,4 @@ DEVICE void gather(Unit* tile, int part_pitch, int step, Locate locate, Convert 
       if (source.slot >= 0) put_unit(tile + source.slot, part_pitch, unit);
     }
   }
-}
-
-DEVICE int chunk_channel(int chunk, int unit) { return (chunk / TAP_CHUNKS * UNITS + unit) * UNIT; }
-DEVICE int real_channels(int channel) { return GROUP_IN % (UNITS * UNIT) ? GROUP_IN - channel : UNIT; }
-
-// ---- Weights: for each chunk, [part][unit][tap][row]
-
-constexpr int W_GATHERED = UNITS * TAPS * TILE_ROWS;  // units to gather for one chunk
-
-// Gathers units `first + i * THREADS` (below `end`) of the chunks from `first_chunk` on, numbered in nearly the order
-// of memory.
-template <int COUNT, int THREADS, class Ready>
-DEVICE void gather_weights(Unit* to, const T* w, const Sizes& n, const Tile& tile, int first_chunk, u32 first, u32 end,
-                           Ready ready) {
-  auto locate = [&](int i) -> Source<T> {
-    const u32 index = first + i * THREADS, within = index % W_GATHERED, outer = within / (ROW_RUN * TAPS);
-    constexpr int RUNS = TILE_ROWS / ROW_RUN;
-    const int tap = within / ROW_RUN % TAPS, unit = TRANSPOSED ? outer / RUNS : outer % UNITS;
-    const int tile_row = (TRANSPOSED ? outer % RUNS : outer / UNITS) * ROW_RUN + within % ROW_RUN;
-    const int chunks_on = index / W_GATHERED, chunk = first_chunk + chunks_on;
-    const int row = tile.first_row() + tile_row, channel = chunk_channel(chunk, unit);
-    const int k = (chunk % TAP_CHUNKS * TAPS + tap) * ROW_PHASES + row % ROW_PHASES;
-    const i64 offset = TRANSPOSED ? (tile.group() * GROUP_IN + channel) * n.w_pitch + (row / ROW_PHASES * KERNEL_SIZE + k)
-                                  : (tile.group() * GROUP_OUT + row) * n.w_pitch + (channel * KERNEL_SIZE + k);
-    const bool real = index < end && (GROUP_ROWS % TILE_ROWS == 0 || row < GROUP_ROWS) && (LAST_TAPS == TAPS || k < KERNEL_SIZE);
-    return {w + (real ? offset : 0), real_channels(channel), real,
-            index < end ? chunks_on * W_STAGE + (unit * TAPS + tap) * W_PITCH + accumulator_row(tile_row) : -1};
-  };
-  if constexpr (!TRANSPOSED && KERNEL_SIZE == 1 && GROUP_IN % UNIT == 0) {
-    if ((misalignment<16>(w) | n.w_pitch) % UNIT == 0) return gather<COUNT, COUNT, true>(to, W_STAGE / PARTS, 1, locate, AsLoaded{}, ready);
-  }
-  gather<COUNT, COUNT, false>(to, W_STAGE / PARTS, TRANSPOSED ? (int)n.w_pitch : KERNEL_SIZE, locate, AsLoaded{}, ready);
 }

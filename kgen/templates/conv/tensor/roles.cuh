@@ -9,7 +9,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
-DEVICE Unit* packed_chunk(u8* scratch, int row_tile, int chunk) { return (Unit*)scratch + ((i64)row_tile * CHUNKS + chunk) * W_STAGE; }
+DEVICE Unit* packed_chunk(u8* packed, int row_tile, int chunk) { return (Unit*)packed + ((i64)row_tile * CHUNKS + chunk) * W_STAGE; }
 
 DEVICE void copy_packed_weights(Unit* to, const Unit* from, Barrier* tracker, int thread) {
   if constexpr (WGMMA) {
@@ -25,7 +25,7 @@ DEVICE void copy_packed_weights(Unit* to, const Unit* from, Barrier* tracker, in
 DEVICE u32 unhoisted(u32 value, u32 count) { return value + (count >> 30); }
 
 // The groups of 128 producer threads take the chunks in turn, so one loads while another waits or stores.
-DEVICE void produce(Shared& shared, const Tensors& io, u8* scratch, const Sizes& n, int group) {
+DEVICE void produce(Shared& shared, const Tensors& io, u8* packed, const Sizes& n, int group) {
   u32 step = 0;
   for (int index = blockIdx.x; index < n.tiles; index += gridDim.x) {
     const Tile tile = locate_tile(n, index);
@@ -37,7 +37,7 @@ DEVICE void produce(Shared& shared, const Tensors& io, u8* scratch, const Sizes&
         shared.ring.await_empty(step);
         if constexpr (WEIGHTS == Weights::packed) {
           if (step < PRODUCERS) await_previous_launch();
-          copy_packed_weights(shared.weights[step % STAGES], packed_chunk(scratch, tile.row_tile, chunk), shared.ring.tracker(step), thread);
+          copy_packed_weights(shared.weights[step % STAGES], packed_chunk(packed, tile.row_tile, chunk), shared.ring.tracker(step), thread);
         }
       });
       if constexpr (WEIGHTS == Weights::direct) {
@@ -97,7 +97,7 @@ DEVICE void consume(Shared& shared, const Tensors& io, u8* scratch, const Sizes&
     sum_tile(acc, shared, tile, warp, step);
 #if SPLIT
     if (n.splits > 1) {
-      save_partial_sums(scratch, acc, index);
+      save_partial_sums(scratch, n, acc, index);
       continue;
     }
 #endif

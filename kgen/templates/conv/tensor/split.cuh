@@ -3,15 +3,15 @@
 
 constexpr int CONSUMER_THREADS = CONSUMER_WARPS * 32, THREAD_QUADS = ROW_REPEATS * PHASES * COLUMNS / 8;
 
-DEVICE float4* partial_sums(u8* scratch, int tile_index, int quad, int thread) {
-  return (float4*)(scratch + PACKED_BYTES) + ((i64)tile_index * THREAD_QUADS + quad) * CONSUMER_THREADS + thread;
+DEVICE float4* partial_sums(u8* scratch, const Sizes& n, int tile_index, int quad, int thread) {
+  return (float4*)(scratch + (n.packed ? 0 : PACKED_BYTES)) + ((i64)tile_index * THREAD_QUADS + quad) * CONSUMER_THREADS + thread;
 }
 
-DEVICE void save_partial_sums(u8* scratch, const Accumulators& acc, int tile_index) {
+DEVICE void save_partial_sums(u8* scratch, const Sizes& n, const Accumulators& acc, int tile_index) {
   for_each_accumulator([&](int m, int phase, int i) {
     const float* sums = acc[m][phase] + i;
     if (i % 4 == 0)
-      *partial_sums(scratch, tile_index, (m * PHASES + phase) * (COLUMNS / 8) + i / 4, threadIdx.x) = {sums[0], sums[1], sums[2], sums[3]};
+      *partial_sums(scratch, n, tile_index, (m * PHASES + phase) * (COLUMNS / 8) + i / 4, threadIdx.x) = {sums[0], sums[1], sums[2], sums[3]};
   });
 }
 
@@ -26,7 +26,7 @@ DEVICE void add_partial_sums(const Tensors& io, u8* scratch, const Sizes& n) {
   float sums[4] = {};
 #pragma unroll 8
   for (int split = 0; split < n.splits; ++split) {
-    const float4 part = *partial_sums(scratch, first_index + split * ROW_TILES, quad, threadIdx.x);
+    const float4 part = *partial_sums(scratch, n, first_index + split * ROW_TILES, quad, threadIdx.x);
     sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
   }
   store_quad(io, sums, rows, n, tile, warp, repeat, quad / (COLUMNS / 8) % PHASES, quad % (COLUMNS / 8) * 8);

@@ -37,7 +37,6 @@ template <class Visit> DEVICE void for_each_accumulator(Visit visit) {
 
 // With channels-last output, the rows of each block of 16 are dealt so that a lane's two rows are neighbouring channels.
 constexpr bool PAIRED_ROWS = OUT_CHANNELS_LAST && ROW_PHASES == 1;
-DEVICE int accumulator_row(int row) { return PAIRED_ROWS ? (row & ~15) + row % 2 * 8 + row % 16 / 2 : row; }
 // The row of its group that this lane holds in one half of a block.
 DEVICE int lane_row(const Tile& tile, int warp, int repeat, int half) {
   const int in_block = threadIdx.x % 32 / 4;

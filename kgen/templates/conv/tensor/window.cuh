@@ -52,7 +52,7 @@ DEVICE void gather_window(Unit* to, const Tensors& io, const Sizes& n, const Til
   const int first_unit = CHANNELS_LAST ? thread % UNIT_THREADS : thread / POSITION_THREADS;
   const int first_index = CHANNELS_LAST ? thread / UNIT_THREADS : thread % POSITION_THREADS;
   const int channel_step = CHANNELS_LAST ? 1 : (int)n.x_pitch, position_step = CHANNELS_LAST ? (int)n.x_pitch : 1;
-  const int first_channel = chunk_channel(chunk, first_unit);
+  const int first_channel = weight_layout().chunk_channel(chunk, first_unit);
   const X* origin = io.x + input_offset(n, tile.item, tile.group() * GROUP_IN + first_channel, 0);
   if (INSIDE) origin += (i64)(window_start(tile.column, chunk) + first_index * POSITION_STEP) * position_step;
 
@@ -76,7 +76,7 @@ DEVICE void gather_window(Unit* to, const Tensors& io, const Sizes& n, const Til
       if (real) first += items_on * n.x_batch_stride + (i64)t * position_step;
       if (real) place.item += items_on, place.t = t;
     }
-    return {first, wanted || !INSIDE ? real_channels(first_channel + units_on * UNIT) : 0, real,
+    return {first, wanted || !INSIDE ? weight_layout().real_channels(first_channel + units_on * UNIT) : 0, real,
             wanted ? (first_unit + units_on) * X_PITCH + plane * PLANE_PITCH + column : -1, place};
   };
   constexpr int UNIT_LOADS = (VECTOR ? 4 : UNIT) + UNIT * Prologue::OPERANDS, BATCH = LOADS_IN_FLIGHT > UNIT_LOADS ? LOADS_IN_FLIGHT / UNIT_LOADS : 1;

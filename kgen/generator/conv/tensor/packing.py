@@ -1,0 +1,84 @@
+"""Packs the weights of many tensor-core convolutions in one launch, where each would otherwise launch its own packing.
+
+A compiled graph runs it first. A layer then takes its packed copy in place of `w`, with `Call.packed` set.
+"""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+from typing import ClassVar
+
+from kgen.generator.conv.tensor.strategy import Dense
+from kgen.generator.plans import instantiate
+from kgen.generator.render import render
+from kgen.generator.sizes import ceil_div, round_up
+from kgen.generator.strategy import Config, Geometry, Launch
+from kgen.generator.targets import Target
+from kgen.problems import Problem
+
+MOST_LAYERS = 64  # of one launch, whose arguments may take 4 KiB
+MOST_BYTES = 16 * 2**20  # of one layer: a larger one gains little, and all the copies of a graph are alive at once
+
+
+@dataclass(frozen=True)
+class PackedWeights:
+    """How one layer's config wants its dense weight packed."""
+
+    dtype: str
+    parts: int
+    nbytes: int
+    layout: bytes  # the `WeightLayout` of conv/tensor/weight_layout.cuh
+    row_tiles: int
+    tile_units: int
+
+
+@lru_cache(maxsize=4096)
+def packed_weights(problem: Problem, config: Config, target: Target) -> PackedWeights | None:
+    """None if this config packs nothing, or should do its own packing."""
+    s = instantiate(problem, config, target)
+    if not isinstance(s, Dense) or not 0 < s.tiling.packed_bytes <= MOST_BYTES:
+        return None
+    layer, tiling, row_phases = s.layer, s.tiling, s.tiling.taps.row_phases
+    layout = struct.pack(
+        "4i5H2?",
+        *(layer.group_in, layer.group_out, layer.kernel_size, row_phases),
+        *(tiling.rows, tiling.w_pitch, tiling.row_run, tiling.units, s.knobs.taps),
+        *(layer.transposed, s.io.out_channels_last and row_phases == 1),
+    )
+    units = tiling.chunks * s.chunk_units
+    return PackedWeights(problem.dtype, tiling.parts, tiling.packed_bytes, layout, tiling.row_tiles, units)
+
+
+@dataclass(frozen=True)
+class PackLayers:
+    """The kernel for `count` layers of one dtype and number of parts. It takes each one's weight, then its copy."""
+
+    dtype: str
+    parts: int
+    count: int
+
+    template: ClassVar = "conv/tensor/pack_layers.cu.jinja"
+    THREADS: ClassVar = 256
+    UNITS_PER_THREAD: ClassVar = 4
+    launches: ClassVar = (Launch("pack_layers", 1, THREADS),)
+
+    def __post_init__(self) -> None:
+        if not 0 < self.count <= MOST_LAYERS:
+            raise ValueError(f"one launch packs 1 to {MOST_LAYERS} layers, not {self.count}")
+
+    @property
+    def source(self) -> str:
+        return render(self)
+
+    def geometry(self, layers: Sequence[PackedWeights | None]) -> Geometry:
+        """It skips a layer that is None, and any after the last. The pointers of those may be null."""
+        layers = [*layers, *[None] * (self.count - len(layers))]
+        blocks = [ceil_div(each.tile_units, self.THREADS * self.UNITS_PER_THREAD) if each else 0 for each in layers]
+        ends = list(
+            accumulate(each.row_tiles * count if each else 0 for each, count in zip(layers, blocks, strict=True))
+        )
+        rows = zip(layers, blocks, ends, strict=True)
+        table = b"".join(struct.pack("28s2i", each.layout if each else b"", count, end) for each, count, end in rows)
+        return table.ljust(round_up(len(table), 8), b"\0"), ((ends[-1], self.THREADS, 0),), None
