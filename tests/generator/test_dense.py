@@ -134,3 +134,14 @@ def test_scratch_stays_within_the_weights_and_64_mib(name):
         limit = math.prod(problem.layer.weight_shape) * problem.item_size + SCRATCH_BYTES
         schedules = [plan(problem, guess, H100, Call(shape)).schedule for guess in ranked_guesses(problem, H100, shape)]
         assert max(schedule.scratch_bytes or 0 for schedule in schedules) <= limit
+
+
+@pytest.mark.parametrize(("x", "w"), [(math.inf, 1.0), (-1.0001, math.inf), (math.inf, -math.inf), (1.0001, 3.0003)])
+def test_three_tf32_products_stand_for_a_float32_one(x, w):
+    problem, backend = layer("conv1d", 1, tf32=False, bias=False), default_backend()
+    operands = Operands(problem, (1, 20, 4), backend.device)
+    operands.tensors["x"].fill_(x)
+    operands.tensors["w"].fill_(w)
+    backend.bind(plan(problem, config(problem), backend.plan_target, operands.call))(*operands.arguments)
+    y = operands.tensors["y"]
+    torch.testing.assert_close(y, torch.full_like(y, 20 * x * w), rtol=2**-19, atol=0)

@@ -1,5 +1,5 @@
 #pragma once
-#include "lib/common.cuh"
+#include "lib/vectors.cuh"
 // Elements of any type (float, f16, bf16 or bool), one at a time and in runs of neighbours.
 
 template <class E> constexpr int PER_VECTOR = 16 / sizeof(E);
@@ -30,7 +30,7 @@ template <class E, int COUNT> struct Run {
 
   DEVICE static bool is_aligned(const E* at) { return (u64)at % ACCESS == 0; }
   DEVICE u32 bits(int i) const { return packed_bits<E>(words, i); }
-  DEVICE float value(int i) const { return is_same<E, bf16> && i % 2 ? high_bf16(words[i / 2]) : bits_to_float<E>(bits(i)); }
+  DEVICE float value(int i) const { return word_float<E>(words, i); }
 
   DEVICE static Run rounded(const float* values) {
     Run run = {};

@@ -7,19 +7,25 @@ from typing import Any
 
 from kgen.generator.conv.forward import ConvSizes, forward_layer
 from kgen.generator.conv.io import conv_io
+from kgen.generator.fitted import fitted
 from kgen.generator.sizes import Divisor, ceil_div, round_up
 from kgen.generator.strategy import CLOCKS_PER_US, Cost, Knobs, Launch, Space, Strategy
 from kgen.generator.targets import Ceilings, Target
 from kgen.ops import RowConv
 from kgen.problems import Call, Problem
 
-# Fitted to trials on an H100.
-ROUND_TRIP_US = 0.4  # of a load that misses the caches
-BLOCK_START_US = 0.02
-LONE_WARP_CLOCKS = 1.6  # for each instruction
-ACCESS_CLOCKS = 0.5
-SM_BYTES_PER_CLOCK = 40  # the most that one multiprocessor moves
-FULL_FLIGHT_BYTES = 16 * 1024  # of loads in flight on each multiprocessor, to keep the memory busy
+
+@dataclass(frozen=True)
+class DirectRates:
+    round_trip_us: float = 0.4  # of a load that misses the caches
+    block_start_us: float = 0.02
+    lone_warp_clocks: float = 1.6  # for each instruction
+    access_clocks: float = 0.5
+    sm_bytes_per_clock: float = 40  # the most that one multiprocessor moves
+    full_flight_bytes: float = 16 * 1024  # of loads in flight on each multiprocessor, to keep the memory busy
+
+
+RATES = fitted(DirectRates)
 
 
 def in_step(layer: RowConv) -> int:
@@ -124,16 +130,16 @@ class DirectStrategy(Strategy[Knobs]):
         fitting = self.resident_blocks(launch.threads, launch.shared_bytes, work.registers)
         resident = min(blocks, fitting)
         nbytes = self.problem.nbytes(call.shape) * traffic
-        starved = min(FULL_FLIGHT_BYTES / (fitting * warps * work.flight_bytes), 8)
+        starved = min(RATES.full_flight_bytes / (fitting * warps * work.flight_bytes), 8)
         memory = max(
             nbytes / Ceilings.bytes_per_s * 1e6 * max(starved, 1) ** 0.5,
-            nbytes / launch.blocks * blocks / SM_BYTES_PER_CLOCK / CLOCKS_PER_US,
+            nbytes / launch.blocks * blocks / RATES.sm_bytes_per_clock / CLOCKS_PER_US,
         )
         issue = ceil_div(blocks * warps, 4) * work.instructions * (0.9 + 1.4 / (resident * warps))
-        lesser, greater = sorted((issue, blocks * warps * work.accesses * ACCESS_CLOCKS))
+        lesser, greater = sorted((issue, blocks * warps * work.accesses * RATES.access_clocks))
         compute = (greater + 0.3 * lesser) / CLOCKS_PER_US
         # A warp's own time counts only as far as other warps do not fill it.
-        warp_us = work.round_trips * ROUND_TRIP_US + work.instructions * LONE_WARP_CLOCKS / CLOCKS_PER_US
-        waiting = warp_us * ceil_div(blocks, resident) + blocks * BLOCK_START_US
+        warp_us = work.round_trips * RATES.round_trip_us + work.instructions * RATES.lone_warp_clocks / CLOCKS_PER_US
+        waiting = warp_us * ceil_div(blocks, resident) + blocks * RATES.block_start_us
         exposed = waiting * waiting / (waiting + 3.7 * max(memory, compute))
         return Cost(memory, compute, Ceilings.launch_us + exposed)

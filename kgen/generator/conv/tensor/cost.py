@@ -2,22 +2,20 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from kgen.generator.conv.tensor.kernel import TensorKernel
 from kgen.generator.conv.tensor.tiling import UNIT_BYTES, Weights
+from kgen.generator.fitted import fitted
 from kgen.generator.sizes import ceil_div
 from kgen.generator.strategy import CLOCKS_PER_US, Cost
 from kgen.generator.targets import Ceilings
 from kgen.problems import Call
 
-if TYPE_CHECKING:
-    from kgen.generator.conv.tensor.strategy import Dense
-
 BYTES_PER_US = Ceilings().bytes_per_s / 1e6
 
 
 @dataclass(frozen=True)
-class Rates:
+class TensorRates:
     """In clocks, unless the name says otherwise."""
 
     mma_slowdown: float = 1.8
@@ -47,10 +45,10 @@ class Rates:
     late_piece: float = 1500  # the wait for a piece of the epilogue's operands that was not fetched ahead
 
 
-RATES = Rates()
+RATES = fitted(TensorRates)
 
 
-def dense_cost(s: "Dense", call: Call) -> Cost:
+def tensor_cost(s: TensorKernel, call: Call) -> Cost:
     knobs, tiling, sizes, size = s.knobs, s.tiling, s.sizes(call), s.problem.item_size
     slots = s.target.sms * knobs.blocks
     if tiling.weights == Weights.RESIDENT and tiling.row_tiles < slots:
@@ -88,7 +86,7 @@ def dense_cost(s: "Dense", call: Call) -> Cost:
     return Cost(memory, rounds * tile / CLOCKS_PER_US, latency)
 
 
-def _epilogue_clocks(s: "Dense") -> float:
+def _epilogue_clocks(s: TensorKernel) -> float:
     """What a fused epilogue adds to the stores of one tile."""
     io, tiling = s.io, s.tiling
     instructions = io.output_instructions + 2 * len(io.epilogue.streams)
@@ -97,7 +95,7 @@ def _epilogue_clocks(s: "Dense") -> float:
     return issue + further_results + tiling.late_pieces * RATES.late_piece
 
 
-def _pipe_clocks(s: "Dense") -> float:
+def _pipe_clocks(s: TensorKernel) -> float:
     """One chunk's time in the busiest of the tensor cores, shared memory and the path from L2."""
     knobs, tiling = s.knobs, s.tiling
     products = knobs.taps * knobs.depth * (2 * tiling.parts - 1) * tiling.consumer_warps * knobs.row_repeats
@@ -111,7 +109,7 @@ def _pipe_clocks(s: "Dense") -> float:
     return max(tensor, wavefronts * RATES.shared_wavefront, from_l2) + RATES.chunk * 8 / tiling.consumer_warps
 
 
-def _producer_clocks(s: "Dense", item_columns: int, batch: int) -> float:
+def _producer_clocks(s: TensorKernel, item_columns: int, batch: int) -> float:
     """One group's time for one chunk, from start to end."""
     tiling = s.tiling
     in_units, pointwise = s.layer.group_in % tiling.unit == 0, s.layer.kernel_size == 1

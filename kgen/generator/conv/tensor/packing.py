@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import ClassVar
 
-from kgen.generator.conv.tensor.strategy import Dense
+from kgen.generator.conv.tensor.kernel import TensorKernel
 from kgen.generator.plans import instantiate
 from kgen.generator.render import render
 from kgen.generator.sizes import ceil_div, round_up
@@ -38,7 +38,7 @@ class PackedWeights:
 def packed_weights(problem: Problem, config: Config, target: Target) -> PackedWeights | None:
     """None if this config packs nothing, or should do its own packing."""
     s = instantiate(problem, config, target)
-    if not isinstance(s, Dense) or not 0 < s.tiling.packed_bytes <= MOST_BYTES:
+    if not isinstance(s, TensorKernel) or not 0 < s.tiling.packed_bytes <= MOST_BYTES:
         return None
     layer, tiling, row_phases = s.layer, s.tiling, s.tiling.taps.row_phases
     layout = struct.pack(

@@ -1,4 +1,5 @@
 #pragma once
+#include "lib/tf32.cuh"
 // Builds both operands from global memory. A unit is 16 bytes: UNIT neighbouring input channels of one position, or of
 // one row and tap. Eight units in a row are a tensor core's matrix, wherever they start, so a tap is only an offset.
 // It needs T, UNIT and PARTS.
@@ -14,20 +15,17 @@ template <class E> struct Source {
 };
 
 // Float32 operands are rounded to TF32. For full precision, what the rounding lost is a second part, `part_pitch` on.
-// Only that part may be infinite, since it alone never meets the other operand's second part, which may be zero.
 DEVICE void put_unit(Unit* to, int part_pitch, const Unit& unit) {
-  Unit high = unit, low;
   if constexpr (is_same<T, float>) {
+    u32 terms[4][PARTS];
 #pragma unroll
-    for (int e = 0; e < UNIT; ++e) {
-      float rounded = round_tf32(to_float(unit.at[e]));
-      if (PARTS == 2 && !(fabsf(rounded) <= 3.4e38f)) rounded = 0.0f;
-      high.at[e] = from_float<T>(rounded);
-      low.at[e] = from_float<T>(round_tf32(to_float(unit.at[e]) - rounded));
-    }
+    for (int e = 0; e < 4; ++e) split_tf32(terms[e], to_float(unit.at[e]));
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part)
+      *(uint4*)(to + part * part_pitch) = {terms[0][part], terms[1][part], terms[2][part], terms[3][part]};
+  } else {
+    *(uint4*)to = bit_cast<uint4>(unit);
   }
-  *(uint4*)to = bit_cast<uint4>(high);
-  if constexpr (PARTS == 2) *(uint4*)(to + part_pitch) = bit_cast<uint4>(low);
 }
 
 // Makes a unit of what was loaded, unchanged. The input's other way is `ThroughPrologue`.

@@ -1,0 +1,132 @@
+"""The tensor-core kernel at one config: its registers, whether it fits, and its launches."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from kgen.generator.conv.forward import ConvSizes, conv_sizes, forward_layer
+from kgen.generator.conv.io import conv_io
+from kgen.generator.conv.tensor.taps import cut_filter
+from kgen.generator.conv.tensor.tiling import UNIT_BYTES, WGMMA_SPARE_REGISTERS, Knobs, Tiling, Weights
+from kgen.generator.formula import least, most, where
+from kgen.generator.sizes import Divisor, ceil_div, round_up
+from kgen.generator.strategy import SCRATCH_BYTES, Launch, Schedule, Strategy
+from kgen.generator.targets import Target
+from kgen.problems import Call, Problem
+
+
+@dataclass(frozen=True)
+class TensorSizes(ConvSizes):
+    item_columns: Divisor  # from one batch item's first column to the next one's
+    tiles: int  # splits counted
+    splits: Divisor
+    split_chunks: int
+    packed: int  # 1 if `w` holds the weights already packed
+
+
+class TensorKernel(Strategy[Knobs]):
+    template = "conv/tensor/tensor.cu.jinja"
+    knobs_type = Knobs
+    sizes_type = TensorSizes
+    wgmma: ClassVar[bool]
+    fuses = True
+    PACK_THREADS = 256
+
+    def __init__(self, problem: Problem, target: Target, knobs: Knobs) -> None:
+        super().__init__(problem, target, knobs)
+        self.layer, self.io = forward_layer(problem), conv_io(problem)
+        self.weight_bytes = math.prod(self.layer.weight_shape) * problem.item_size
+        taps = cut_filter(self.layer, knobs.taps)
+        assert taps, "the space holds only counts that cut the filter"
+        self.tiling = tiling = Tiling(problem, taps, knobs, target)
+        self.threads = 32 * tiling.consumer_warps + 128 * knobs.producers
+        self.chunks_in_flight = int(self.wgmma and tiling.parts == 1 and knobs.stages > 2)
+
+        self.registers = min(65536 // (self.threads * knobs.blocks), 255) // 8 * 8
+        held = round_up(tiling.accumulators * tiling.parts, 8)
+        self.consumer_registers = held + (40 if knobs.bulk or held > 104 else 56) if self.wgmma else held + 48
+        self.consumer_registers += 8 * self.io.has_epilogue
+        self.moves_registers = self.wgmma and self.consumer_registers > self.registers
+        spare = self.registers * self.threads - self.consumer_registers * 32 * tiling.consumer_warps
+        self.producer_registers = spare // (128 * knobs.producers) // 8 * 8 if self.moves_registers else self.registers
+        row_values = tiling.unit * len(self.io.prologue.row_loads)
+        self.loads_in_flight = min(max(self.producer_registers - 48 - row_values, 16), 96)
+
+        self.chunk_units = tiling.units * knobs.taps * tiling.rows
+        self.pack_count = 4 if tiling.packed_bytes > 2**22 else 1
+        self.pack_blocks = ceil_div(tiling.chunks * self.chunk_units, self.PACK_THREADS * self.pack_count)
+
+    @property
+    def weight_batch(self) -> int:
+        """The units that a thread gathers at once: equal batches, as large as its registers allow."""
+        tiling = self.tiling
+        if tiling.weights == Weights.RESIDENT:
+            count, loads = ceil_div(tiling.chunks * self.chunk_units, 32 * tiling.consumer_warps), 48
+        else:
+            count, loads = ceil_div(self.chunk_units, 128), min(self.loads_in_flight, 64)
+        return ceil_div(count, ceil_div(count, loads // tiling.unit))
+
+    def legal(self) -> bool:
+        knobs, tiling = self.knobs, self.tiling
+        steps = knobs.taps * knobs.depth * (2 * tiling.parts - 1)
+        return (
+            tiling.consumer_warps in (4, 8, 12)
+            and self.target.blocks_per_sm(self.threads, tiling.shared_bytes) >= knobs.blocks
+            and self.consumer_registers <= (248 if self.wgmma else self.registers)
+            and self.producer_registers >= 56
+            and knobs.columns // 2 + WGMMA_SPARE_REGISTERS <= self.registers
+            and knobs.producers <= knobs.stages
+            and (bool(tiling.staging.planes) or knobs.overlap == knobs.bulk == 0)
+            and 2 * knobs.overlap < knobs.columns
+            and (knobs.splits == 1 or (tiling.weights != Weights.RESIDENT and knobs.overlap == 0))
+            and tiling.packed_bytes <= self.weight_bytes + SCRATCH_BYTES // 2
+            # These two bound the unrolling, and so the time to compile.
+            and tiling.window * tiling.units * tiling.unit <= 128 * 192
+            and steps * knobs.row_repeats * (1 if self.wgmma else knobs.columns // 16) <= (192 if self.wgmma else 400)
+        )
+
+    def sizes(self, call: Call) -> TensorSizes:
+        tiling, sizes = self.tiling, conv_sizes(self.problem, call)
+        slots = self.target.sms * self.knobs.blocks
+
+        def tile_count(item_columns: int) -> int:
+            return ceil_div(sizes.batch * item_columns, tiling.columns) * tiling.row_tiles
+
+        # Warps that stay within a batch item store faster, which is worth a few idle columns.
+        close = tiling.taps.item_columns(sizes.length, sizes.out_length)
+        close = where(close >= 2 * tiling.advance, round_up(close, tiling.unit), close)  # keeps rows aligned
+        apart = round_up(close, tiling.advance)
+        is_cheap = ceil_div(tile_count(apart), slots) <= 1.02 * ceil_div(tile_count(close), slots)
+        if self.knobs.splits > 1:
+            is_cheap &= tile_count(close) > slots // 2
+        item_columns = apart if tiling.staging.items_apart else where(is_cheap, apart, close)
+        tiles = tile_count(item_columns)
+        room = SCRATCH_BYTES // 2 // (tiles * self.partial_bytes)
+        wanted = most(least(self.knobs.splits, slots // tiles, room), 1) if self.knobs.splits > 1 else 1
+        split_chunks = ceil_div(tiling.chunks, wanted)
+        splits = ceil_div(tiling.chunks, split_chunks)
+        return TensorSizes(
+            *vars(sizes).values(), item_columns, tiles * splits, splits, split_chunks, int(call.packed is not None)
+        )
+
+    @property
+    def partial_bytes(self) -> int:
+        return self.tiling.accumulators * 32 * self.tiling.consumer_warps * 4
+
+    def schedule(self, call: Call) -> Schedule:
+        tiling, sizes = self.tiling, self.sizes(call)
+        blocks = least(sizes.tiles, self.target.sms * self.knobs.blocks * self.knobs.waves)
+        if tiling.weights == Weights.RESIDENT:
+            blocks = most(blocks // tiling.row_tiles, 1) * tiling.row_tiles
+        may_overlap, packs = self.target.capability >= 90, tiling.packed_bytes > 0 and not sizes.packed
+        launches = [Launch("convolve", blocks, self.threads, tiling.shared_bytes, may_overlap and packs)]
+        scratch = tiling.packed_bytes * packs
+        if packs:
+            launches.insert(0, Launch("pack_weights", tiling.row_tiles * self.pack_blocks, self.PACK_THREADS))
+        if self.knobs.splits > 1:
+            threads = 32 * tiling.consumer_warps
+            quads = self.partial_bytes // UNIT_BYTES // threads
+            adding = where(sizes.splits > 1, sizes.tiles // sizes.splits * quads, 0)
+            launches.append(Launch("add_splits", adding, threads, 0, may_overlap))
+            scratch += where(sizes.splits > 1, sizes.tiles * self.partial_bytes, 0)
+        return Schedule(sizes, tuple(launches), scratch)
