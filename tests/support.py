@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from kgen.generator import STRATEGIES, Config, is_legal
 from kgen.ops import DTYPES, OPS, PADDING_MODES
 from kgen.problems import LAYOUTS, LayerError, Problem, make_layer
+from tests.chains import random_chain_call
 from tests.expressions import random_fusion
 
 CONV_OPS = tuple(name for name, op in OPS.items() if op.has_weights)
@@ -132,8 +133,9 @@ def random_case(random, strategy, target, fused=None):
     """
     kind = STRATEGIES[strategy]
     fused = kind.fuses and random.random() < 0.5 if fused is None else fused
+    draw = random_chain_call if strategy == "depthwise_chain" else random_fused_call if fused else random_call
     for _ in range(2000):
-        problem, shape = random_fused_call(random) if fused else random_call(random)
+        problem, shape = draw(random)
         if kind.fuses and not fused and problem.pass_ != "grad_weight" and random.random() < 0.3:
             problem = replace(problem, output_layout="channels_last")
         space = kind.space(problem, target)

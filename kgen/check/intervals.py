@@ -60,6 +60,10 @@ class Interval:
     def hull(self, other: "Interval") -> "Interval":
         return Interval(self.low.fmin(other.low), self.high.fmax(other.high), self.may_be_nan | other.may_be_nan)
 
+    def with_nan_spread(self) -> "Interval":
+        """NaN is right anywhere, if it is right somewhere."""
+        return Interval(self.low, self.high, self.may_be_nan.any().expand(self.low.shape))
+
     def open_where(self, mask: Tensor) -> "Interval":
         """Any value is right where the mask is set."""
         low, high = torch.where(mask, -math.inf, self.low), torch.where(mask, math.inf, self.high)

@@ -78,11 +78,14 @@ class ConvReference(Reference):
         return centre, radius
 
     def _widened_for_pytorch(self, sums: Interval) -> Interval:
-        """cuDNN rounds before it adds the bias, and its FFT and Winograd errors follow a whole tile's largest value."""
+        """cuDNN rounds before it adds the bias, and its FFT and Winograd errors follow a whole tile's largest value.
+
+        Those algorithms also spread a NaN, which a prologue may make, over its tile.
+        """
         largest = [sums.high, sums.low, *([self.tensors["bias"]] if "bias" in self.tensors else [])]
         scale = max(tensor.abs().nan_to_num(0, 0).max().item() for tensor in largest)
         error = scale * max(2 * self.last_place, TF32_PRODUCT if self.problem.tf32 else 2.0**-16)
-        stored = Interval(sums.low - error, sums.high + error, sums.may_be_nan)
+        stored = Interval(sums.low - error, sums.high + error, sums.may_be_nan).with_nan_spread()
         return stored.hull(stored.rounded(getattr(torch, self.problem.dtype)))
 
 

@@ -7,9 +7,10 @@ from kgen.ops.layer import Layer, Op
 from kgen.ops.operand import DTYPES, ITEM_SIZE, LAYOUTS, Operand, Shape, dense_strides
 from kgen.ops.pool import Pool
 from kgen.ops.rewrite import simplify
-from kgen.ops.table import OPS, label, make_layer, op_of, stated_args
+from kgen.ops.table import ALL_OPS, OPS, label, make_layer, op_of, stated_args
 
 __all__ = [
+    "ALL_OPS",
     "DTYPES",
     "ITEM_SIZE",
     "LAYOUTS",

@@ -111,6 +111,10 @@ class Conv(Channels, Layer):
         return self.groups == 1 and all(axis == Axis(1, 1, (0, 0), axis.dilation, 0) for axis in self.axes)
 
     @property
+    def takes_fusion(self) -> bool:
+        return True
+
+    @property
     def takes_sliced_input(self) -> bool:
         return True
 

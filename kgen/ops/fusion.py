@@ -94,6 +94,11 @@ class Expression:
         steps = enumerate(self.steps)
         return sum(ELEMENTWISE[step[0]].instructions for index, step in steps if "l" in self.axes_of[f"v{index}"])
 
+    @property
+    def summary(self) -> str:
+        """Its distinct ops, in order."""
+        return " ".join(dict.fromkeys(step[0] for step in self.steps))
+
     def pick(self, by_name: Mapping[str, Item], prefix: str) -> list[Item]:
         """Its operands among a kernel's, where they are named by `prefix` and their index."""
         return [by_name[f"{prefix}{index}"] for index in range(len(self.operands))]
@@ -178,10 +183,7 @@ class Fusion:
 
     def __str__(self) -> str:
         """Brief: each side's distinct ops, as in "gt mul where > layer > add"."""
-        before, after = (
-            " ".join(dict.fromkeys(step[0] for step in side.steps)) if side else ""
-            for side in (self.prologue, self.epilogue)
-        )
+        before, after = (side.summary if side else "" for side in (self.prologue, self.epilogue))
         return " > ".join(filter(None, (before or "cast" * bool(self.input_dtype), "layer", after)))
 
 

@@ -80,6 +80,10 @@ class Layer(ABC):
         """Spatial sizes that the layer takes, and nearly the smallest such."""
         return (1,) * self.rank
 
+    def summary(self) -> str:
+        """What its label shows in place of its arguments, if those are too long to read."""
+        return ""
+
     def flops(self, shape: Shape) -> int:
         return 0
 
@@ -95,6 +99,11 @@ class Layer(ABC):
     @property
     def takes_sliced_input(self) -> bool:
         """Whether its kernels follow `Call.x_strides`."""
+        return False
+
+    @property
+    def takes_fusion(self) -> bool:
+        """Whether its problems may have a `Fusion`."""
         return False
 
     def layouts(self, pass_: str, layout: str, output_layout: str | None) -> tuple[str, str]:

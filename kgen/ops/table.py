@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kgen.ops.arguments import LayerError, one_of
+from kgen.ops.chain import DepthwiseChain
 from kgen.ops.conv import Conv
 from kgen.ops.layer import Layer, Op
 from kgen.ops.pool import Pool
@@ -74,10 +75,26 @@ OPS = {
     )
 }
 
+# Only a compiled graph makes this one: torch.nn has no module for it, and the command line no flags.
+CHAIN = Op(
+    name="depthwise_chain1d",
+    module="DepthwiseChain1d",
+    kind="depthwise_chain",
+    rank=1,
+    layer_type=DepthwiseChain,
+    arguments=("in_channels", "stages", "expressions", "input_dtype"),
+    required=("in_channels", "stages"),
+    call_arguments=(),
+    training_passes=("forward",),
+    pytorch="kgen.ops.pytorch_chain:chain_call",
+    reference="kgen.check.reference_chain:ChainReference",
+)
+ALL_OPS = OPS | {CHAIN.name: CHAIN}  # what a layer file or a cache may hold
+
 
 def make_layer(op: str, args: Mapping[str, Any]) -> Layer:
     """The layer that torch.nn builds from these constructor arguments. Only checked numbers and names get through."""
-    row = OPS[one_of("op", op, list(OPS))]
+    row = ALL_OPS[one_of("op", op, list(ALL_OPS))]
     for name in args:
         if name not in row.arguments:
             raise LayerError(name, f"{row.name} has no such argument")
@@ -89,7 +106,7 @@ def make_layer(op: str, args: Mapping[str, Any]) -> Layer:
 
 def op_of(layer: Layer) -> Op:
     """The layer's row of the table."""
-    return OPS[layer.op]
+    return ALL_OPS[layer.op]
 
 
 def stated_args(layer: Layer) -> dict[str, Any]:
@@ -107,7 +124,7 @@ def label(layer: Layer) -> str:
         repr(_compact(value)) if name in row.required else f"{name}={_compact(value)!r}"
         for name, value in stated_args(layer).items()
     )
-    return f"{row.module}({', '.join(parts)})"
+    return f"{row.module}({layer.summary() or ', '.join(parts)})"
 
 
 def _compact(value: Any) -> Any:

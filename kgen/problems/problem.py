@@ -59,6 +59,8 @@ class Problem:
         layer, shape = layer.for_pass(self.pass_, probe)
         if shape != probe:
             raise LayerError("padding_mode", "an input gradient is that of the padded input: use for_pass")
+        if self.fusion and not layer.takes_fusion:
+            raise LayerError("fusion", f"{layer.op} takes none")
         if self.fusion.prologue and self.fusion.prologue.results[0][1] != self.dtype:
             raise LayerError("fusion", f"the prologue must give {self.dtype}")
         layout, output_layout = layer.layouts(self.pass_, self.layout, self.output_layout)
