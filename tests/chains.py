@@ -16,7 +16,11 @@ def bigvgan_activation(channels, dtype="float32"):
 
 
 def random_stage(random):
-    transposed, stride, dilation = random.random() < 0.45, random.choice([1, 1, 2, 2, 3, 4]), random.choice([1, 1, 1, 2, 3])
+    transposed, stride, dilation = (
+        random.random() < 0.45,
+        random.choice([1, 1, 2, 2, 3, 4]),
+        random.choice([1, 1, 1, 2, 3]),
+    )
     kernel_size = random.choice([1, 2, 3, 4, 5, 7, 12, 31])
     reach = dilation * (kernel_size - 1)
 
@@ -40,9 +44,14 @@ def random_stage(random):
 def random_chain_call(random):
     """A valid (problem, shape)."""
     while True:
-        stages, dtype = [random_stage(random) for _ in range(random.choice([2, 2, 3]))], random.choice(("float32", *DTYPES))
+        stages, dtype = (
+            [random_stage(random) for _ in range(random.choice([2, 2, 3]))],
+            random.choice(("float32", *DTYPES)),
+        )
         expressions = [
-            random_expression(random, [result], axes=("", "n", "c", "c", "nc")).to_json() if random.random() < 0.5 else None
+            random_expression(random, [result], axes=("", "n", "c", "c", "nc")).to_json()
+            if random.random() < 0.5
+            else None
             for result in ["float32"] * len(stages) + [random.choice((dtype, dtype, *DTYPES))]
         ]
         args = {"in_channels": random.choice([1, 2, 3, 5]), "stages": stages, "expressions": expressions}

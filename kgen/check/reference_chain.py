@@ -51,7 +51,9 @@ class ChainReference(Reference):
         centre, radius = (padded(stage, part) for part in value.centre_and_radius())
         conv = stage.as_conv(centre.shape[1]).row
         shape = (*centre.shape[:2], conv.output_length(centre.shape[2]))
-        low, high, may_be_nan = (centre.new_empty(shape, dtype=kind) for kind in (torch.double, torch.double, torch.bool))
+        low, high, may_be_nan = (
+            centre.new_empty(shape, dtype=kind) for kind in (torch.double, torch.double, torch.bool)
+        )
         tensors = stage_operands(stage, index, centre, self.tensors, rows[1]) | {"y": low}
         for _, part, sums in ranges(conv, "forward", tensors, radius, share, self.piece_elements):
             low[part], high[part], may_be_nan[part] = sums.low, sums.high, sums.may_be_nan

@@ -220,7 +220,9 @@ class DepthwiseChain(Layer):
 
     def flops(self, shape: Shape) -> int:
         lengths = self.lengths(shape[2])
-        each_row = (stage.kernel_size * lengths[index + (not stage.transposed)] for index, stage in enumerate(self.stages))
+        each_row = (
+            stage.kernel_size * lengths[index + (not stage.transposed)] for index, stage in enumerate(self.stages)
+        )
         return 2 * shape[0] * self.channels * sum(each_row)
 
     def layouts(self, pass_: str, layout: str, output_layout: str | None) -> tuple[str, str]:

@@ -1,8 +1,8 @@
 """One pass of a layer at one dtype and layout: the tensors that it reads and writes, and the work that it takes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 from kgen.ops import (
@@ -67,6 +67,18 @@ class Problem:
         tf32 = bool(self.tf32) and self.dtype == "float32" and layer.can_use_tf32
         for name, value in {"layer": layer, "layout": layout, "output_layout": output_layout, "tf32": tf32}.items():
             object.__setattr__(self, name, value)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Problems are the keys of many caches, and hashing a fusion is slow."""
+        return hash(self.__reduce__()[1])
+
+    def __reduce__(self) -> tuple[type["Problem"], tuple[Any, ...]]:
+        """Leaves the hash behind, because that of a string differs between processes."""
+        return Problem, tuple(getattr(self, each.name) for each in fields(self))
 
     @property
     def item_size(self) -> int:

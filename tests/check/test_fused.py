@@ -79,6 +79,8 @@ def test_pytorchs_call_passes_its_own_check_and_has_the_problems_layouts(device)
             True,
         ):
             continue  # PyTorch 2.11 gets some of these wrong
+        if device == "cpu" and problem.layer.op == "avg_pool3d" and problem.dtype != "float32":
+            continue  # PyTorch has no such kernel
         Checker(operands).check_pytorch()
         results = pytorch_call(problem, operands.shape, operands.tensors)()
         for each in operands.described:

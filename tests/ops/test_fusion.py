@@ -2,7 +2,10 @@
 
 import json
 import math
+import pickle
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -23,6 +26,13 @@ def test_fused_problems_survive_json():
     for _ in range(200):
         problem, _ = random_fused_call(rng)
         assert Problem.from_json(json.loads(json.dumps(problem.to_json()))) == problem
+
+
+def test_a_problem_from_another_process_has_this_ones_hash():
+    problem, _ = random_fused_call(random.Random(0))
+    code = "import pickle, sys; p = pickle.load(sys.stdin.buffer); hash(p); pickle.dump(p, sys.stdout.buffer)"
+    other = subprocess.run([sys.executable, "-c", code], input=pickle.dumps(problem), capture_output=True, check=True)
+    assert pickle.loads(other.stdout) in {problem}
 
 
 @pytest.mark.parametrize("value", [0.1, -0.0, 1e-45, 1e-5, 1.1e-4, 1e15, 1e16, 3.4e38, 1e39, -math.inf, math.nan, 7])

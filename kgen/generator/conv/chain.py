@@ -93,7 +93,9 @@ class Chain(Strategy[ChainKnobs]):
         self.levels: list[Level] = []
         self.input_start = 0
         for index, stage in reversed(list(enumerate(layer.stages))):
-            level, self.input_start = _place(stage, self.runs[index + 1], self.input_start, 1 if index else self.x_vector)
+            level, self.input_start = _place(
+                stage, self.runs[index + 1], self.input_start, 1 if index else self.x_vector
+            )
             self.levels.insert(0, level)
         known = 32 * self.runs[0]
         for level in self.levels:
@@ -155,7 +157,9 @@ class Chain(Strategy[ChainKnobs]):
         knobs, sizes = self.knobs, self.schedule(call).sizes
         assert isinstance(sizes, ChainSizes)
         stages = list(zip(self.levels, self.runs, strict=False))
-        tile = RATES.tile_instructions + sum(level.run * level.stage.taps + 2 * (level.window - run) for level, run in stages)
+        tile = RATES.tile_instructions + sum(
+            level.run * level.stage.taps + 2 * (level.window - run) for level, run in stages
+        )
         tile += sum(run * code.instructions for run, code in zip(self.runs, self.expressions, strict=True))
         tile *= max(self.registers / 255, 1) ** 2  # it spills
         tiles = max(ceil_div(sizes.interior_end, self.storing_lanes * self.runs[-1]), 1) / sizes.row_warps
@@ -166,7 +170,9 @@ class Chain(Strategy[ChainKnobs]):
         resident = self.resident_blocks * knobs.threads // 32 * self.target.sms
         compute = max(instructions / schedulers, 2 * warp) * (1 + schedulers / resident) / CLOCKS_PER_US
         vectors = self.runs[-1] / self.y_vector
-        memory = self.problem.nbytes(call.shape) / Ceilings.bytes_per_s * 1e6 * (1 + RATES.strided_traffic * (vectors - 1))
+        memory = (
+            self.problem.nbytes(call.shape) / Ceilings.bytes_per_s * 1e6 * (1 + RATES.strided_traffic * (vectors - 1))
+        )
         # The last warps run alone, and each warp first waits for its filters.
         tail = warp * min(sizes.tile_warps, resident) / schedulers / CLOCKS_PER_US / 2
         waits = RATES.round_trip_us * (1 + sizes.tile_warps / resident / 2)
