@@ -1,7 +1,11 @@
 """The docs name everything that a user can type, and what they tell users to type exists."""
 
+import importlib
+import inspect
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,7 +13,10 @@ import typer
 
 from kgen.cli import app
 from kgen.cli.layer_flags import FLAGS, LayerFlags
-from kgen.generator import TARGETS
+from kgen.generator import TARGETS, default_config
+from kgen.problems import Problem, make_layer
+from kgen.problems.files import read_layers
+from kgen.runtime import Emulator
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -64,3 +71,47 @@ def test_commands_parse_and_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+# Every Python name that the docs of a release have shown, with the parameters that they showed. Never remove one.
+PUBLISHED = {
+    "kgen": "convert(model) enabled explain(model,backward) source(layer,x,pass_,gpu) tune(model,backward,budget)",
+    "kgen.nn": "Conv1d ConvTranspose1d AvgPool1d AvgPool2d AvgPool3d MaxPool1d MaxPool2d MaxPool3d",
+    "kgen.nn.functional": "conv1d conv_transpose1d avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d max_pool3d",
+    "kgen.nn.choice": "refresh",
+    "kgen.cache": "CacheWarning",
+    "kgen.generator": "H100 TARGETS default_config",
+    "kgen.problems": "Problem make_layer",
+    "kgen.runtime": "Emulator LaunchError",
+    "kgen.tuner.check": "check(problem,config,shape,misalign) WrongResult",
+    "kgen.export": "export_layer(problem,shape,target) read_kernelbench export_kernelbench",
+}
+
+
+@pytest.mark.parametrize("module", PUBLISHED)
+def test_published_names_still_exist(module):
+    for name, parameters in re.findall(r"(\w+)(?:\((.*?)\))?", PUBLISHED[module]):
+        found = getattr(importlib.import_module(module), name)
+        if parameters:
+            assert set(parameters.split(",")) <= inspect.signature(found).parameters.keys(), name
+
+
+def test_published_dotted_names_need_only_import_kgen():
+    program = "import kgen; kgen.nn.choice.refresh(); kgen.cache.CacheWarning; kgen.nn.functional.conv1d"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_published_way_to_check_a_config():
+    from kgen.tuner.check import check
+
+    layer = make_layer("conv1d", {"in_channels": 32, "out_channels": 32, "kernel_size": 3})
+    problem, shape, a100 = Problem(layer, "float16"), (2, 32, 100), TARGETS["A100"]
+    check(problem, default_config(problem, a100, shape), shape, Emulator(a100))  # raises if a result is wrong
+
+
+def test_the_layer_files_in_the_docs_are_read(tmp_path):
+    examples = re.findall(r"```json\n(.*?)```", (ROOT / "docs/layer-files.md").read_text("utf-8"), re.S)
+    for text in examples:
+        (tmp_path / "layers.json").write_text(text)
+        assert read_layers(tmp_path / "layers.json")
+    assert examples

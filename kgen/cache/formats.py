@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kgen.cache.records import Key, Status, Trial, Winner
-from kgen.generator import PYTORCH, Config
+from kgen.generator import PYTORCH, Config, migrate
 from kgen.problems import Layer, LayerError, Problem
 from kgen.problems.files import (
     PROBLEM_FIELDS,
@@ -152,7 +152,7 @@ def _parse_config(field: str, data: Any) -> Config:
     for name, value in knobs.items():
         if type(value) is not int or abs(value) >= 2**31:
             raise LayerError(field, f"the knob {name} must be a 32-bit whole number, not {value!r:.40}")
-    return PYTORCH if strategy == PYTORCH.strategy else Config.of(str(strategy), knobs, exact)
+    return PYTORCH if strategy == PYTORCH.strategy else migrate(Config.of(str(strategy), knobs, exact))
 
 
 def _time(field: str, value: Any) -> float | None:

@@ -12,7 +12,8 @@ from kgen.cache import database, formats
 from kgen.cache.database import CacheError
 from kgen.cache.records import Binary, Key, Trial, Winner, revision
 from kgen.cache.shipped import shipped_winners
-from kgen.problems import OPS, Layer, Problem, Shape
+from kgen.ops import op_of
+from kgen.problems import Layer, Problem, Shape
 from kgen.problems.files import one_line
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class CacheWarning(UserWarning):
 def winners(layer: Layer) -> list[Winner]:
     """The user's and then the shipped winners of a layer and of its gradients: every dtype, layout, fusion and GPU."""
     any_shape = (1,) * (layer.rank + 2)
-    layers = {layer, *(layer.for_pass(pass_, any_shape)[0] for pass_ in OPS[layer.op].training_passes)}
+    layers = {layer, *(layer.for_pass(pass_, any_shape)[0] for pass_ in op_of(layer).training_passes)}
     own = {}
     with _tolerating():
         sql = "SELECT * FROM winners WHERE " + " OR ".join(["layer BETWEEN ? AND ?"] * len(layers))

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from kgen.tuner.bench import Row
 
 _FIELDS = (
-    *("kgen_us", "eager_us", "cudnn_benchmark_us", "compile_us", "best_peer_us", "floor_us"),
+    *("kgen_us", "eager_us", "cudnn_benchmark_us", "compile_us", "matmul_us", "best_peer_us", "floor_us"),
     *("kgen_peak_bytes", "eager_peak_bytes", "ran_pytorch", "error"),
 )
 
@@ -67,11 +67,12 @@ def row_json(row: "Row") -> dict[str, Any]:
 def _print_rows(rows: list["Row"]) -> None:
     if not rows:
         return
-    numbers = ["kgen", "Eager", "cudnn.benchmark", "torch.compile", "Floor", "Speedup", "Of floor"]
+    numbers = ["kgen", "Eager", "cudnn.benchmark", "torch.compile", "matmul", "Floor", "Speedup", "Of floor"]
     cells = (
         [
             row.name,
-            *map(duration, (row.kgen_us, row.eager_us, row.cudnn_benchmark_us, row.compile_us, row.floor_us)),
+            *map(duration, (row.kgen_us, row.eager_us, row.cudnn_benchmark_us, row.compile_us)),
+            *map(duration, (row.matmul_us, row.floor_us)),
             speedup(row.best_peer_us, row.kgen_us),
             share(row.floor_us, row.kgen_us),
             "; ".join(dict.fromkeys(f"{kernel.config.split()[0]} ({kernel.origin})" for kernel in row.kernels)),

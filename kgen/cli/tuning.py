@@ -136,7 +136,8 @@ def _print_results(results: list[Result]) -> None:
         say(f"{summary} for {', '.join(gpus)}. Cache: {cache.path()}")
     for result in results:
         if result.outcome == Outcome.FAILED:
-            note(f"kgen: error: {_label(result.entry)}: {result.note}")
+            for line in f"kgen: error: {_label(result.entry)}: {result.note}".splitlines():  # a compiler's has several
+                note(line)
 
 
 def _row(result: Result, name_gpu: bool) -> list[str]:

@@ -18,7 +18,7 @@ def table_text(
     `numbers` names the columns that are aligned right. To fit `width`, the other columns fold. Where that is not
     enough, each row becomes a short paragraph. With no width, each row is one line.
     """
-    from rich import box
+    from rich.box import Box
     from rich.cells import cell_len
     from rich.console import Console
     from rich.table import Table
@@ -33,7 +33,8 @@ def table_text(
     if spare < 0:
         return "\n".join(line for row in records for line in _paragraph({name: row[name] for name in shown}, width))
 
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    rule_under_head = Box("    \n" * 2 + " -- \n" + "    \n" * 5, ascii=True)  # in ASCII, which every terminal has
+    table = Table(box=rule_under_head, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     for name in shown:
         extra = min(spare, full[name] - least[name])
         spare -= extra

@@ -17,7 +17,7 @@ def test_a_table_fits_and_loses_no_word(width):
 def test_with_no_width_each_row_is_one_line():
     assert table_text(["Layer", "Time"], [["a\x1b[2J\n[b]", "1 us"], ["c", "10 ms"]], ["Time"]).splitlines() == [
         "Layer       Time",
-        "─" * 16,
+        "-" * 16,
         "a [2J [b]   1 us",
         "c          10 ms",
     ]
