@@ -83,8 +83,9 @@ PUBLISHED = {
     "kgen.generator": "H100 TARGETS default_config",
     "kgen.problems": "Problem make_layer",
     "kgen.runtime": "Emulator LaunchError",
-    "kgen.tuner.check": "check(problem,config,shape,misalign) WrongResult",
-    "kgen.export": "export_layer(problem,shape,target) read_kernelbench export_kernelbench",
+    "kgen.tuner.check": "check(problem,config,shape) WrongResult",
+    "kgen.export": "export_layer(problem,shape,target,config) read_kernelbench(path,tf32) ExportError "
+    "export_kernelbench(problem,target,config)",
 }
 
 
@@ -97,7 +98,7 @@ def test_published_names_still_exist(module):
 
 
 def test_published_dotted_names_need_only_import_kgen():
-    program = "import kgen; kgen.nn.choice.refresh(); kgen.cache.CacheWarning; kgen.nn.functional.conv1d"
+    program = "import kgen; kgen.nn.MaxPool1d(2); kgen.nn.choice.refresh(); kgen.cache.CacheWarning; kgen.nn.functional"
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
@@ -106,7 +107,9 @@ def test_the_published_way_to_check_a_config():
 
     layer = make_layer("conv1d", {"in_channels": 32, "out_channels": 32, "kernel_size": 3})
     problem, shape, a100 = Problem(layer, "float16"), (2, 32, 100), TARGETS["A100"]
-    check(problem, default_config(problem, a100, shape), shape, Emulator(a100))  # raises if a result is wrong
+    check(
+        problem, default_config(problem, a100, shape), shape, Emulator(a100), misalign=1
+    )  # raises if a result is wrong
 
 
 def test_the_layer_files_in_the_docs_are_read(tmp_path):
