@@ -1,235 +1,176 @@
-"""Whole models from transformers, with random weights: PyTorch against kgen.convert.
+"""Times whole models in PyTorch and with each way to use kgen.
 
-    python benchmarks/models.py --dump layers.json     # their layers, for `kgen tune --file`; needs no GPU
-    python benchmarks/models.py [hifigan dac wav2vec2 train whisper encodec resnet] [--compile] [--explain]
+    python benchmarks/models.py audio train --ways eager compile kgen --json results.json
+    python benchmarks/models.py specialists --ways kgen --tune 10 --profile 3
+    python benchmarks/models.py audio train --dump layers.json     # their layers, for `kgen tune --file`; needs no GPU
 
-Each job has its own process. All prepare at once and print their errors, then take turns to print their times.
-With an empty cache, most of the wait is compiling: about 50 kernels a job.
+A model is named by its group in whole_models.py, by its name, or by the first word of that. The ways are eager,
+compile (torch.compile), enable (kgen.enable), convert (kgen.convert) and kgen (torch.compile with kgen's backend).
+
+Each model and way has its own process, with empty caches and no shipped winners. All compile at once, and are then
+timed one at a time. So `first_call_s`, which includes compiling, is fair only with more cores than processes.
 """
 
 import argparse
-import copy
 import faulthandler
 import json
+import math
 import multiprocessing
-import multiprocessing.connection
 import os
-import statistics
 import sys
+import tempfile
 import time
 import traceback
-from contextlib import suppress
-from functools import partial
-from threading import BrokenBarrierError
+from multiprocessing.connection import wait
+from pathlib import Path
 
-import torch
+from whole_models import CASES, GROUPS
 
-import kgen
-from kgen.nn.inspection import layer_calls
-from kgen.ops.pytorch import tf32_allowed
-from kgen.problems.files import write_layers
-
-TIMED = ("hifigan", "dac", "wav2vec2")
-SHAPES = {  # the real input, and one that a CPU can run
-    "hifigan": ((8, 501, 80), (1, 3, 80)),
-    "dac": ((4, 1024, 431), (1, 1024, 2)),
-    "wav2vec2": ((8, 160001), (1, 800)),
-    "train": ((16, 32, 80), (1, 3, 80)),
-    "whisper": ((4, 80, 3000), (1, 80, 3000)),
-    "encodec": ((4, 1, 72000), (1, 1, 2560)),
-    "resnet": ((32, 3, 224, 224), (2, 3, 32, 32)),
-}
+PYTORCH_WAYS, KGEN_WAYS = ("eager", "compile"), ("enable", "convert", "kgen")
+TURN_SECONDS = 60  # that timing or profiling one job may take
 
 
-def build(name, dtype, device, tiny=False):
-    """The model and its input."""
-    import transformers as hf
-
-    models = {
-        "hifigan": lambda: hf.SpeechT5HifiGan(hf.SpeechT5HifiGanConfig()),
-        "dac": lambda: hf.DacModel(hf.DacConfig()).decoder,
-        "wav2vec2": lambda: hf.Wav2Vec2Model(hf.Wav2Vec2Config(num_hidden_layers=1)).feature_extractor,
-        "whisper": lambda: hf.WhisperModel(hf.WhisperConfig()).encoder,
-        "encodec": lambda: hf.EncodecModel(hf.EncodecConfig()),
-        "resnet": lambda: hf.ResNetModel(hf.ResNetConfig()),
-    }
-    torch.manual_seed(0)
-    with torch.device(device):
-        model, x = models["hifigan" if name == "train" else name](), torch.randn(SHAPES[name][tiny])
-    if name == "train":
-        model.apply_weight_norm()
-    if name == "encodec":  # its random codebooks are all zeros, and would hide the encoder's output
-        model = torch.nn.Sequential(model.encoder, model.decoder)
-    return model.to(device, dtype).train(name == "train"), x.to(dtype)
-
-
-def output(model, x):
-    y = model(x)
-    return y if isinstance(y, torch.Tensor) else y[0]
-
-
-def relative_error(got, expected):
-    return float(f"{(got.float() - expected).norm() / expected.norm():.2e}")
-
-
-def milliseconds(runs, device, rounds=5):
-    """The median wall time of each function, in turns."""
-    times = {name: [] for name in runs}
-    for _ in range(rounds):
-        for name, run in runs.items():
-            torch.get_device_module(device).synchronize()
-            start = time.perf_counter()
-            for _ in range(3):
-                run()
-            torch.get_device_module(device).synchronize()
-            times[name].append((time.perf_counter() - start) * 1000 / 3)
-    return {name: round(statistics.median(each), 3) for name, each in times.items()}
-
-
-def inference(name, dtype, variants, options):
-    """Errors are against the same weights in full float32."""
-    original, x = build(name, dtype, options.device, options.tiny)
-    converted = kgen.convert(copy.deepcopy(original))
-    torch.set_grad_enabled(False)
-    with tf32_allowed(False):
-        expected = output(copy.deepcopy(original).float(), x.float())
-    runs = {}
-    for variant in variants:
-        model = converted if variant.startswith("kgen") else original
-        runs[variant] = partial(output, torch.compile(model, fullgraph=True) if "compiled" in variant else model, x)
-    facts = {"error": {variant: relative_error(run(), expected) for variant, run in runs.items()}}
-    return runs, facts | (origins(converted, x, options) if "kgen" in variants else {})
-
-
-def training(name, dtype, variants, options):
-    """A step is forward, backward and fused AdamW."""
-    original, x = build(name, dtype, options.device, options.tiny)
-    models = {"torch": original, "kgen": kgen.convert(copy.deepcopy(original))}
-    gradients = [torch.autograd.grad(model(x).sum(), list(model.parameters())) for model in models.values()]
-    expected, got = (torch.cat([gradient.flatten() for gradient in each]) for each in gradients)
-    facts = {"gradient_difference": relative_error(got, expected)} | origins(models["kgen"], x, options, backward=True)
-    runs = {}
-    for variant, model in models.items():
-        runs[variant] = training_step(model, x)
-        runs[variant]()
-        if x.is_cuda:
-            runs[f"{variant} graph"] = captured(training_step(copy.deepcopy(model), x))
-    return runs, facts
-
-
-def training_step(model, x):
-    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True, capturable=x.is_cuda)
-
-    def step():
-        optimiser.zero_grad()
-        (model(x) - 0.1).abs().mean().backward()
-        optimiser.step()
-
-    return step
-
-
-def captured(step):
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step(), step()
-    with torch.cuda.graph(graph, stream=stream):
-        step()
-    graph.step = step  # keeps the model and the optimiser alive
-    return graph.replay
-
-
-def origins(model, x, options, backward=False):
-    """How many layers ran on kernels of each origin, or on PyTorch for each reason."""
-    explanation = kgen.explain(model, x, backward=backward)
-    if options.explain:
-        print(explanation, flush=True)
-    reasons = [row.why.split(" for the nearby")[0] for row in explanation.rows]
-    return {"layers": {reason: reasons.count(reason) for reason in sorted(set(reasons))}}
-
-
-def progress(message):
-    print(time.strftime("%X"), message, file=sys.stderr, flush=True)
-
-
-def run_job(job, options, prepared, turn):
-    name, dtype, variants = job
-    row, runs, start = {"model": name, "dtype": str(dtype).removeprefix("torch.")}, {}, time.perf_counter()
+def serve(connection, name, way, options, folder, compile_threads):
+    """A job's process: it calls the methods that it is sent."""
     faulthandler.enable()
-    torch.set_num_threads(1)
-    progress(f"preparing {name} in {dtype}: {', '.join(variants)}")
-    try:
-        runs, facts = (training if name == "train" else inference)(name, dtype, variants, options)
-        facts["prepared_s"] = round(time.perf_counter() - start, 1)
-    except Exception:
-        facts = {"failed": traceback.format_exc()[-2000:]}
-    print(json.dumps(row | facts), flush=True)
-    with suppress(BrokenBarrierError):
-        prepared.wait(options.wait)
-    if prepared.broken:
-        row["warning"] = "timed while another job was still preparing"
-    turn.acquire(timeout=30)
-    progress(f"timing {name}")
-    try:
-        row["ms"] = milliseconds(runs, options.device, 1 if options.tiny else 5)
-    finally:
-        print(json.dumps(row), flush=True)
-        turn.release()
-    sys.exit("failed" in facts)
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(folder, "inductor")
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(compile_threads)
+    if not options.keep_cache:
+        os.environ.update(KGEN_CACHE_DIR=os.path.join(folder, "kgen"), KGEN_SHIPPED="0")
+    job = None
+    while request := connection.recv():
+        try:
+            import torch
+            from model_job import Job
+
+            torch.set_num_threads(1)
+            job = job or Job(name, way, "cuda" if torch.cuda.is_available() else "cpu", options.tiny)
+            connection.send(getattr(job, request[0])(*request[1:]))
+        except Exception:
+            connection.send({"failed": traceback.format_exc()[-2500:]})
 
 
-def jobs(options):
-    for name in options.models:
-        for dtype in options.dtypes if name in TIMED else [torch.float32]:
-            yield name, dtype, ("torch", "kgen")
-            if name in TIMED:
-                yield from ((name, dtype, (f"{side} compiled",)) for side in options.compile)
+class Worker:
+    def __init__(self, name, way, *settings):
+        context = multiprocessing.get_context("spawn")
+        self.row = {"model": name, "way": way}
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=serve, args=(theirs, name, way, *settings))
+        self.process.start()
+        theirs.close()
+
+    def fail(self, reason):
+        self.row["failed"] = reason
+        print(f"FAILED {self.row['model']}, {self.row['way']}: {reason}", flush=True)
+        self.process.kill()
 
 
-def dump(options):
-    entries = []
-    for name, dtype, variants in jobs(options):
-        if len(variants) == 2:
-            model, x = build(name, dtype, "cpu" if name == "encodec" else "meta", options.tiny)  # it reads a buffer
-            entries += layer_calls(model, x, backward=name == "train")
+def ask(workers, seconds, *request):
+    """Calls a method of these jobs at once. One that fails or runs out of time is dropped, and the others go on."""
+    waiting = {worker.connection: worker for worker in workers if "failed" not in worker.row}
+    for connection, worker in list(waiting.items()):
+        try:
+            connection.send(request)
+        except OSError:
+            waiting.pop(connection).fail(f"its process ended with {worker.process.exitcode}")
+    deadline = time.monotonic() + seconds
+    while waiting and (ready := wait(list(waiting), max(deadline - time.monotonic(), 0))):
+        for connection in ready:
+            worker = waiting.pop(connection)
+            try:
+                worker.row |= connection.recv()
+            except (EOFError, OSError):
+                worker.row["failed"] = f"its process ended during {request[0]}"
+            if "failed" in worker.row:
+                worker.fail(worker.row["failed"])
+    for worker in waiting.values():
+        worker.fail(f"{request[0]} took more than {seconds} s")
+
+
+def measure(workers, options):
+    def in_turn(chosen, seconds, *request):
+        for worker in chosen:
+            known = set(worker.row)
+            ask([worker], seconds, *request)
+            if "failed" not in worker.row:
+                show(worker.row, set() if request[0] == "time" else known)
+            if options.json:
+                options.json.write_text("[\n" + ",\n".join(json.dumps(each.row) for each in workers) + "\n]\n")
+
+    ask(workers, options.timeout, "prepare")
+    in_turn(workers, TURN_SECONDS, "time")
+    ours = [worker for worker in workers if worker.row["way"] in KGEN_WAYS]
+    if options.tune:
+        in_turn(ours, options.tune + TURN_SECONDS, "tune", options.tune)
+    if options.profile:  # last, since the profiler slows every later launch
+        ask(ours or workers, TURN_SECONDS, "start_profiler")
+        in_turn(ours or workers, TURN_SECONDS, "profile", options.profile)
+
+
+def show(row, known):
+    figures = (f"{key}={value}" for key, value in row.items() if key not in (*known, "model", "way", "top"))
+    print(f"{row['model']:36}{row['way']:8}", *figures, flush=True)
+    for us, launches, name in row.get("top", ()):
+        print(f"{us:12} µs {launches:4} x {name}")
+
+
+def summarize(rows, baseline):
+    """Each way's speed-up over the faster of eager and torch.compile, from this run or else from an earlier one."""
+    times = {(row["model"], row["way"]): row["ms"] for row in (*baseline, *rows) if "ms" in row}
+    for way in KGEN_WAYS:
+        gains = {}
+        for name in (row["model"] for row in rows if row["way"] == way and "ms" in row):
+            if peers := [times[name, peer] for peer in PYTORCH_WAYS if (name, peer) in times]:
+                gains[name] = min(peers) / times[name, way]
+                print(f"{name:36}{way:8} {gains[name]:.2f} times PyTorch's best")
+        for group, cases in GROUPS.items():
+            if len(cases) > 1 and cases.keys() <= gains.keys():
+                print(f"{group:36}{way:8} {math.prod(gains[n] for n in cases) ** (1 / len(cases)):.2f} geometric mean")
+
+
+def dump(names, options):
+    from model_job import Job
+
+    from kgen.nn.inspection import layer_calls
+    from kgen.problems.files import write_layers
+
+    jobs = (Job(name, "eager", "meta", options.tiny) for name in names)
+    entries = [entry for job in jobs for entry in layer_calls(job.model, *job.inputs, backward=job.trains)]
     write_layers(options.dump, entries)
     print(f"{len(entries)} entries in {options.dump}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", help=f"any of {', '.join(SHAPES)}; all by default")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="both by default")
-    parser.add_argument("--compile", nargs="?", choices=["kgen", "torch", "both"], const="both", help="also compiled")
-    parser.add_argument("--explain", action="store_true", help="print kgen.explain for each model")
+    parser.add_argument("models", nargs="*", default=["audio"], help=f"groups: {', '.join(GROUPS)}; audio by default")
+    parser.add_argument("--ways", nargs="+", choices=PYTORCH_WAYS + KGEN_WAYS, default=[*PYTORCH_WAYS, "kgen"])
+    parser.add_argument("--tune", type=float, metavar="SECONDS", help="then tune each model, and time it again")
+    parser.add_argument("--profile", type=int, metavar="COUNT", help="print this many of each model's top kernels")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results")
+    parser.add_argument("--baseline", type=Path, metavar="FILE", help="earlier results, for the ways left out now")
+    parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="for building and compiling")
+    parser.add_argument("--keep-cache", action="store_true", help="use your kgen cache and the shipped winners")
     parser.add_argument("--dump", metavar="FILE", help="write the models' layers, and time nothing")
-    parser.add_argument("--wait", type=float, default=180, help="seconds that a ready job waits for the others")
     parser.add_argument("--tiny", action="store_true", help="small inputs, to try this script on a CPU")
     options = parser.parse_args()
-    options.models = options.models or list(SHAPES)
-    if unknown := set(options.models) - set(SHAPES):
-        parser.error(f"no such model: {', '.join(unknown)}")
-    options.dtypes = [getattr(torch, name) for name in ([options.dtype] if options.dtype else ["float32", "bfloat16"])]
-    options.compile = {None: [], "both": ["torch", "kgen"]}.get(options.compile, [options.compile])
-    options.device = "cuda" if torch.cuda.device_count() else "cpu"
+    names = []
+    for word in options.models:
+        found = GROUPS.get(word) or [name for name in CASES if word in (name, name.split()[0])]
+        names += found or parser.error(f"no such model: {word}. There are: {', '.join(CASES)}")
     if options.dump:
-        return dump(options)
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    context, todo = multiprocessing.get_context("spawn"), list(jobs(options))
-    shared = (options, context.Barrier(len(todo)), context.Lock())
-    processes = [context.Process(target=run_job, args=(job, *shared)) for job in todo]
-    for process in processes:
-        process.start()
-    running = {process.sentinel: (process, job) for process, job in zip(processes, todo, strict=True)}
-    while running:
-        for sentinel in multiprocessing.connection.wait(list(running)):
-            process, job = running.pop(sentinel)
-            process.join()
-            if process.exitcode:
-                progress(f"{job} ended with exit code {process.exitcode}")
-            if process.exitcode and process.exitcode < 0:
-                shared[1].abort()  # it will never be ready
-    sys.exit(any(process.exitcode for process in processes))
+        return dump(names, options)
+    baseline = json.loads(options.baseline.read_text()) if options.baseline else []
+    jobs = [(name, way) for name in dict.fromkeys(names) for way in options.ways]
+    threads = max(len(os.sched_getaffinity(0)) // len(jobs), 1)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        workers = [Worker(*job, options, f"{folder}/{index}", threads) for index, job in enumerate(jobs)]
+        try:
+            measure(workers, options)
+        finally:
+            for worker in workers:
+                worker.process.kill()
+    summarize([worker.row for worker in workers], baseline)
+    sys.exit(any("failed" in worker.row for worker in workers))
 
 
 if __name__ == "__main__":

@@ -58,11 +58,10 @@ _RULES: dict[Any, Rule] = {target: rule for name, rule in _BY_NAME.items() for t
 _RULES[prims.fma.default] = lambda step, a, b, c: step("add", step("mul", a, b), c)
 
 _COMPARES = {target for name in _COMPARISONS for target in _overloads(name)}
-_GIVE_TRUTH_VALUES = _COMPARES | {
-    target
-    for name in ("isnan", "isinf", "where", "mul", *(f"{kind}_{op}" for kind in ("logical", "bitwise") for op in _BITWISE))
-    for target in _overloads(name)
-}  # fmt: skip
+_LOGICAL = [f"{kind}_{op}" for kind in ("logical", "bitwise") for op in _BITWISE]
+_GIVE_TRUTH_VALUES = {
+    target for name in (*_COMPARISONS, *_LOGICAL, "isnan", "isinf", "where", "mul") for target in _overloads(name)
+}
 
 
 def is_elementwise(node: Node) -> bool:

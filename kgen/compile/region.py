@@ -14,7 +14,7 @@ MAX_NODES = 96
 
 
 def region_after(site: Node, output: Node, barrier: Node) -> dict[Node, Frame]:
-    """`output` and the full-size nodes that follow from it before `barrier`, in the graph's order, with their frames."""
+    """`output` and the full-size nodes that follow from it before `barrier`, in order, with their frames."""
     frames = {output: long_dims(output)}
     candidates, seen = sorted(output.users), set(output.users)
     while candidates and len(frames) < MAX_NODES:
