@@ -85,7 +85,7 @@ PUBLISHED = {
     "kgen.runtime": "Emulator LaunchError",
     "kgen.tuner.check": "check(problem,config,shape) WrongResult",
     "kgen.export": "export_layer(problem,shape,target,config) read_kernelbench(path,tf32) ExportError "
-    "export_kernelbench(problem,target,config)",
+    "export_kernelbench(target,config)",
 }
 
 

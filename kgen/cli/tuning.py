@@ -1,5 +1,6 @@
 """`kgen tune`, `kgen compile` and `kgen export`."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from kgen.generator import Target
 from kgen.problems.files import Entry
 from kgen.report.wording import FIGURES, MISSING, figures
 from kgen.runtime import supported_targets
+from kgen.tuner.errors import TuneError
 from kgen.tuner.jobs import Outcome, Result
 
 
@@ -100,6 +102,8 @@ def export(
 
 def _tune(entries: list[Entry], budget: float | None, target: Target | None, **options: Any) -> None:
     """Shows progress and then the results, and exits unless every job ended well."""
+    if sys.platform != "linux":
+        raise TuneError("tuning needs Linux")
     from kgen.tuner import session
 
     with progress_bar() as show:

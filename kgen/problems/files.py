@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kgen.ops import DTYPES, LAYOUTS, OPS, Fusion, Layer, LayerError, Shape, make_layer, one_of, stated_args
+from kgen.ops import ALL_OPS, DTYPES, LAYOUTS, Fusion, Layer, LayerError, Shape, make_layer, one_of, stated_args
 from kgen.problems.problem import PASSES, Problem
 
 MAX_FILE_BYTES = 64 * 2**20
@@ -99,7 +99,7 @@ def _problem_and_shape(given: Mapping[str, Any]) -> tuple[Problem, Shape]:
     for field in ("op", "input"):
         if field not in given:
             raise LayerError(field, "is missing")
-    op, args, tf32 = OPS[_spelled("op", given["op"], list(OPS))], given.get("args", {}), given["tf32"]
+    op, args, tf32 = ALL_OPS[_spelled("op", given["op"], list(ALL_OPS))], given.get("args", {}), given["tf32"]
     shape = _shape(given["input"], op.rank)
     if not isinstance(args, dict):
         raise LayerError("args", "must be an object of the layer's arguments")
@@ -147,7 +147,9 @@ def read_json(path: str | Path) -> Any:
         raise FileError(f"{path}: {error.strerror}") from None
     except json.JSONDecodeError as error:
         raise FileError(f"{path}: not JSON at line {error.lineno}, column {error.colno}: {error.msg}") from None
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise FileError(f"{path}: its lists or objects are nested too deeply") from None
+    except ValueError as error:
         raise FileError(f"{path}: {error}") from None
 
 

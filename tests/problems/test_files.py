@@ -118,7 +118,7 @@ def test_a_bad_entry_is_named_by_position_and_field(file, change, field):
         (b"[3]", "entry 1: must be an object"),
         (b'[{"op": "conv1d", "op": "conv1d"}]', "'op' twice"),
         (b'["\xff"]', "decode"),
-        (b"[" * 100_000, "recursion"),
+        (b"[" * 100_000, "nested too deeply"),
         (b"[" + b"0," * files.MAX_ENTRIES + b"0]", "the limit is 100000"),
     ],
     ids=range(8),

@@ -107,6 +107,10 @@ def test_other_systems_import_everything_and_run_pytorch(platform):
             y.sum().backward()
         assert torch.equal(y, torch.conv1d(x, conv.weight, conv.bias))
         assert "only on Linux" in kgen.runtime.unsupported(0)
-        kgen.cli.main("show {LAYER}".split())"""
+        for command in ("tune", "show"):
+            try:
+                kgen.cli.main(f"{{command}} {LAYER}".split())
+            except SystemExit as exit:
+                assert exit.code == (command == "tune")"""
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert ran.returncode == 0 and "__global__" in ran.stdout, ran.stderr
+    assert ran.returncode == 0 and "__global__" in ran.stdout and "tuning needs Linux" in ran.stderr, ran.stderr
