@@ -1,6 +1,7 @@
 """Strategies, their configs, and the CUDA source and launches that they give. No torch here."""
 
 from kgen.generator.defaults import default_config, default_configs, predicted_us, ranked_guesses
+from kgen.generator.listing import readable
 from kgen.generator.plans import Plan, is_legal, migrate, plan, spaces
 from kgen.generator.registry import STRATEGIES
 from kgen.generator.render import headers, standalone
@@ -30,6 +31,7 @@ __all__ = [
     "plan",
     "predicted_us",
     "ranked_guesses",
+    "readable",
     "spaces",
     "standalone",
 ]
