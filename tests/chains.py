@@ -1,5 +1,8 @@
 """Depthwise chains for tests: BigVGAN's activation, and random ones."""
 
+import torch
+import torch.nn.functional as F
+
 from kgen.ops import DTYPES, PADDING_MODES, LayerError, make_layer
 from kgen.problems import Problem
 from tests.expressions import expression, random_expression
@@ -13,6 +16,15 @@ def bigvgan_activation(channels, dtype="float32"):
     snake = expression(SNAKE, f"c {dtype}", f"c {dtype}").to_json()
     args = {"in_channels": channels, "stages": stages, "expressions": [None, snake, None]}
     return Problem(make_layer("depthwise_chain1d", args), dtype)
+
+
+def bigvgan_in_pytorch(x, up, down, log_alpha, log_beta, mode="replicate"):
+    """As transformers writes it. `mode` is that of the second padding."""
+    channels = x.shape[1]
+    x = F.pad(x, (5, 5), "replicate")
+    x = (2 * F.conv_transpose1d(x, up.expand(channels, -1, -1), stride=2, groups=channels))[..., 15:-15]
+    x = x + (1.0 / (log_beta.exp() + 1e-9)) * torch.pow(torch.sin(x * log_alpha.exp()), 2)
+    return F.conv1d(F.pad(x, (5, 6), mode), down.expand(channels, -1, -1), stride=2, groups=channels)
 
 
 def random_stage(random):

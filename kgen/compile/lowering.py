@@ -69,7 +69,8 @@ def _arrange_input(node: Node, site: Site, tensors: list[Buffer]) -> tuple[str, 
         layout = "contiguous" if isinstance(site.layer, Conv) else layout_of(items(node)[0])
     else:
         tensors[0], layout = _in_a_layout(tensors[0], node.args[0])
-    if site.pass_ != "grad_input" and isinstance(site.layer, Conv):
+        layout, _ = site.layer.layouts(site.pass_, layout, None)
+    if site.pass_ != "grad_input" and site.layer.takes_sliced_input:
         found = [inductor.realize(tensors[index])[1] for index in alike]
         strides, inner = found[0], 1 if layout == "channels_last" else -1
         is_shared = strides and all(each and _same_strides(sizes, each, strides) for each in found)

@@ -9,6 +9,7 @@ import torch
 
 from kgen.compile import inductor
 from kgen.compile.convolutions import find_convolutions
+from kgen.compile.depthwise import join_depthwise_chains
 from kgen.compile.eligibility import decisions_key
 from kgen.compile.epilogue import fuse_epilogue
 from kgen.compile.lowering import lower
@@ -45,11 +46,16 @@ def rewrite(graph: torch.fx.Graph) -> None:
     # Work must not move across a write to a tensor that it reads. Writes nearly always come last in the graph.
     barrier = next(node for node in graph.nodes if node.op == "output" or inductor.is_mutation(node))
     for node, site in sites:
-        node.meta["kgen_lowering"] = lower
         if node < barrier:
             fold_margins(node, site)
-        # That option asks for eager mode's rounding after every op, and expressions stay in float32.
-        site.awaits_fusion = site.can_fuse and node < barrier and not inductor.config.emulate_precision_casts
+    # That option asks for eager mode's rounding after every op, and expressions stay in float32.
+    may_fuse = not inductor.config.emulate_precision_casts
+    if may_fuse:
+        join_depthwise_chains(graph, barrier)
+    sites = sites_in(graph)
+    for node, site in sites:
+        node.meta["kgen_lowering"] = lower
+        site.awaits_fusion = site.can_fuse and node < barrier and may_fuse
     _split_gates(graph)
     for node, site in sites:
         if site.awaits_fusion:

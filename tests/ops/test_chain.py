@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from kgen.check import reference
 from kgen.check.checker import Checker, WrongResult
@@ -14,19 +13,11 @@ from kgen.check.operands import FILLS, Operands
 from kgen.ops import Fusion, LayerError, label, make_layer
 from kgen.ops.pytorch import pytorch_call
 from kgen.problems import Problem
-from tests.chains import bigvgan_activation, random_chain_call
+from tests.chains import bigvgan_activation, bigvgan_in_pytorch, random_chain_call
 from tests.expressions import expression
 
 CPU = torch.device("cpu")
 PLAIN = {"kernel_size": 3}
-
-
-def bigvgan_in_pytorch(x, up, down, log_alpha, log_beta, mode="replicate"):
-    channels = x.shape[1]
-    x = F.conv_transpose1d(F.pad(x, (5, 5), "replicate"), up.expand(channels, -1, -1), stride=2, groups=channels)
-    x = 2 * x[..., 15:-15]
-    x = x + torch.sin(x * log_alpha.exp()) ** 2 / (log_beta.exp() + 1e-9)
-    return F.conv1d(F.pad(x, (5, 6), mode), down.expand(channels, -1, -1), stride=2, groups=channels)
 
 
 def test_the_reference_admits_bigvgans_activation_and_refuses_other_padding():
