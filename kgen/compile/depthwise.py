@@ -85,14 +85,13 @@ def _next_link(link: _Link, candidates: Sequence[Node], barrier: Node) -> _Link 
     """The depthwise site that alone reads what becomes of this one's result."""
     last = _span_after(link, barrier).last
     reached, node = {last}, last
-    # Walks down the graph through the padding, until only one node is left that reads any of it.
-    while len(users := {user for each in reached for user in each.users} - reached) > 0:
+    while users := _readers_outside(reached):  # through any padding, to the first site
         node = min(users)
         if node in candidates or len(reached) > MAX_PADDING_NODES:
             break
         reached.add(node)
     following = _link(node) if users == {node} and node in candidates else None
-    if not following or following.source is not last or reached.intersection(node.args[1:]):  # type: ignore[arg-type]
+    if not following or following.source is not last or any(each in reached for each in node.args[1:]):
         return None
     return following if following.site.dtype == link.site.dtype else None
 
@@ -101,7 +100,7 @@ def _span_after(link: _Link, barrier: Node) -> _Span:
     """The longest one that starts at the site's result."""
     first = sites.items(link.node)[0]
     best, reached = _Span(first, first), {first}
-    while users := {user for each in reached for user in each.users} - reached:
+    while users := _readers_outside(reached):
         node = min(users)
         if not (node < barrier and _is_step(node, first) and reached.issuperset(_along_rows(node))):
             break
@@ -124,6 +123,10 @@ def _span_before(link: _Link) -> _Span:
         if first and len(sources) == 1 and dtype_name(first) in DTYPES and _has_shape_of(first, last):
             best = _Span(first, last, frozenset(inside))
     return best
+
+
+def _readers_outside(nodes: set[Node]) -> set[Node]:
+    return {user for node in nodes for user in node.users} - nodes
 
 
 def _is_step(node: Node, full: Node) -> bool:

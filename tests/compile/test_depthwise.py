@@ -7,24 +7,27 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kgen.compile import backend
+from kgen.compile import backend, costs
 from kgen.nn.observers import observed_by
 from kgen.ops import LayerError, make_layer
 from tests.chains import bigvgan_in_pytorch, random_stage
 from tests.support import SCALE
 
 
-class Launches(list):
+class Launches:
     """The layer of each kernel of kgen's that runs."""
 
     dry_run = False
+
+    def __init__(self):
+        self.layers = []
 
     def sees_this_thread(self):
         return True
 
     def watch(self, call):
         assert not call.fallback_reason
-        self.append(call.problem.layer)
+        self.layers.append(call.problem.layer)
         return contextlib.nullcontext()
 
 
@@ -39,7 +42,7 @@ def run(compiled, *inputs):
     """Also gives the layers that kgen ran."""
     compiled(*inputs)
     with observed_by(launches := Launches()):
-        return compiled(*inputs), launches
+        return compiled(*inputs), launches.layers
 
 
 def assert_one_chain_matches_float64(function, *inputs, stages=2):
@@ -53,8 +56,7 @@ def bigvgan_activation(channels, device):
     up, down, alpha, beta = (
         0.3 * torch.randn(shape, device=device) for shape in [(1, 1, 12)] * 2 + [(channels, 1)] * 2
     )
-    for parameter in (up, down, alpha, beta):
-        torch._dynamo.mark_static(parameter)
+    up, down, alpha, beta = map(torch.nn.Parameter, (up, down, alpha, beta))  # their sizes then stay static
     return lambda x: bigvgan_in_pytorch(x, up, down, alpha, beta)
 
 
@@ -95,7 +97,8 @@ def stage_in_pytorch(stage, x, w, bias):
 
 
 @pytest.mark.parametrize("seed", range(int(6 * SCALE)))
-def test_random_stages_with_work_around_them(device, seed):
+def test_random_stages_with_work_around_them(device, monkeypatch, seed):
+    monkeypatch.setattr(costs, "LAUNCH_US", 1000)  # so that one kernel is always the quicker
     rng, layer = random.Random(seed), None
     while layer is None:
         with contextlib.suppress(LayerError):
