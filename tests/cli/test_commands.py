@@ -20,6 +20,7 @@ from kgen.runtime import binary_key, compile_cubin
 from kgen.tuner import bench, session
 from kgen.tuner.jobs import Job, Outcome, Result
 from tests.cache.records import FUSED
+from tests.chains import bigvgan_activation
 
 POOL = "avg_pool1d --input 2x4x256 --kernel-size 3"
 CONV = "conv1d --input 2x4x64 --out-channels 4 --kernel-size 3"
@@ -120,6 +121,16 @@ def test_a_fused_entry_reaches_the_tuner_and_is_listed_beside_the_plain_one(kgen
     kgen("report")
     for text in (kgen("cache list").out, html.unescape(Path("report.html").read_text())):
         assert "Conv1d(4, 8, 3, padding=1), float32, TF32, fused layer > mul" in text
+
+
+def test_an_op_with_no_module_goes_through_files_the_cache_and_the_report(kgen):
+    entry = Entry(bigvgan_activation(4), (2, 4, 64))
+    write_layers("layers.json", [entry])
+    assert "__global__" in kgen("show --file layers.json").out
+    winner = tuned(problem=entry.problem, shape=entry.shape, config=PYTORCH)
+    Path("winners.json").write_text(cache.winners_text([winner]))
+    assert [kgen(line).status for line in ("cache import winners.json", "cache list", "report")] == [0, 0, 0]
+    assert cache.winners(entry.problem.layer) == [winner]
 
 
 def test_the_report_takes_the_most_extreme_times(kgen):

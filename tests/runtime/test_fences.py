@@ -13,7 +13,9 @@ PRELUDE = """
 #define START Barrier* b = (Barrier*)(s + 1024); if (t == 0) barrier_init(b, 1); __syncthreads()
 #define LOAD if (t == 0) bulk_load(s, x, 512, b), barrier_arrive(b)
 #define STORE if (t == 0) bulk_store(y, s, 512), bulk_commit(), bulk_wait<0>()
-#define PRODUCT float d[4]; const u64 m = matrix_descriptor(s, 0, 0); wgmma_fence(), emulated_wgmma<float, 8>(d, m, m, false)
+#define MATRIX matrix_descriptor(s, 0, 0)
+#define PRODUCT float d[4]; wgmma_fence(), emulated_wgmma<float, 8>(d, MATRIX, MATRIX, false)
+#define COPY copy_async<4>(s + t, x + t), copy_commit()
 #define FINISH wgmma_commit(), wgmma_wait<0>()
 """
 # Each has its FENCE only if n.count is set.
@@ -27,7 +29,7 @@ HAZARDS = {
     "s[t] = x[t]; __syncthreads(); if (t == 0) FENCE; STORE;": "bulk_store",
     # These have another fence, which comes too early, too late, or in a warp that has not seen the access.
     "fence_async_proxy(); s[t] = x[t]; FENCE; __syncthreads(); STORE;": "bulk_store",
-    "copy_async<4>(s + t, x + t); copy_commit(); fence_async_proxy(); copy_wait<0>(); FENCE; __syncthreads(); STORE;": "",
+    "COPY; fence_async_proxy(); copy_wait<0>(); FENCE; __syncthreads(); STORE;": "bulk_store",
     "s[t] = x[t]; FENCE; __syncthreads(); PRODUCT; fence_async_proxy(); FINISH;": "wgmma",
     "s[t] = x[t]; if (t < 96) fence_async_proxy(); FENCE; __syncthreads(); STORE;": "warp 3 wrote",
 }

@@ -94,7 +94,7 @@ def test_an_old_gpu_beside_a_good_one_is_passed_over(monkeypatch):
 @pytest.mark.parametrize("platform", ["darwin", "win32"])
 def test_other_systems_import_everything_and_run_pytorch(platform):
     program = f"""if True:
-        import os, signal, sys, torch, torch._dynamo, platformdirs, typer, multiprocessing.connection
+        import os, signal, sys, torch, torch._dynamo, platformdirs, sqlite_utils, typer, multiprocessing.connection
         sys.platform = {platform!r}
         sys.modules.update(dict.fromkeys(["cuda", "cuda.bindings", "fcntl", "pwd", "resource"]))
         for name in ("uname", "getuid", "fork", "register_at_fork", "killpg", "setsid", "sched_getaffinity"):
