@@ -30,7 +30,7 @@ class ChainReference(Reference):
             """PyTorch rounds each stage's input and output to the problem's dtype."""
             return value.hull(value.rounded(dtype)) if for_pytorch else value
 
-        for rows in blocks(*self.shape[:2], self.piece_elements // max(layer.lengths(self.shape[2]))):
+        for rows in blocks(self.shape[0], self.shape[1], self.piece_elements // max(layer.lengths(self.shape[2]))):
             value = self._through_expression(0, exactly(self.tensors["x"][rows]), rows)
             for index, stage in enumerate(layer.stages):
                 share = (stage.taps + SPARE_ADDITIONS) * ADDITION + self.last_place * for_pytorch
