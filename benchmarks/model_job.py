@@ -16,6 +16,7 @@ from whole_models import CASES
 import kgen
 import kgen.compile  # registers the backend where kgen is not installed
 from kgen.ops.pytorch import tf32_allowed
+from kgen.selection import background
 
 TIMED_SECONDS = 0.3
 NEW_LENGTHS = 100  # that are timed
@@ -79,6 +80,7 @@ class Job:
         facts |= {"first_call_s": round(time.perf_counter() - start, 1)} | self.errors(output, expected, exact)
         del exact, expected, output
         self.run()
+        background.finish()  # kernels for other sizes would compile while it is timed
         if self.device == "cuda":
             torch.cuda.empty_cache()  # the other jobs share the GPU
         return facts

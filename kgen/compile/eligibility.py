@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from kgen import cache
 from kgen.compile.frames import layout_of
-from kgen.compile.nodes import constant_size, fake
+from kgen.compile.nodes import fake
 from kgen.compile.sites import Site
 from kgen.generator import PYTORCH
 from kgen.nn.settings import Settings, allows_tf32
@@ -28,7 +28,7 @@ def kgen_should_run(site: Site, x: Node) -> bool:
         problem = Problem(site.layer, site.dtype, layout_of(x), allows_tf32(), site.pass_)
     except LayerError:
         return False
-    if settings.strict or settings.deterministic or any(constant_size(size) is None for size in site.shape):
+    if settings.strict or settings.deterministic or site.is_dynamic:
         return True
     if not any(winner.config == PYTORCH for winner in winners_of(problem.layer)):
         return True

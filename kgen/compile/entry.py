@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from kgen.compile import inductor
+from kgen.compile.hyperparameters import fix_float_attributes, forget_values
 from kgen.compile.rewrite import KgenPass
 
 _PASS = "post_grad_custom_post_pass"
@@ -15,6 +16,15 @@ def backend(
     graph: torch.fx.GraphModule, inputs: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Any:
     """Compiles with Inductor, which takes `mode` and `options`, and gives convolutions and pools to kgen."""
+    fix_float_attributes(graph.graph)
     patches = inductor.config_patches(mode, options)
     patches[_PASS] = KgenPass(patches.get(_PASS, getattr(inductor.config, _PASS)))
     return inductor.compile_fx(graph, inputs, config_patches=patches)
+
+
+def _reset() -> None:
+    forget_values()
+    inductor.reset_cuda_graphs()
+
+
+backend.reset = _reset  # type: ignore[attr-defined]  # torch.compiler.reset() calls it

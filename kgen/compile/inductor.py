@@ -1,6 +1,7 @@
 """Every private name of Dynamo and Inductor that the backend uses."""
 
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import EntryPoint
 from typing import Any
@@ -33,6 +34,21 @@ def announce_backend(name: str, location: str) -> None:
 def config_patches(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
     """Inductor's settings for torch.compile's `mode` and `options`, checked as its own backend checks them."""
     return torch._TorchCompileInductorWrapper(mode, options, None).config
+
+
+def reset_cuda_graphs() -> None:
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
+
+
+def float_attributes(graph: torch.fx.Graph) -> Iterator[tuple[Hashable, torch.SymFloat, float]]:
+    """Each float that Dynamo has read from an attribute and left variable: where it is, its symbol, and its value."""
+    compile_id = torch._guards.CompileContext.current_compile_id()
+    for node in graph.find_nodes(op="call_method", target="item"):
+        number, argument = node.meta.get("example_value"), node.all_input_nodes[0].meta.get("grapharg")
+        is_float = isinstance(number, torch.SymFloat) and number.node.hint is not None
+        if is_float and compile_id and argument and "." in argument.source.name:
+            yield (compile_id.frame_id, argument.source.name), number, number.node.hint
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from kgen.nn.passes import LayerPass, Results
 from kgen.nn.settings import Settings, allows_tf32, settings_key
 from kgen.problems import Call, Problem, Shape, dense_strides
 from kgen.runtime import backend_for
-from kgen.selection import binaries
+from kgen.selection import background, binaries
 
 MAX_SIZES = 1024  # for which a layer keeps its launch
 
@@ -20,7 +20,7 @@ MAX_SIZES = 1024  # for which a layer keeps its launch
 Sizes = tuple[Shape, Shape | None, tuple[int] | None]
 
 
-def compile_ahead(problem: Problem, shape: Shape, device: torch.device) -> None:
+def compile_ahead(problem: Problem, shape: Shape, device: torch.device, dynamic: bool) -> None:
     """Starts to compile the problem's kernels in other threads, first the one for this shape."""
     if device.type == "cuda" and not Settings.current().fallback_reason(device, getattr(torch, problem.dtype)):
         binaries.compile_ahead([(problem, shape)], backend_for(device).target)
@@ -29,12 +29,13 @@ def compile_ahead(problem: Problem, shape: Shape, device: torch.device) -> None:
 class CompiledLayer:
     """One site of a graph. Settings, the TF32 flag and winners are read in each call, as in eager mode."""
 
-    def __init__(self, problem: str, device: str, example_shape: Shape, name: str | None) -> None:
+    def __init__(self, problem: str, device: str, example_shape: Shape, dynamic: bool, name: str | None) -> None:
         self._problem, self._device, self._name = Problem.from_json(json.loads(problem)), torch.device(device), name
         self._may_use_tf32 = replace(self._problem, tf32=True).tf32
         self._settings: Hashable = None
         self._runs: dict[Sizes, Callable[..., Results]] = {}
-        compile_ahead(self._problem, example_shape, self._device)
+        compile_ahead(self._problem, example_shape, self._device, dynamic)
+        self._awaits_kernels = dynamic
 
     def run(self, sizes: Sizes, *inputs: Tensor | None) -> Results:
         settings = (settings_key(), allows_tf32()) if self._may_use_tf32 else settings_key()
@@ -44,6 +45,9 @@ class CompiledLayer:
         return (self._runs.get(sizes) or self._prepare(sizes))(*inputs)
 
     def _prepare(self, sizes: Sizes) -> Callable[..., Results]:
+        if self._awaits_kernels:  # for all sizes, so that no later call stalls
+            background.finish()
+            self._awaits_kernels = False
         shape, x_strides, weight_stride = sizes
         call, is_readable = Call(shape), True
         if x_strides or weight_stride:

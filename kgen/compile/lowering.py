@@ -38,7 +38,7 @@ def lower(node: Node, given: Sequence[Buffer | None]) -> list[Buffer | None]:
         else:
             tensors[index] = _dense(tensor, operand.layout)
     device = fake(node.all_input_nodes[0]).device
-    compile_ahead(problem, site.example_shape, device)
+    compile_ahead(problem, site.example_shape, device, site.is_dynamic)
     shape = [inductor.as_expression(size) for size in site.shape]
     call = inductor.PythonCall(*_definition(problem, site, device), (shape, x_strides, weight_stride), tensors)
     results: list[Buffer | None] = []
@@ -50,7 +50,9 @@ def lower(node: Node, given: Sequence[Buffer | None]) -> list[Buffer | None]:
 
 def _definition(problem: Problem, site: Site, device: torch.device) -> tuple[str, str]:
     """A name for the layer, and the lines that define it. They carry everything, since Inductor caches the program."""
-    arguments = f"{json.dumps(problem.to_json())!r}, {str(device)!r}, {site.example_shape!r}, {site.name!r}"
+    arguments = (
+        f"{json.dumps(problem.to_json())!r}, {str(device)!r}, {site.example_shape}, {site.is_dynamic}, {site.name!r}"
+    )
     name = f"kgen_{problem.layer.op}_{problem.pass_}_{hashlib.sha256(arguments.encode()).hexdigest()[:12]}"
     maker = CompiledLayer.__name__
     return name, f"from {CompiledLayer.__module__} import {maker}\n{name} = {maker}({arguments}).run"

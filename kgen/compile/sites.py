@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from kgen.compile import inductor
-from kgen.compile.nodes import erase_unused, example_shape, fake
+from kgen.compile.nodes import constant_size, erase_unused, example_shape, fake
 from kgen.ops import Conv, Fusion, Layer, Shape, label
 
 
@@ -35,6 +35,10 @@ class Site:
     @property
     def example_shape(self) -> Shape:
         return example_shape(self.shape)
+
+    @property
+    def is_dynamic(self) -> bool:
+        return any(constant_size(size) is None for size in self.shape)
 
     @property
     def can_fuse(self) -> bool:
