@@ -9,7 +9,7 @@ from kgen import cache
 from kgen.cli.layer_flags import LayerFlags, takes_layer
 from kgen.cli.options import Backward, File, Gpu, target_for
 from kgen.cli.output import UsageError, check_output, note, plural, print_code, write_output
-from kgen.generator import PYTORCH, Target, plan, standalone
+from kgen.generator import PYTORCH, Target, plan, readable
 from kgen.ops import one_of
 from kgen.problems import PASSES, Call
 from kgen.problems.files import Entry
@@ -53,7 +53,7 @@ def show(
         elif sass:
             print_code(disassemble(compile_cubin(source, target).cubin), "text")
         else:
-            print_code(standalone(source), "cuda")
+            print_code(readable(source, target), "cuda")
 
 
 def _other_pass(entry: Entry, pass_: str) -> Entry:

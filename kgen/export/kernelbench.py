@@ -8,16 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from kgen.export.errors import ExportError
-from kgen.export.excerpt import defined_names
-from kgen.export.file import render, torch_class
+from kgen.export.file import IMPORTS, render
 from kgen.generator import Config, Target
+from kgen.generator.printing import GLOBALS
 from kgen.problems import OPS
 from kgen.problems.files import Entry
 
 MAX_FILE_BYTES = 2**20
 
 _OPS = ", ".join(OPS)
-_IMPORTED = ("collections", "functools", "hashlib", "os", "pathlib", "re", "threading")  # by the exported file
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ def read_kernelbench(path: Path | str, tf32: bool = True) -> KernelBench:
     if (calls := sum(entry.count for entry in entries)) != 1:
         raise ExportError(f"{path}: Model makes {calls} calls that kgen has kernels for, and must make one ({_OPS})")
     entry = replace(entries[0], problem=replace(entries[0].problem, tf32=tf32))
-    layer, kind = dict(model.named_modules()).get(entry.name), torch_class(entry.problem)
+    layer, kind = dict(model.named_modules()).get(entry.name), OPS[entry.problem.layer.op].module
     if not entry.name or type(layer) is not getattr(torch.nn, kind):
         raise ExportError(f"{path}: Model must hold its layer as a plain torch.nn.{kind}")
     args = {name: getattr(layer, name) for name in entry.problem.layer.args()}
@@ -63,7 +62,7 @@ def export_kernelbench(bench: KernelBench, target: Target, config: Config | None
     text = render(bench.entry.problem, bench.entry.shape, target, config, bench.args, bench.model)
     everything, theirs = _globals(text), _globals(bench.model)
     for name in theirs:
-        if everything.count(name) > theirs.count(name) or name in _IMPORTED:
+        if everything.count(name) > theirs.count(name) or name in (*IMPORTS, *GLOBALS):
             raise ExportError(f"the problem defines {name}, which the exported file needs for itself: rename it")
     return text
 
@@ -81,7 +80,14 @@ def _read(path: Path) -> str:
 
 
 def _globals(source: str) -> list[str]:
-    return [name for node in ast.parse(source).body for name in defined_names(node)]
+    return [name for node in ast.parse(source).body for name in _defined_names(node)]
+
+
+def _defined_names(node: ast.stmt) -> list[str]:
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return [node.name]
+    targets = node.targets if isinstance(node, ast.Assign) else [node.target] if isinstance(node, ast.AnnAssign) else []
+    return [name.id for target in targets for name in ast.walk(target) if isinstance(name, ast.Name)]
 
 
 def _model_new(source: str, layer: str, path: Path | str) -> str:

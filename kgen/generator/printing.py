@@ -35,7 +35,7 @@ def print_checked(function: Callable[[], Any]) -> list[str]:
     """
     with _answering(None) as conditions:
         result = function()
-    lines = []
+    refusals: dict[str, list[str]] = {}  # the conditions that give each message
     for condition in dict.fromkeys(conditions):
         message = "this size takes a branch that has no formula"
         try:
@@ -43,7 +43,10 @@ def print_checked(function: Callable[[], Any]) -> list[str]:
                 function()
         except LayerError as error:
             message = str(error)
-        lines += [f"if {condition}:", f"    raise ValueError({'f' * ('{' in message)}{message!r})"]
+        refusals.setdefault(message, []).append(condition)
+    lines = []
+    for message, causes in refusals.items():
+        lines += [f"if {' or '.join(causes)}:", f"    raise ValueError({'f' * ('{' in message)}{message!r})"]
     return [*lines, f"return {expression(result)[0]}"]
 
 

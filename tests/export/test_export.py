@@ -1,16 +1,21 @@
+import contextlib
 import inspect
+import re
 import shutil
 import subprocess
-from dataclasses import astuple, replace
+from dataclasses import replace
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from kgen.export import ExportError, export_layer
 from kgen.generator import H100, STRATEGIES, TARGETS, default_config, plan
-from kgen.problems import Call, LayerError, Problem, make_layer
-from kgen.runtime import backend_for
+from kgen.ops import Fusion
+from kgen.problems import OPS, Call, LayerError, Problem, make_layer
+from kgen.runtime import backend_for, compile_cubin
+from tests.generator.machine_code import machine_code
 from tests.support import random_case
 
 CONV = Problem(make_layer("conv1d", {"in_channels": 32, "out_channels": 48, "kernel_size": 3, "padding": 1}), tf32=True)
@@ -18,34 +23,63 @@ SHAPE = (2, 32, 70)
 
 
 def forward_case(strategy, seed=0):
-    """None for a strategy that serves only gradients."""
+    """None for a strategy that serves no forward pass of a plain torch.nn layer."""
     random = Random(seed)
-    cases = (random_case(random, strategy, H100) for _ in range(12))
-    return next((case for case in cases if case[0].pass_ == "forward"), None)
+    cases = filter(None, (random_case(random, strategy, H100, fused=False) for _ in range(12)))
+    return next((case for case in cases if case[0].pass_ == "forward" and case[0].layer.op in OPS), None)
 
 
-FORWARD = [name for name, kind in STRATEGIES.items() if "_grad" not in kind.__module__]
+FORWARD = [name for name in STRATEGIES if "grad" not in name and forward_case(name)]
 
 
 @pytest.mark.parametrize("strategy", FORWARD)
-def test_the_file_plans_every_size_as_kgen_does(load, strategy):
+def test_the_file_launches_every_size_as_kgen_does(load, strategy, monkeypatch):
     problem, config, shape = forward_case(strategy)
-    exported, random = load(export_layer(problem, shape, H100, config)), Random(0)
+    config, random, launches = replace(config, exact=False), Random(0), []
+    exported = load(export_layer(problem, shape, H100, config))
+    extension = SimpleNamespace(launch=lambda *arguments: launches.append(arguments))
+    exported.launch_kernels.__globals__["build_extension"] = lambda: extension
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=5))
+    kernels = re.findall(r"any_size::(\w+)", exported.LAUNCH_BODY)
+    overlaps = re.search(r"overlaps\[\] = \{(.*?)\}", exported.LAUNCH_BODY)[1].split(", ")
     for _ in range(40):
         most = random.choice([9, 300, 10**5 if problem.layer.rank == 1 else 500])
         other = (random.randint(1, 70), shape[1], *(random.randint(1, most) for _ in shape[2:]))
         try:
-            problem.layer.output_shape(other)
+            assert problem.layer.output_shape(other) == exported.output_shape(other)
         except LayerError as error:
-            with pytest.raises(ValueError, match=error.field):
-                exported.plan_call(other)
+            with pytest.raises(ValueError, match=re.escape(str(error))):
+                exported.output_shape(other)
             continue
-        got, expected = (
-            exported.plan_call(other),
-            plan(problem, replace(config, exact=False), H100, Call(other)).schedule,
+        expected, operands = plan(problem, config, H100, Call(other)).schedule, [torch.empty(1)]
+        launches.clear()
+        exported.launch_kernels(other, operands)
+        assert [len(scratch) for scratch in operands[1:]] == [expected.scratch_bytes] * (
+            expected.scratch_bytes is not None
         )
-        assert (got.sizes, got.scratch_bytes) == (expected.sizes.pack(), expected.scratch_bytes)
-        assert list(map(astuple, got.launches)) == list(map(astuple, expected.launches))
+        pointers = [operand.data_ptr() for operand in operands]
+        assert [(kernels[number], int(overlaps[number]), *rest) for number, *rest in launches] == [
+            (each.kernel, each.overlaps, False, *each.grid, pointers, expected.sizes.pack(), 5)
+            for each in expected.launches
+        ]
+
+
+@pytest.mark.parametrize("strategy", FORWARD)
+def test_the_files_cuda_compiles_to_kgens_own_code(load, strategy):
+    problem, config, shape = forward_case(strategy)
+    is_exact = FORWARD.index(strategy) % 2 == 0
+    config = replace(config, exact=is_exact)
+    exported = load(export_layer(problem, shape, H100, config))
+    source = exported.KERNEL_PRELUDE + (exported.EXACT_SIZES if is_exact else exported.ANY_SIZES) + exported.KERNEL_CODE
+    sources = source.replace("__global__", 'extern "C" __global__'), plan(problem, config, H100, Call(shape)).source
+    got, expected = (machine_code(compile_cubin(each, H100).cubin) for each in sources)
+    assert got == expected
+
+
+def test_an_exported_convolution_is_short():
+    layer = make_layer("conv1d", {"in_channels": 64, "out_channels": 128, "kernel_size": 3, "bias": False})
+    assert export_layer(Problem(layer, tf32=True), (32, 64, 131072), H100).count("\n") <= 905
 
 
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs the CUDA toolkit")
@@ -99,7 +133,7 @@ def test_a_pool_keeps_its_layout_and_gives_indices(load):
         assert got.stride() == expected.stride()
 
 
-def test_it_refuses_what_it_was_not_generated_for(load, monkeypatch):
+def test_it_refuses_what_it_was_not_generated_for(load, monkeypatch, cudnn):
     text, x = export_layer(CONV, SHAPE, H100), torch.zeros(SHAPE)
     with pytest.raises(ValueError, match="for CUDA tensors, not for cpu"):
         load(text).ModelNew()(x)
@@ -125,13 +159,36 @@ def test_it_refuses_what_it_was_not_generated_for(load, monkeypatch):
             mistake()
     with pytest.raises(NotImplementedError, match="forward pass only"):
         kind()(x).sum().backward()
-    with torch.backends.cudnn.flags(allow_tf32=False), pytest.raises(ValueError, match="allow_tf32 is off"):
+    cudnn.allow_tf32 = False
+    with pytest.raises(ValueError, match="allow_tf32 is off"):
         kind()(x)
+
+
+@pytest.fixture
+def cudnn():
+    flags = torch.backends.cudnn
+    before = flags.conv.fp32_precision, flags.rnn.fp32_precision
+    yield flags
+    flags.allow_tf32 = True
+    flags.conv.fp32_precision, flags.rnn.fp32_precision = before
+
+
+def test_it_reads_the_tf32_flag_that_cannot_raise(load, cudnn):
+    model, x = load(export_layer(CONV, SHAPE, H100), emulated=True).ModelNew(), torch.zeros(SHAPE)
+    cudnn.rnn.fp32_precision = "ieee"
+    with pytest.raises(RuntimeError):
+        bool(cudnn.allow_tf32)
+    assert model(x).shape == (2, 48, 70)
+    cudnn.conv.fp32_precision = "ieee"
+    with pytest.raises(ValueError, match="generated for TF32"):
+        model(x)
 
 
 def test_only_a_forward_kernel_of_the_target_is_exported():
     with pytest.raises(ExportError, match="only a forward pass"):
         export_layer(*CONV.for_pass("grad_weight", SHAPE), H100)
+    with pytest.raises(ExportError, match="nothing fused"):
+        export_layer(replace(CONV, fusion=Fusion(input_dtype="float16")), SHAPE, H100)
     problem, config, shape = forward_case("wgmma")
     with pytest.raises(ExportError, match="no such kernel"):
         export_layer(problem, shape, TARGETS["A100"], config)

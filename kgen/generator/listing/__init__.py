@@ -5,7 +5,7 @@ import re
 from kgen.generator.listing.branches import simplify
 from kgen.generator.listing.constants import Known, learn, preprocess
 from kgen.generator.listing.declarations import Declaration, declarations, empty_functions, only, used_by
-from kgen.generator.listing.layout import as_macro, squeeze
+from kgen.generator.listing.layout import as_macro, squeezed
 from kgen.generator.listing.tokens import Node, parse, to_text, walk, words
 from kgen.generator.render import standalone
 from kgen.generator.targets import Target
@@ -37,8 +37,7 @@ def compact(source: str, target: Target) -> str:
     """The same parts as `readable`, to be embedded: in the order that C++ needs, and with only the opening comment."""
     nodes = [node for each in _prune(source, target)[1] for node in each.nodes]
     opening = nodes[0].before.partition("\n\n")[0]
-    squeeze(nodes)
-    return f"{opening}\n{to_text(nodes).strip()}\n"
+    return f"{opening}\n{squeezed(nodes)}\n"
 
 
 def _text(found: list[Declaration]) -> str:

@@ -7,6 +7,8 @@ from kgen.generator.listing.tokens import Node, to_text, walk
 
 WIDTH = 120
 
+_SIMPLE_STATEMENT = re.compile(r"( *+)(?!(?:if|else|for|while|template|struct|enum|_Pragma)\b|[#}]).*;")
+
 
 def as_macro(name: str, nodes: list[Node]) -> str:
     def as_block_comment(text: str) -> str:
@@ -20,13 +22,23 @@ def as_macro(name: str, nodes: list[Node]) -> str:
     return "\n".join([*(f"{line:{width}} \\" for line in lines[:-1]), lines[-1]])
 
 
-def squeeze(nodes: list[Node]) -> None:
-    """Drops comments and blank lines, and puts whatever is in brackets on one line if it fits there."""
+def squeezed(nodes: list[Node]) -> str:
+    """With no comments or blank lines. Brackets, statements and runs of simple ones go on one line if they fit."""
     _inline_pragmas(nodes)
     for node in walk(nodes):
         _, newline, indent = node.before.rpartition("\n")
         node.before, node.after = newline + indent if newline else node.before, ""
     _join_short(nodes, 0)
+    lines, open_indent = list[str](), None  # the last line's indentation, if it is simple statements
+    for line in to_text(nodes).strip().split("\n"):
+        simple = _SIMPLE_STATEMENT.fullmatch(line)
+        continues = bool(lines) and lines[-1][-1] not in ";{}:" and "#" not in lines[-1] + line
+        if (continues or (simple and simple[1] == open_indent)) and len(lines[-1]) + len(line.lstrip()) < WIDTH:
+            lines[-1] += f" {line.lstrip()}"
+        else:
+            lines.append(line)
+        open_indent = simple[1] if simple and not continues else None
+    return "\n".join(lines)
 
 
 def _inline_pragmas(nodes: list[Node]) -> None:
