@@ -28,7 +28,7 @@ ELEMENTWISE = {
     "reciprocal": Elementwise(1, "divide(1.0f, {0})", 7),
     "sqrt": Elementwise(1, "square_root({0})", 4),
     "rsqrt": Elementwise(1, "rsqrtf({0})", 4),
-    "pow": Elementwise(2, "powf({0}, {1})", 90),
+    "pow": Elementwise(2, "power({0}, {1})", 60),
     "exp": Elementwise(1, "expf({0})", 8),
     "expm1": Elementwise(1, "expm1f({0})", 22),
     "log": Elementwise(1, "logf({0})", 24),

@@ -68,6 +68,14 @@ def test_every_op_is_within_its_error_for_arguments_of_any_size(device):
     assert not wrong
 
 
+def test_a_power_is_accurate_for_results_of_any_size(device):
+    bases = torch.cat([torch.rand(2**14) * 2, (1 + torch.randn(2**14) * 0.01), torch.randn(2**15).mul(20).exp()])
+    exponents = (torch.rand(len(bases)) * 290 - 155) / bases.log2()
+    args = torch.stack([bases, exponents, bases])
+    allowed = limits_of("pow", (), intervals.apply("pow", *map(intervals.exactly, args[:2])), torch.float32)
+    assert allowed.admits(run_on_rows(device, [scalar_statement("pow")], args)[0]).all()
+
+
 def test_the_form_for_arrays_gives_the_same_bits(device):
     ops = [op for op, row in ELEMENTWISE.items() if row.cuda_array]
     on_arrays = [f"EACH r[i] = a[i]; {ELEMENTWISE[op].cuda_array}(r)" for op in ops]

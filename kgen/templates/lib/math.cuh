@@ -47,6 +47,44 @@ DEVICE float normal_cdf(float v) {
   return v > 0.0f ? 1.0f - tail : tail;
 }
 
+// ---- Powers, without a branch. The branches of CUDA's powf make an unrolled kernel several times slower to compile.
+
+struct FloatPair { float high, low; };  // their sum has about 30 good bits
+
+// Of a positive, finite number.
+DEVICE FloatPair precise_log2(float v) {
+  constexpr float LOG2_E = 1.44269502f, LOG2_E_LOW = 1.92596303e-8f;
+  const bool is_subnormal = v < 0x1p-126f;
+  const u32 bits = __float_as_uint(v * (is_subnormal ? 0x1p24f : 1.0f)), scale = (bits - 0x3F3504F3) & 0xFF800000;
+  const float exponent = fmaf((float)(int)scale, 0x1p-23f, is_subnormal ? -24.0f : 0.0f);
+  const float m = __uint_as_float(bits - scale), f = m - 1.0f;  // m lies between sqrt(1/2) and sqrt(2)
+  // log(m) = 2 atanh(u / 2) = u + tail, for u = 2 (m - 1) / (m + 1).
+  const float inverse = quick_reciprocal(m + 1.0f), u = __fmul_rn(2.0f * f, inverse), s = u * u;
+  const float u_low = inverse * fmaf(-u, f, 2.0f * (f - u));
+  const float series = fmaf(fmaf(fmaf(fmaf(1.0f / 11264, s, 1.0f / 2304), s, 1.0f / 448), s, 1.0f / 80), s, 1.0f / 12);
+  const float tail = fmaf(u * s, series, u_low * fmaf(0.25f, s, 1.0f));
+  const float high = fmaf(u, LOG2_E, exponent);
+  const float low = fmaf(tail, LOG2_E, fmaf(u, LOG2_E_LOW, fmaf(u, LOG2_E, exponent - high)));
+  const float sum = high + low;
+  return {sum, (high - sum) + low};
+}
+
+DEVICE float power(float base, float exponent) {
+  const float size = fabsf(base);
+  const FloatPair log = precise_log2(size);
+  const bool is_ordinary = (size > 0.0f) & (size <= 3.4028235e38f);
+  const float log_high = is_ordinary ? log.high : size - quick_reciprocal(size * 0x1p24f);  // minus or plus infinity, or NaN
+  const float product = __fmul_rn(log_high, exponent), rest = fmaf(log.low, exponent, fmaf(log_high, exponent, -product));
+  const float halved = product > 127.0f ? 1.0f : 0.0f;  // so that only the last step can overflow
+  const float correction = fabsf(product) < 200.0f ? fmaf(rest, 0.69314718f, 1.0f) : 1.0f;
+  const float magnitude = exp2f(product - halved) * correction * (halved + 1.0f);
+
+  const bool is_whole = truncf(exponent) == exponent, is_odd = is_whole & (truncf(0.5f * exponent) * 2.0f != exponent);
+  const float result = (exponent == 0.0f) | (base == 1.0f) | ((size == 1.0f) & is_whole) ? 1.0f : magnitude;
+  const u32 sign = is_odd ? __float_as_uint(base) & 0x80000000 : 0, nan = is_ordinary & (base < 0.0f) & !is_whole ? 0x7FFFFFFF : 0;
+  return __uint_as_float(__float_as_uint(result) | sign | nan);
+}
+
 // ---- Sine and cosine. The argument is reduced to an angle within pi / 2 of zero, whose sine is the result.
 
 enum Wave { SINE, COSINE, SINE_SQUARED };
