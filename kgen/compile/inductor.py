@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib.metadata import EntryPoint
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._inductor.virtualized import V
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import unset_fake_temporarily as real_tensors
+from torch.utils._pytree import tree_leaves
 
 __all__ = ["CustomGraphPass", "OpOverload", "compile_fx", "config", "real_tensors", "stable_topological_sort"]
 
@@ -106,35 +108,87 @@ def dense_strides(sizes: Sequence[sympy.Expr], channels_last: bool) -> Sequence[
     return ir.FlexibleLayout.fill_ordered(sizes, list(inner_first))
 
 
-class PythonCall(ir.ExternKernelAlloc):
-    """A line of the generated program: `results = name(sizes, *tensors)`. `definition` goes at its module's top.
+def contiguous(tensor: Buffer) -> Buffer:
+    return with_strides(tensor, dense_strides(tensor.get_size(), channels_last=False))
 
-    `sizes` is a tuple whose items are tuples of sizes, or None. The callee allocates a tuple of results.
+
+def is_ready_at_start(tensor: Buffer, before: "PythonCall | None") -> bool:
+    """Whether it is a whole input of the graph, or a result of a call that precedes `before`."""
+    buffer = ir.ExternKernel.unwrap_storage_for_input(tensor)
+    if isinstance(buffer, ir.MultiOutput) and isinstance(buffer.inputs[0], PythonCall):
+        return before is None or V.graph.operations.index(buffer) < V.graph.operations.index(before)
+    return isinstance(buffer, ir.InputBuffer)
+
+
+def graph_state() -> dict[str, Any]:
+    """For kgen's own use while one graph is lowered."""
+    return vars(V.graph).setdefault("kgen_state", {})
+
+
+@dataclass
+class Definition:
+    """An object that the generated module makes when it is imported: `maker(*arguments)`.
+
+    The arguments are literals or other definitions. They must say everything, since Inductor caches the module's text.
     """
 
-    def __init__(self, name: str, definition: str, sizes: Sequence[Any], tensors: Sequence[Buffer | None]) -> None:
-        present = [tensor for tensor in tensors if tensor is not None]
-        used_sizes = [sympy.sympify(size) for group in sizes for size in group or ()]
-        layout = ir.MultiOutputLayout(device=present[0].get_device())
-        super().__init__(layout, present, used_sizes, python_kernel_name=name)
-        self.definition, self.sizes, self.given = definition, sizes, [tensor is not None for tensor in tensors]
-        self.outputs = []
+    maker: type
+    arguments: Sequence[Any]
+
+    def write(self, wrapper: Any) -> str:
+        """Adds it to the module, once, and gives its name."""
+        while hasattr(wrapper, "parent_wrapper"):  # a subgraph, or a part that a CUDA graph captures
+            wrapper = wrapper.parent_wrapper
+        names = vars(wrapper).setdefault("kgen_names", {})
+        arguments = (each.write(wrapper) if isinstance(each, Definition) else repr(each) for each in self.arguments)
+        text = f"{self.maker.__name__}({', '.join(arguments)})"
+        if text not in names:
+            names[text] = f"kgen{len(names)}"
+            wrapper.add_import_once(f"from {self.maker.__module__} import {self.maker.__name__}")
+            wrapper.header.writeline(f"{names[text]} = {text}")
+        return names[text]
+
+
+class PythonCall(ir.ExternKernelAlloc):
+    """A line of the generated program: `results = callee.run(sizes, *tensors)`, where the callee allocates the results.
+
+    `sizes` are nested tuples of sizes and None, and are left out if None. The callee may instead be an item of an
+    earlier call's results, which is then called itself.
+    """
+
+    def __init__(
+        self, callee: "Definition | tuple[PythonCall, int]", sizes: Any, tensors: Sequence[Buffer | None]
+    ) -> None:
+        device = next(tensor for tensor in tensors if tensor is not None).get_device()
+        super().__init__(ir.MultiOutputLayout(device=device), [], python_kernel_name="kgen")
+        self.callee, self.sizes, self.tensors, self.outputs = callee, sizes, list[Any](), []
+        self.inputs = [] if isinstance(callee, Definition) else [callee[0]]
+        self.add_arguments(sizes, tensors)
+
+    def add_arguments(self, sizes: Any, tensors: Sequence[Buffer | None]) -> None:
+        """Appends the tensors, and notes that the call reads these sizes."""
+        unwrapped = [None if each is None else self.unwrap_storage_for_input(each) for each in tensors]
+        self.tensors += unwrapped
+        self.inputs = [*self.inputs, *(each for each in unwrapped if each is not None)]
+        self.constant_args = [*self.constant_args, *(size for size in tree_leaves(sizes) if size is not None)]
 
     def result(self, index: int, dtype: torch.dtype, shape: Sequence[Any], strides: Sequence[Any]) -> Buffer:
-        layout = ir.FixedLayout(self.layout.device, dtype, list(shape), list(strides))
+        sizes, steps = ([sympy.sympify(each) for each in values] for values in (shape, strides))
+        layout = ir.FixedLayout(self.layout.device, dtype, sizes, steps)
         output = ir.MultiOutput(layout, self, [(list, index)], skip_size_stride_alignment_checks=True)
         self.outputs = [*self.outputs, output]
         return ir.TensorBox.create(output)
 
     def codegen(self, wrapper: Any) -> None:
-        module = wrapper
-        while hasattr(module, "parent_wrapper"):  # a subgraph, or a part that a CUDA graph captures
-            module = module.parent_wrapper
-        defined = vars(module).setdefault("kgen_definitions", set())
-        if self.definition not in defined:
-            defined.add(self.definition)
-            module.header.writelines(self.definition.splitlines())
-        sizes = ", ".join("None" if group is None else wrapper.codegen_shape_tuple(group) for group in self.sizes)
-        inputs: Iterator[Any] = iter(self.inputs)
-        tensors = ", ".join(next(inputs).codegen_reference() if given else "None" for given in self.given)
-        wrapper.writeline(f"{self.get_name()} = {self.python_kernel_name}(({sizes},), {tensors})")
+        def written(sizes: Any) -> str:
+            if isinstance(sizes, list | tuple):
+                return f"({', '.join(map(written, sizes))}{',' * (len(sizes) == 1)})"
+            return "None" if sizes is None else wrapper.codegen_sizevar(sizes)
+
+        if isinstance(self.callee, Definition):
+            callee = f"{self.callee.write(wrapper)}.run"
+        else:
+            callee = f"{self.callee[0].get_name()}[{self.callee[1]}]"
+        arguments = [] if self.sizes is None else [written(self.sizes)]
+        arguments += ["None" if each is None else each.codegen_reference() for each in self.tensors]
+        wrapper.writeline(f"{self.get_name()} = {callee}({', '.join(arguments)})")

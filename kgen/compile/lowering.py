@@ -1,18 +1,17 @@
 """Settles each site's layouts, and writes its launch into Inductor's program."""
 
-import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from kgen.compile import inductor
 from kgen.compile.frames import layout_of
-from kgen.compile.inductor import Buffer
+from kgen.compile.inductor import Buffer, Definition, PythonCall
 from kgen.compile.launch import CompiledLayer, compile_ahead
+from kgen.compile.launch_weights import PackedLayers
 from kgen.compile.nodes import fake
 from kgen.compile.sites import Site, items, site_of
 from kgen.nn.settings import allows_tf32
@@ -40,7 +39,8 @@ def lower(node: Node, given: Sequence[Buffer | None]) -> list[Buffer | None]:
     device = fake(node.all_input_nodes[0]).device
     compile_ahead(problem, site.example_shape, device, site.is_dynamic)
     shape = [inductor.as_expression(size) for size in site.shape]
-    call = inductor.PythonCall(*_definition(problem, site, device), (shape, x_strides, weight_stride), tensors)
+    described = (json.dumps(problem.to_json()), str(device), site.example_shape, site.is_dynamic, site.name)
+    call = _call(site, Definition(CompiledLayer, described), (shape, x_strides, weight_stride), tensors)
     results: list[Buffer | None] = []
     for index, (operand, example) in enumerate(zip(operands[len(tensors) :], fake(node), strict=True)):
         sizes = [] if example is None else [inductor.as_expression(size) for size in example.shape]
@@ -48,14 +48,20 @@ def lower(node: Node, given: Sequence[Buffer | None]) -> list[Buffer | None]:
     return results
 
 
-def _definition(problem: Problem, site: Site, device: torch.device) -> tuple[str, str]:
-    """A name for the layer, and the lines that define it. They carry everything, since Inductor caches the program."""
-    arguments = (
-        f"{json.dumps(problem.to_json())!r}, {str(device)!r}, {site.example_shape}, {site.is_dynamic}, {site.name!r}"
-    )
-    name = f"kgen_{problem.layer.op}_{problem.pass_}_{hashlib.sha256(arguments.encode()).hexdigest()[:12]}"
-    maker = CompiledLayer.__name__
-    return name, f"from {CompiledLayer.__module__} import {maker}\n{name} = {maker}({arguments}).run"
+def _call(site: Site, layer: Definition, sizes: Any, tensors: list[Buffer]) -> PythonCall:
+    """A layer whose weights can be packed with others' is called through what that packing returns."""
+    if not site.shares_packing or sizes[2] is not None:
+        return PythonCall(layer, sizes, tensors)
+    groups, device = inductor.graph_state(), str(tensors[0].get_device())
+    if not inductor.is_ready_at_start(tensors[1], groups.get(device)):
+        return PythonCall(layer, sizes, tensors)
+    if device in groups:
+        groups[device].add_arguments(sizes, tensors[1:2])
+        groups[device].callee.arguments.append(layer)
+        groups[device].sizes.append(sizes)
+    else:
+        groups[device] = PythonCall(Definition(PackedLayers, [layer]), [sizes], tensors[1:2])
+    return PythonCall((groups[device], len(groups[device].sizes) - 1), None, tensors)
 
 
 def _like_input(site: Site) -> list[int]:

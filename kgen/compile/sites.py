@@ -30,6 +30,7 @@ class Site:
     fusion: Fusion = field(default_factory=Fusion)
     wanted_layout: str = ""  # what the readers of its results prefer, if anything
     awaits_fusion: bool = False
+    shares_packing: bool = False  # whether one launch may pack its weights with those of other layers
     name: str | None = None  # of the module, for KGEN_RECORD, `explain` and `tune`
 
     @property

@@ -1,0 +1,187 @@
+"""What a compiled program calls to prepare the weights of all its layers at once. Nothing is kept between calls."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from kgen.compile.launch import CompiledLayer, Run, SizeCache, Sizes
+from kgen.generator import Geometry
+from kgen.generator.conv.derived_weights import DerivedWeight, DeriveWeights
+from kgen.generator.conv.tensor.packing import MOST_LAYERS, PackedWeights, PackLayers, packed_weights
+from kgen.generator.sizes import round_up
+from kgen.nn.observers import observers
+from kgen.nn.passes import KernelWarning, Results, StrictError
+from kgen.nn.settings import Settings, allows_tf32, settings_key
+from kgen.ops import Shape, dense_strides
+from kgen.private import profiler_enabled, profiler_range
+from kgen.runtime import backend_for
+from kgen.runtime.allocation import allocator
+from kgen.runtime.backend import Program
+from kgen.selection import background, binaries
+
+PACKED_ALIGNMENT = 512  # as PyTorch's allocator gives
+LONG_EXACT_US = 50  # a winner that is built for its size and takes this long gains more from that than from packing
+
+
+class _Kernel:
+    """A kernel that is no layer's. It starts to compile at once, and loads on first use."""
+
+    def __init__(self, kernel: DeriveWeights | PackLayers, device: torch.device) -> None:
+        self._kernel, self._device, self._name = kernel, device, kernel.launches[0].kernel
+        self._program: Program | None = None
+        self._has_failed = False
+        if device.type == "cuda" and self._may_run():
+            background.submit([self._cubin], soon=True)
+
+    def load(self) -> bool:
+        """False if PyTorch, or each layer for itself, must do its work."""
+        if self._has_failed or not self._may_run():
+            return False
+        try:
+            backend = backend_for(self._device)
+            self._program = self._program or backend.load(self._kernel.source, self._kernel.launches, self._cubin)
+        except Exception as error:
+            if Settings.current().strict:
+                raise StrictError(self._name, str(error)) from error
+            self._has_failed = True
+            warnings.warn(f"kgen: the kernel {self._name} failed: {str(error)[:1000]}", KernelWarning, stacklevel=2)
+        return not self._has_failed
+
+    def launch(self, geometry: Geometry, tensors: Sequence[Tensor | None]) -> None:
+        assert self._program is not None
+        if not profiler_enabled():
+            return self._program(geometry, *tensors)
+        with profiler_range(f"kgen::{self._name}"):
+            self._program(geometry, *tensors)
+
+    def _may_run(self) -> bool:
+        return not Settings.current().fallback_reason(self._device, getattr(torch, self._kernel.dtype))
+
+    def _cubin(self) -> bytes:
+        return binaries.cubin(self._kernel.source, backend_for(self._device).target)
+
+
+class DerivedWeights:
+    """Weight norm and autocast's casts. Each weight is given as its shape, and whether it is normalised."""
+
+    def __init__(self, weights: Sequence[tuple[Shape, bool]], parameter_dtype: str, dtype: str, device: str) -> None:
+        described = DeriveWeights(tuple(DerivedWeight(*each) for each in weights), parameter_dtype, dtype)
+        self._kernel, self._geometry = _Kernel(described, torch.device(device)), described.geometry
+        self._empty, self._dtype = allocator(torch.device(device)), getattr(torch, dtype)
+        self._settings: Hashable = None
+        self._kinds = []
+        for shape, normalised in weights:
+            norm_shape = (shape[0], *[1] * (len(shape) - 1))
+            self._kinds.append((shape, dense_strides(shape, "contiguous"), self._dtype))
+            self._kinds.append((norm_shape, (1,) * len(shape), torch.float32) if normalised else None)
+
+    def run(self, *parameters: Tensor | None) -> list[Tensor | None]:
+        """Takes each weight's parameter, and its gains or None. Gives each weight, and its norms or None."""
+        if (settings := settings_key()) != self._settings:
+            self._has_kernel, self._settings = self._kernel.load(), settings
+        empty = self._empty
+        results = [kind and empty(*kind) for kind in self._kinds]
+        tensors: list[Tensor | None] = [None] * (2 * len(results))
+        tensors[0::4], tensors[1::4] = parameters[0::2], parameters[1::2]
+        tensors[2::4], tensors[3::4] = results[0::2], results[1::2]
+        if self._has_kernel:
+            self._kernel.launch(self._geometry, tensors)
+        else:
+            for start in range(0, len(tensors), 4):
+                _derive_in_pytorch(*tensors[start : start + 4])
+        return results
+
+
+def _derive_in_pytorch(parameter: Tensor, gains: Tensor | None, result: Tensor, norms: Tensor) -> None:
+    if gains is not None:
+        norms.copy_(torch.linalg.vector_norm(parameter.flatten(1), dim=1, dtype=torch.float32).view_as(norms))
+    result.copy_(parameter if gains is None else parameter * (gains.view_as(norms) / norms))
+
+
+@dataclass(frozen=True)
+class _Packing:
+    """For one set of sizes."""
+
+    runs: list[Run]  # of each layer
+    packed: list[int]  # the layers that take a copy
+    copy_bytes: list[int]
+    launches: list[tuple[_Kernel, Geometry, range]]  # and which of the copies each makes
+
+
+class PackedLayers:
+    """Tensor-core layers repack their weights in each call. This does it for all of them, 64 to a launch."""
+
+    def __init__(self, *layers: CompiledLayer) -> None:
+        self._layers, self._device = layers, layers[0].device
+        self._empty = allocator(self._device)
+        self._kernels: dict[tuple[str, int], _Kernel] = {}
+        self._geometries: dict[Hashable, Geometry] = {}
+        self._packings = SizeCache[_Packing]()
+        self._settings: Hashable = None
+
+    def run(self, sizes: tuple[Sizes, ...], *weights: Tensor) -> list[Run]:
+        """For each layer, a function that takes its inputs and runs it."""
+        if observers:  # `tune` runs PyTorch's ops, which need the real weights
+            return [partial(layer.run, each) for layer, each in zip(self._layers, sizes, strict=True)]
+        if (settings := (settings_key(), allows_tf32())) != self._settings:
+            for layer in self._layers:
+                layer.follow(settings)
+            self._packings, self._settings = SizeCache(), settings
+        packing = self._packings.get(sizes) or self._packings.offer(sizes, self._plan(sizes))
+        if not packing.packed:
+            return packing.runs
+        copies = self._empty((sum(packing.copy_bytes),), (1,), torch.uint8).split_with_sizes(packing.copy_bytes)
+        for kernel, geometry, chosen in packing.launches:
+            tensors: list[Tensor | None] = [None] * (2 * MOST_LAYERS)
+            tensors[0 : 2 * len(chosen) : 2] = [weights[packing.packed[index]] for index in chosen]
+            tensors[1 : 2 * len(chosen) : 2] = copies[chosen.start : chosen.stop]
+            kernel.launch(geometry, tensors)
+        runs = packing.runs.copy()
+        for index, copy in zip(packing.packed, copies, strict=True):
+            runs[index] = _with_weight(runs[index], copy)
+        return runs
+
+    def _plan(self, sizes: tuple[Sizes, ...]) -> _Packing:
+        layers = list(zip(self._layers, sizes, strict=True))
+        packing = _Packing([partial(layer.run, each) for layer, each in layers], [], [], [])
+        kinds: dict[tuple[str, int], list[tuple[int, Run, PackedWeights]]] = defaultdict(list)
+        for index, (layer, each) in enumerate(layers):
+            if found := _packed_run(layer, each):
+                kinds[found[1].dtype, found[1].parts].append((index, *found))
+        for kind, members in kinds.items():
+            described = PackLayers(*kind, MOST_LAYERS)
+            if kind not in self._kernels:
+                self._kernels[kind] = _Kernel(described, self._device)
+            if not self._kernels[kind].load():
+                continue
+            for start in range(0, len(members), MOST_LAYERS):
+                indices, runs, layouts = zip(*members[start : start + MOST_LAYERS], strict=True)
+                chosen = range(len(packing.packed), len(packing.packed) + len(indices))
+                packing.launches.append((self._kernels[kind], described.geometry(layouts), chosen))
+                packing.packed.extend(indices)
+                packing.copy_bytes.extend(round_up(layout.nbytes, PACKED_ALIGNMENT) for layout in layouts)
+                for index, run in zip(indices, runs, strict=True):
+                    packing.runs[index] = run
+        return packing
+
+
+def _packed_run(layer: CompiledLayer, sizes: Sizes) -> tuple[Run, PackedWeights] | None:
+    """The layer's launch that takes packed weights, and their layout, if it has a loaded kernel that does."""
+    call, problem = layer.call_for(sizes, packed=1), layer.layer_pass.problem
+    prepared = call and layer.prepare(call)
+    if not prepared or prepared.fallback_reason or not prepared.choice:
+        return None
+    winner = prepared.choice.winner
+    if winner and winner.config.exact and winner.shape == sizes[0] and (winner.time_us or 0) > LONG_EXACT_US:
+        return None
+    layout = packed_weights(problem, prepared.choice.config, backend_for(layer.device).plan_target)
+    return (prepared.run, layout) if layout and prepared.load() else None
+
+
+def _with_weight(run: Run, weight: Tensor) -> Callable[..., Results]:
+    return lambda x, _, *others: run(x, weight, *others)
