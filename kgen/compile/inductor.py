@@ -112,12 +112,9 @@ def contiguous(tensor: Buffer) -> Buffer:
     return with_strides(tensor, dense_strides(tensor.get_size(), channels_last=False))
 
 
-def is_ready_at_start(tensor: Buffer, before: "PythonCall | None") -> bool:
-    """Whether it is a whole input of the graph, or a result of a call that precedes `before`."""
-    buffer = ir.ExternKernel.unwrap_storage_for_input(tensor)
-    if isinstance(buffer, ir.MultiOutput) and isinstance(buffer.inputs[0], PythonCall):
-        return before is None or V.graph.operations.index(buffer) < V.graph.operations.index(before)
-    return isinstance(buffer, ir.InputBuffer)
+def is_computed(tensor: Buffer) -> bool:
+    """Whether it is more than a whole input of the graph or result of a call: a copy, for example."""
+    return not isinstance(ir.ExternKernel.unwrap_storage_for_input(tensor), ir.InputBuffer | ir.MultiOutput)
 
 
 def graph_state() -> dict[str, Any]:

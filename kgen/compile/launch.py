@@ -8,6 +8,8 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from kgen.generator import Config
+from kgen.generator.conv.tensor.packing import PackedWeights, packed_weights
 from kgen.nn import layouts
 from kgen.nn.passes import LayerPass, PreparedPass, Results
 from kgen.nn.settings import Settings, allows_tf32, settings_key
@@ -16,6 +18,7 @@ from kgen.runtime import backend_for
 from kgen.selection import background, binaries
 
 MAX_SIZES = 512  # for which a layer keeps its launch
+LONG_EXACT_US = 50  # a winner that is built for its size and takes this long gains more from that than from packing
 
 # The layer's input shape; x's strides if it is a slice; the stride of the weight's first axis if it is not dense.
 Sizes = tuple[Shape, Shape | None, tuple[int] | None]
@@ -72,13 +75,31 @@ class CompiledLayer:
             background.finish()
             self._awaits_kernels = False
         if settings != self._settings:
-            self.layer_pass = LayerPass(replace(self._problem, tf32=allows_tf32()), self.device, self._name)
+            self._layer_pass = LayerPass(replace(self._problem, tf32=allows_tf32()), self.device, self._name)
+            self._packed_layouts: dict[Config, PackedWeights | None] = {}
             self._runs, self._settings = SizeCache(), settings
 
-    def prepare(self, call: Call) -> PreparedPass:
-        return self.layer_pass.prepare(call, allow_pytorch=self._allows_pytorch)
+    def packed_run(self, sizes: Sizes) -> tuple[Run, PackedWeights] | None:
+        """The launch that takes packed weights in place of `w`, and their layout, if it has a kernel that does."""
+        call = self._call(sizes, packed=1)
+        prepared = call and self._prepare(call)
+        if not prepared or prepared.fallback_reason or not prepared.choice:
+            return None
+        config, winner = prepared.choice.config, prepared.choice.winner
+        if winner and winner.config.exact and winner.shape == sizes[0] and (winner.time_us or 0) > LONG_EXACT_US:
+            return None
+        if config not in self._packed_layouts:
+            layout = packed_weights(self._layer_pass.problem, config, backend_for(self.device).plan_target)
+            # A kernel that fails to load leaves the work to PyTorch, which needs the real weights.
+            has_failed = layout and isinstance(self._layer_pass.load(config, prepared.call), str)
+            self._packed_layouts[config] = None if has_failed else layout
+        layout = self._packed_layouts[config]
+        return layout and (prepared.run, layout)
 
-    def call_for(self, sizes: Sizes, packed: int | None = None) -> Call | None:
+    def _prepare(self, call: Call) -> PreparedPass:
+        return self._layer_pass.prepare(call, allow_pytorch=self._allows_pytorch)
+
+    def _call(self, sizes: Sizes, packed: int | None = None) -> Call | None:
         """None if no kernel can read such strides."""
         (shape, x_strides, first_stride), layout, weight_stride = sizes, self._problem.layout, None
         if x_strides and layouts.same_order(shape, x_strides, dense_strides(shape, layout)):
@@ -95,9 +116,9 @@ class CompiledLayer:
         return Call(shape, x_strides, weight_stride, packed)
 
     def _new_run(self, sizes: Sizes) -> Run:
-        if call := self.call_for(sizes):
-            return self.prepare(call).run
-        run, operands = self.prepare(Call(sizes[0])).run, self._problem.operands(sizes[0])
+        if call := self._call(sizes):
+            return self._prepare(call).run
+        run, operands = self._prepare(Call(sizes[0])).run, self._problem.operands(sizes[0])
 
         def copy_and_run(*inputs: Tensor | None) -> Results:
             pairs = zip(operands, inputs, strict=False)

@@ -12,7 +12,7 @@ from torch import Tensor
 from kgen.compile.launch import CompiledLayer, Run, SizeCache, Sizes
 from kgen.generator import Geometry
 from kgen.generator.conv.derived_weights import DerivedWeight, DeriveWeights
-from kgen.generator.conv.tensor.packing import MOST_LAYERS, PackedWeights, PackLayers, packed_weights
+from kgen.generator.conv.tensor.packing import MOST_LAYERS, PackedWeights, PackLayers
 from kgen.generator.sizes import round_up
 from kgen.nn.observers import observers
 from kgen.nn.passes import KernelWarning, Results, StrictError
@@ -25,7 +25,6 @@ from kgen.runtime.backend import Program
 from kgen.selection import background, binaries
 
 PACKED_ALIGNMENT = 512  # as PyTorch's allocator gives
-LONG_EXACT_US = 50  # a winner that is built for its size and takes this long gains more from that than from packing
 
 
 class _Kernel:
@@ -120,7 +119,6 @@ class PackedLayers:
         self._layers, self._device = layers, layers[0].device
         self._empty = allocator(self._device)
         self._kernels: dict[tuple[str, int], _Kernel] = {}
-        self._geometries: dict[Hashable, Geometry] = {}
         self._packings = SizeCache[_Packing]()
         self._settings: Hashable = None
 
@@ -151,7 +149,7 @@ class PackedLayers:
         packing = _Packing([partial(layer.run, each) for layer, each in layers], [], [], [])
         kinds: dict[tuple[str, int], list[tuple[int, Run, PackedWeights]]] = defaultdict(list)
         for index, (layer, each) in enumerate(layers):
-            if found := _packed_run(layer, each):
+            if found := layer.packed_run(each):
                 kinds[found[1].dtype, found[1].parts].append((index, *found))
         for kind, members in kinds.items():
             described = PackLayers(*kind, MOST_LAYERS)
@@ -168,19 +166,6 @@ class PackedLayers:
                 for index, run in zip(indices, runs, strict=True):
                     packing.runs[index] = run
         return packing
-
-
-def _packed_run(layer: CompiledLayer, sizes: Sizes) -> tuple[Run, PackedWeights] | None:
-    """The layer's launch that takes packed weights, and their layout, if it has a loaded kernel that does."""
-    call, problem = layer.call_for(sizes, packed=1), layer.layer_pass.problem
-    prepared = call and layer.prepare(call)
-    if not prepared or prepared.fallback_reason or not prepared.choice:
-        return None
-    winner = prepared.choice.winner
-    if winner and winner.config.exact and winner.shape == sizes[0] and (winner.time_us or 0) > LONG_EXACT_US:
-        return None
-    layout = packed_weights(problem, prepared.choice.config, backend_for(layer.device).plan_target)
-    return (prepared.run, layout) if layout and prepared.load() else None
 
 
 def _with_weight(run: Run, weight: Tensor) -> Callable[..., Results]:

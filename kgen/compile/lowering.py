@@ -50,11 +50,9 @@ def lower(node: Node, given: Sequence[Buffer | None]) -> list[Buffer | None]:
 
 def _call(site: Site, layer: Definition, sizes: Any, tensors: list[Buffer]) -> PythonCall:
     """A layer whose weights can be packed with others' is called through what that packing returns."""
-    if not site.shares_packing or sizes[2] is not None:
+    if not site.shares_packing or sizes[2] is not None or inductor.is_computed(tensors[1]):
         return PythonCall(layer, sizes, tensors)
     groups, device = inductor.graph_state(), str(tensors[0].get_device())
-    if not inductor.is_ready_at_start(tensors[1], groups.get(device)):
-        return PythonCall(layer, sizes, tensors)
     if device in groups:
         groups[device].add_arguments(sizes, tensors[1:2])
         groups[device].callee.arguments.append(layer)

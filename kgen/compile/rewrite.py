@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.fx import Node
 
 from kgen.compile import inductor
 from kgen.compile.convolutions import find_convolutions
@@ -18,7 +17,7 @@ from kgen.compile.nodes import aten, emit, fake, is_ordinary
 from kgen.compile.padding import fold_margins
 from kgen.compile.prologue import fuse_bias_cast, fuse_prologue
 from kgen.compile.sites import replace, sites_in
-from kgen.compile.weights import derive_weights
+from kgen.compile.weights import derive_weights, share_packing
 
 
 class KgenPass(inductor.CustomGraphPass):
@@ -66,19 +65,8 @@ def rewrite(graph: torch.fx.Graph) -> None:
             site.awaits_fusion = False
             fuse_epilogue(node, site, barrier)
     derive_weights(graph, barrier)
-    _share_packing(graph, barrier)
+    share_packing(graph, barrier)
     graph.lint()
-
-
-def _share_packing(graph: torch.fx.Graph, barrier: Node) -> None:
-    """Not with CUDA graphs, for which Inductor may cut the program into parts that can pass on only tensors."""
-    dense = [
-        site
-        for node, site in sites_in(graph)
-        if node < barrier and site.layer.family == "dense" and site.pass_ != "grad_weight"
-    ]
-    for site in dense:
-        site.shares_packing = len(dense) > 1 and not inductor.config.triton.cudagraphs
 
 
 def _split_gates(graph: torch.fx.Graph) -> None:

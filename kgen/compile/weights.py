@@ -1,4 +1,4 @@
-"""Gathers the weight norms and the casts of a graph's convolution weights into one launch."""
+"""Gathers the work on a graph's convolution weights into two launches: one for norms and casts, one for packing."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -34,6 +34,16 @@ def derive_weights(graph: torch.fx.Graph, barrier: Node) -> None:
             _replace(graph, group[start : start + MOST_WEIGHTS])
 
 
+def share_packing(graph: torch.fx.Graph, barrier: Node) -> None:
+    """Marks the tensor-core layers whose weights are there from the start, so that one launch can pack them."""
+    if inductor.config.triton.cudagraphs:  # Inductor may cut the program into parts, which can pass on only tensors
+        return
+    convolutions = [(node, site) for node, site in sites.sites_in(graph) if _reads_weight(site) and node < barrier]
+    dense = [site for node, site in convolutions if site.layer.family == "dense" and _is_ready(node.args[1])]
+    for site in dense:
+        site.shares_packing = len(dense) > 1
+
+
 @inductor.lowering
 def kgen_weights(*parameters: inductor.Buffer | None) -> list[inductor.Buffer | None]:
     """The target of the node that derives them. It takes and gives what `DerivedWeights.run` does."""
@@ -53,6 +63,10 @@ def kgen_weights(*parameters: inductor.Buffer | None) -> list[inductor.Buffer | 
 
 def _reads_weight(site: sites.Site) -> bool:
     return isinstance(site.layer, Conv) and site.pass_ != "grad_weight"
+
+
+def _is_ready(weight: Any) -> bool:
+    return weight.op == "placeholder" or any(each.target is kgen_weights for each in weight.all_input_nodes)
 
 
 def _replace(graph: torch.fx.Graph, group: Sequence[_Weight]) -> None:

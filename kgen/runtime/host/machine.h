@@ -12,7 +12,7 @@
 uint3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
-constexpr int MAX_THREADS = 1024, MAX_REGIONS = 16, TRACE_LENGTH = 16;
+constexpr int MAX_THREADS = 1024, MAX_REGIONS = 512, TRACE_LENGTH = 16;
 constexpr long STACK_BYTES = 1 << 20, MAX_SHARED_BYTES = 256 << 10;
 constexpr int SHARED_START = 1024;  // the shared address of dynamic shared memory, as on a GPU
 constexpr int POISON = 0xFF;
