@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import Any, Self
 
 from kgen.ops.arguments import LayerError, check_extent, flag, integer, one_of, per_axis
-from kgen.ops.conv import MAX_CONV_BATCH, PADDING_MODES, REDUCED_POSITIONS, TYPICAL_SIZES, Axis, Conv
+from kgen.ops.conv import MAX_CONV_BATCH, PADDING_MODES, REDUCED_POSITIONS, TYPICAL_SIZES, Axis, Conv, least_size_to_pad
 from kgen.ops.fusion import Expression
 from kgen.ops.layer import Layer, Op
 from kgen.ops.operand import DTYPES, Operand, Shape
@@ -90,8 +90,7 @@ class Stage:
             padded = -((self.window + self.output_padding - uncropped) // self.stride) + 1
         else:
             padded = (uncropped - 1) * self.stride + self.window
-        for_padding = {"reflect": max(self.padding) + 1, "circular": max(self.padding)}.get(self.padding_mode, 1)
-        return max(padded - sum(self.padding), for_padding)
+        return max(padded - sum(self.padding), least_size_to_pad(self.padding, self.padding_mode))
 
     def as_conv(self, channels: int) -> Conv:
         """The convolution between its padding and its crop."""

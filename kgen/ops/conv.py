@@ -235,11 +235,15 @@ def _output_size(layer: Channels, axis: Axis, size: int) -> int:
     return (size + sum(axis.padding) - axis.window) // axis.stride + 1
 
 
+def least_size_to_pad(padding: tuple[int, int], mode: str) -> int:
+    return {"reflect": max(padding) + 1, "circular": max(padding)}.get(mode, 1)
+
+
 def _least_size(layer: Channels, axis: Axis) -> int:
     padding = sum(axis.padding)
     if layer.transposed:
         return max((padding - axis.window - axis.output_padding) // axis.stride + 1, 0) + 1
-    return max(axis.window - padding, 1 if layer.padding_mode == "zeros" else max(axis.padding) + 1)
+    return max(axis.window - padding, least_size_to_pad(axis.padding, layer.padding_mode))
 
 
 def _checked_output_size(layer: Channels, axis: Axis, size: int) -> int:

@@ -77,7 +77,7 @@ class Layer(ABC):
 
     @property
     def least_sizes(self) -> Shape:
-        """Spatial sizes that the layer takes, and nearly the smallest such."""
+        """Spatial sizes that the layer takes: the smallest, but for a pool's ceil_mode."""
         return (1,) * self.rank
 
     def summary(self) -> str:

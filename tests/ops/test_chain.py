@@ -13,6 +13,7 @@ from kgen.check.operands import FILLS, Operands
 from kgen.ops import Fusion, LayerError, label, make_layer
 from kgen.ops.pytorch import pytorch_call
 from kgen.problems import Problem
+from kgen.problems.files import parse_entry, problem_json
 from tests.chains import bigvgan_activation, bigvgan_in_pytorch, random_chain_call
 from tests.expressions import expression
 
@@ -95,3 +96,9 @@ def test_a_chain_has_no_gradients_and_no_further_fusion():
 def test_its_label_is_short():
     expected = "DepthwiseChain1d(96, 12 taps up 2 > mul exp sin_squared add reciprocal > 12 taps down 2)"
     assert label(bigvgan_activation(96).layer) == expected
+
+
+def test_a_chain_survives_a_layer_file():
+    problem, shape = bigvgan_activation(4, "bfloat16"), (2, 4, 100)
+    entry = parse_entry(json.loads(json.dumps(problem_json(problem, shape))))
+    assert (entry.problem, entry.shape) == (problem, shape)

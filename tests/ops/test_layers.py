@@ -1,5 +1,6 @@
 """kgen's descriptions against PyTorch itself."""
 
+import random
 import warnings
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from kgen.ops import PADDING_MODES
 from kgen.problems import LAYOUTS, OPS, LayerError, Problem, dense_strides, make_layer
-from tests.support import CONV_OPS, examples
+from tests.support import CONV_OPS, examples, random_call
 
 
 def mostly(low, high):
@@ -116,3 +117,15 @@ def test_work_is_what_pytorch_counts(op):
 def test_tf32_is_kept_only_where_it_applies(dtype, groups, expected):
     layer = make_layer("conv1d", {"in_channels": 4, "out_channels": 4, "kernel_size": 3, "groups": groups})
     assert Problem(layer, dtype, tf32=True).tf32 is expected
+
+
+def test_a_layer_takes_its_least_typical_and_reduced_sizes():
+    rng = random.Random(0)
+    for _ in range(300):
+        problem, shape = random_call(rng)
+        layer = problem.layer
+        for each in [(*shape[:2], *layer.least_sizes), layer.reduced_shape(shape, True, 1e8), *layer.typical_shapes()]:
+            assert min(layer.output_shape(each)) > 0
+        if layer.op in CONV_OPS:
+            with pytest.raises(LayerError):
+                layer.output_shape((*shape[:2], layer.least_sizes[0] - 1))
