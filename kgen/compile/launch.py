@@ -49,7 +49,7 @@ class SizeCache(dict[Hashable, T], Generic[T]):
 def compile_ahead(problem: Problem, shape: Shape, device: torch.device, dynamic: bool) -> None:
     """Starts to compile the problem's kernels in other threads, first the one for this shape."""
     if device.type == "cuda" and not Settings.current().fallback_reason(device, getattr(torch, problem.dtype)):
-        binaries.compile_ahead([(problem, shape)], backend_for(device).target)
+        binaries.compile_ahead([(problem, shape)], backend_for(device).target, other_sizes=dynamic)
 
 
 class CompiledLayer:

@@ -28,7 +28,12 @@ def weigh(cost: Cost, weights: list[float]) -> float:
 def predicted_us(problem: Problem, config: Config, target: Target, shape: Shape) -> float:
     """The cost model's figure: for ranking, never for showing. Infinite for an illegal config."""
     strategy = instantiate(problem, config, target)
-    return math.inf if strategy is None else _time_us(strategy, Call(shape))
+    return math.inf if strategy is None else _time_us(strategy, _checked_call(problem, shape))
+
+
+def _checked_call(problem: Problem, shape: Shape) -> Call:
+    problem.layer.output_shape(shape)  # raises if the layer cannot take it, which schedules do not check
+    return Call(shape)
 
 
 def _time_us(strategy: Strategy[Any], call: Call) -> float:
@@ -48,13 +53,13 @@ class _Ranking:
         self._built: dict[tuple[Any, ...], Strategy[Any] | None] = {}
 
     def rank(self, shape: Shape) -> list[Strategy[Any]]:
-        call, families = Call(shape), self._guesses(shape)
+        call, families = _checked_call(self._problem, shape), self._guesses(shape)
         times = {each: _time_us(each, call) for name, knobs in families.items() for each in self._legal(name, knobs)}
         return sorted(times, key=times.__getitem__)
 
     def best(self, shape: Shape, count: int) -> list[Strategy[Any]]:
         """The first of `rank`, sooner: a strategy is dropped if a sample of its guesses is far behind."""
-        call, families = Call(shape), self._guesses(shape)
+        call, families = _checked_call(self._problem, shape), self._guesses(shape)
         time_us = cache(lambda strategy: _time_us(strategy, call))
         hopes = {}
         for name, knobs in families.items():
@@ -89,7 +94,7 @@ def default_config(problem: Problem, target: Target, shape: Shape) -> Config:
 
     Billions of short rows may need too large a grid for it, and then get the best guess that can be launched.
     """
-    defaults, call = _defaults(problem, target), Call(shape)
+    defaults, call = _defaults(problem, target), _checked_call(problem, shape)
 
     def can_launch(strategy: Strategy[Any]) -> bool:
         return all(launch.blocks < 2**31 for launch in strategy.schedule(call).launches)

@@ -31,6 +31,7 @@ NEARBY_DOUBLINGS = 2  # of a call's length, within which configs are chosen ahea
 
 _modules: WeakValueDictionary[tuple[int, Layer], Any] = WeakValueDictionary()
 _started: set[tuple[Problem, Target]] = set()  # called, or guessed at
+_fixed_calls: set[tuple[Problem, Shape, Target]] = set()  # announced with no other sizes to come
 _completed: WeakSet[Selector] = WeakSet()  # whose other configs are compiled or queued
 _futures: dict[str, Future[bytes]] = {}  # being compiled, or compiled ahead and not yet asked for
 _choosing = threading.Lock()  # choosing holds the GIL anyway, and by turns the first kernels start compiling sooner
@@ -77,31 +78,36 @@ def compile_all(wanted: Iterable[Variant], target: Target) -> dict[str, bytes]:
     return found
 
 
-def compile_ahead(calls: Iterable[tuple[Problem, Shape]], target: Target) -> None:
-    """Returns at once. Threads compile what these calls need, in order, and then their problems' other configs."""
+def compile_ahead(calls: Iterable[tuple[Problem, Shape | Call]], target: Target, other_sizes: bool = True) -> None:
+    """Returns at once. Threads compile what these calls need, in order, and then what `other_sizes` would need."""
 
-    def compile_chosen(problem: Problem, shape: Shape) -> None:
+    def compile_chosen(problem: Problem, call: Call) -> None:
         with _choosing:
-            config = choose(problem, shape, target).config
+            config = choose(problem, call.shape, target).for_call(call).config
         if config != PYTORCH:
-            _prepare(Variant(problem, config, shape), target)
+            _prepare(Variant(problem, config, call.shape), target)
 
-    distinct = list(dict.fromkeys(calls))
-    background.submit([partial(compile_chosen, *call) for call in distinct], soon=True)
-    for problem, shape in distinct:
-        _complete(problem, shape, target)
+    distinct = dict.fromkeys((problem, call if isinstance(call, Call) else Call(call)) for problem, call in calls)
+    background.submit([partial(compile_chosen, *each) for each in distinct], soon=True)
+    for problem, call in distinct:
+        if other_sizes:
+            _complete(problem, call.shape, target)
+        else:
+            _fixed_calls.add((problem, call.shape, target))
 
 
 def expect(module: Any, layer: Layer) -> None:
-    """Notes a live layer, which may be called soon. Only one with weights tells its device and its channels."""
-    if OPS[layer.op].has_weights:
+    """Notes a live layer, which may be called soon."""
+    if _has_channels(layer):
         _modules[id(module), layer] = module
 
 
 def cubin_for_call(source: str, problem: Problem, shape: Shape, target: Target, device: object) -> bytes:
     """`cubin`, for a call that waits. It also starts on what later calls may need."""
-    _started.add((problem, target))
     with waiting(lambda: f"compiling {sum(not future.done() for future in list(_futures.values()))} kernels"):
+        if (problem, shape, target) in _fixed_calls:
+            return cubin(source, target)
+        _started.add((problem, target))
         data = cubin(source, target, lambda: compile_ahead(_likely_calls(problem, shape, target, device), target))
     _complete(problem, shape, target)
     return data
@@ -132,7 +138,7 @@ def _future(key: str, source: str, target: Target, before_compiling: Callable[[]
 
 def _likely_calls(problem: Problem, shape: Shape, target: Target, device: object) -> list[tuple[Problem, Shape]]:
     """The same pass of the device's other live layers that have not been called, at sizes guessed from this one's."""
-    if problem.layer.op not in OPS or not OPS[problem.layer.op].has_weights or problem != problem.plain:
+    if not _has_channels(problem.layer) or problem != problem.plain:
         return []
     tf32 = problem.tf32 or not problem.layer.can_use_tf32  # PyTorch's default, where this problem does not tell
     live = [(layer, _modules.get((number, layer))) for number, layer in list(_modules.keys())]
@@ -144,6 +150,11 @@ def _likely_calls(problem: Problem, shape: Shape, target: Target, device: object
         if (call[0], target) not in _started:
             calls.append(call)
     return calls[:MAX_GUESSES]
+
+
+def _has_channels(layer: Layer) -> bool:
+    """Whether it is a torch.nn layer whose weights tell its device and its input's channels."""
+    return layer.op in OPS and OPS[layer.op].has_weights
 
 
 def _device(module: Any) -> object:
@@ -186,7 +197,7 @@ def _forget() -> None:
     """A forked child has none of the threads."""
     global _choosing
     _choosing = threading.Lock()
-    for collection in (_futures, _started, _completed):
+    for collection in (_futures, _started, _fixed_calls, _completed):
         collection.clear()
 
 

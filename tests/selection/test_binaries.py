@@ -107,6 +107,17 @@ def test_a_graph_compiles_ahead(compiled):
     assert set(compiled) == {"kgen-compile"}
 
 
+def test_a_graph_of_fixed_sizes_compiles_nothing_else(compiled):
+    save_winners(conv(3))
+    call = Call((2, 24, 500), weight_stride=0)
+    binaries.compile_ahead([(conv(3), call)], H100, other_sizes=False)
+    background.finish()
+    kernels = kernel_set(conv(3), Loader())
+    kernels.bind(kernels.choose(call.shape).config, call)
+    background.finish()
+    assert compiled == ["kgen-compile"]
+
+
 def test_a_problems_variants_serve_every_size_with_no_cache(compiled, monkeypatch):
     problem = conv(3)
     save_winners(problem)
