@@ -68,6 +68,7 @@ class Formula:
     def fill(self, operands: Sequence[tuple[str, Precedence]]) -> str:
         """Its source, given each operand's source and precedence."""
         own, texts = self.precedence, []
+        needed: Precedence
         for position, (text, precedence) in enumerate(operands):
             if own == Precedence.ATOM:
                 needed = own if position == 0 and self.text.startswith("{}") else Precedence.NONE
@@ -201,7 +202,7 @@ def cheapest(options: Sequence[tuple[Any, Numbers]], cost: Callable[..., float])
         return costs[best], best
     # What all options have in common is not a parameter, so that a constant still simplifies the cost.
     columns = zip(inspect.signature(cost).parameters, zip(*(option for _, option in options), strict=True), strict=True)
-    varies, arguments = [], []
+    varies, arguments = list[bool](), list[Any]()
     for name, column in columns:
         varies.append(any(value is not column[0] for value in column))
         arguments.append(Formula(name) if varies[-1] else column[0])

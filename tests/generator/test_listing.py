@@ -39,6 +39,11 @@ def test_only_the_helpers_of_this_config_are_shown():
         assert text not in shown
 
 
+def test_a_users_source_is_shown_as_written():
+    source = '#if defined(MINE)\nint unused();\n#endif\nextern "C" __global__ void kernel() {}\n'
+    assert readable(source, H100) == source
+
+
 def test_parsing_keeps_every_character():
     source = "// a\nint f(int x) {  // b\n#pragma unroll  // c\n  for (;;) g(\"}//\", '{', 1e-3f, x->y); /* d */ }"
     assert to_text(parse(source)) == source

@@ -19,10 +19,10 @@ _HELPERS_NOTE = "// ======== The helpers that it uses, from the lowest level up"
 
 def readable(source: str, target: Target) -> str:
     """The layer, its constants, the main kernel, and then its helpers. It compiles to the same code as `source`."""
+    if "struct alignas(8) Sizes" not in source:  # a user's own template, which may be any C++ and is shown as written
+        return standalone(source)
     opening, found = _prune(source, target)
     kernels = [each for each in found if each.is_kernel]
-    if not opening:  # not one of kgen's templates, so its author has chosen the order
-        return source
     main = max(kernels, key=lambda kernel: len(used_by([kernel], found)))
     macro = f"{main.names[0].upper()}_KERNEL"
     comment, main.nodes[0].before = main.nodes[0].before.strip(), ""
