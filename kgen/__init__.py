@@ -7,18 +7,20 @@ if TYPE_CHECKING:
     from kgen import nn
     from kgen.nn.conversion import convert
     from kgen.nn.inspection import explain, source
-    from kgen.nn.mode import enabled
-    from kgen.tuner import tune_model as tune
+    from kgen.nn.switches import disable, enable, enabled
+    from kgen.tuner.model import tune_model as tune
 
-__all__ = ["convert", "enabled", "explain", "nn", "source", "tune"]
+__all__ = ["convert", "disable", "enable", "enabled", "explain", "nn", "source", "tune"]
 
 # Each is imported on first use, so that `import kgen` loads neither torch nor Optuna.
 _HOMES = {
     "convert": ("kgen.nn.conversion", "convert"),
-    "enabled": ("kgen.nn.mode", "enabled"),
+    "disable": ("kgen.nn.switches", "disable"),
+    "enable": ("kgen.nn.switches", "enable"),
+    "enabled": ("kgen.nn.switches", "enabled"),
     "explain": ("kgen.nn.inspection", "explain"),
     "source": ("kgen.nn.inspection", "source"),
-    "tune": ("kgen.tuner", "tune_model"),
+    "tune": ("kgen.tuner.model", "tune_model"),
 }
 
 

@@ -6,10 +6,13 @@ A name that this PyTorch lacks is listed in `missing`. kgen then warns once, and
 import operator
 import os
 import warnings
-from functools import cache
-from typing import Any
+from collections.abc import Callable
+from functools import cache, reduce
+from typing import Any, TypeVar
 
 import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 missing: list[str] = []
 
@@ -52,6 +55,110 @@ profiler_range = _find("_C._profiler._RecordFunctionFast")
 
 # The node that autograd is running in this thread, or None outside a backward pass.
 current_autograd_node = _find("_C._current_autograd_node")
+next_sequence_number = _find("_C._autograd._get_sequence_nr")  # of the next node that this thread makes
+sequence_number = _find("_C._FunctionBase._sequence_nr") and operator.methodcaller("_sequence_nr")
+saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
+set_versions = _find("_C._autograd._unsafe_set_version_counter")
+version = _find("Tensor._version") and operator.attrgetter("_version")
+
+# What stands between a call and its backend kernel.
+dispatch_mode_count = _find("_C._len_torch_dispatch_stack")
+functorch_active = _find("_C._are_functorch_transforms_active")
+jit_tracing = _find("_C._is_tracing")
+autocast_enabled = _find("_C._is_any_autocast_enabled")
+no_torch_function = _find("_C.DisableTorchFunction")
+_dispatch_keys = _find("_C._dispatch_keys")
+_find("_C.DispatchKeySet.raw_repr")
+_find("autograd.forward_ad._current_level")
+
+
+def transforming() -> bool:
+    """Under jit.trace, torch.func or forward-mode AD, which know only PyTorch's ops."""
+    return jit_tracing() or functorch_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether it is dense and plain: not fake, sparse, nested, quantized, batched or negated."""
+    return _dispatch_keys(tensor).raw_repr() in _ordinary_keys()
+
+
+@cache
+def _ordinary_keys() -> frozenset[int]:
+    """Those of a dense tensor, made inside inference mode and outside it."""
+
+    def keys(*names: str) -> int:
+        sets = (torch.DispatchKeySet(getattr(torch.DispatchKey, name)) for name in names)
+        return reduce(operator.or_, sets).raw_repr()
+
+    devices = (("CPU", "AutocastCPU"), ("CUDA", "AutocastCUDA"), ("Meta",))
+    return frozenset(keys(*own, *more) for own in devices for more in ((), ("ADInplaceOrView", f"Autograd{own[0]}")))
+
+
+# torch.nn.Module. `__call__` looks this method up on the instance, so one module can be given its own.
+CALL_METHOD = "_call_impl"
+_find("nn.Module._call_impl")
+_has_global_hooks = _find("nn.modules.module._has_any_global_hook")
+_find("nn.modules.conv._ConvTransposeNd._output_padding")
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    own = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    return bool(own or _has_global_hooks())
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether it is what torch.compile returned, or was compiled in place."""
+    return "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def script_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """What a TorchScript module keeps outside its `__dict__`: tensors, flags and numbers. Nothing for another kind."""
+    concrete = vars(module).get("_concrete_type")
+    return {name: getattr(module, name) for name in (concrete.get_attributes() if concrete else ())}
+
+
+def pad_argument(conv: Any) -> list[int]:
+    """A convolution module's padding, as `F.pad` takes it."""
+    return conv._reversed_padding_repeated_twice
+
+
+def output_padding(conv: Any, x: torch.Tensor, output_size: list[int]) -> list[int]:
+    """What makes a transposed convolution module give that size."""
+    rank = len(conv.kernel_size)
+    return conv._output_padding(x, output_size, conv.stride, conv.padding, conv.kernel_size, rank, conv.dilation)
+
+
+def has_bias(conv: torch.nn.Module) -> bool:
+    """Without reading it, which would compute a parametrised one."""
+    return conv._parameters.get("bias", True) is not None
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+_find("library.Library._destroy")
+_find("library.get_kernel")
+
+# Dynamo. These two do what torch.compiler's decorators do, without the second that it takes to import Dynamo.
+_set_frame_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy")
+_FrameStrategy = _find("_C._dynamo.eval_frame._FrameExecStrategy")
+_FrameAction = _find("_C._dynamo.eval_frame._FrameAction")
+
+
+def never_compiled(function: Function, *, nor_its_calls: bool = True) -> Function:
+    """Dynamo never starts a graph at this function. It may still trace into it from a caller."""
+    if not missing:
+        calls = _FrameAction.SKIP if nor_its_calls else _FrameAction.DEFAULT
+        _set_frame_strategy(function.__code__, _FrameStrategy(_FrameAction.SKIP, calls))
+    return function
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """Dynamo calls it while it traces, and keeps the result."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
 
 # Python's, not PyTorch's: os.environ.get takes a microsecond for a missing name, and the dict behind it takes 30 ns.
 encoded_environment = os.environ._data  # type: ignore[attr-defined]

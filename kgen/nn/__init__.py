@@ -1,37 +1,19 @@
-"""Drop-in torch.nn modules and functions. They are imported on first use."""
+"""Drop-in torch.nn modules and functions, one for each op. They are imported on first use."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from kgen.nn import functional
-    from kgen.nn.modules import (
-        AvgPool1d,
-        AvgPool2d,
-        AvgPool3d,
-        Conv1d,
-        ConvTranspose1d,
-        MaxPool1d,
-        MaxPool2d,
-        MaxPool3d,
-    )
+from kgen.ops import OPS
 
 __all__ = [
-    "AvgPool1d",
-    "AvgPool2d",
-    "AvgPool3d",
-    "Conv1d",
-    "ConvTranspose1d",
-    "MaxPool1d",
-    "MaxPool2d",
-    "MaxPool3d",
+    *sorted(op.module for op in OPS.values() if op.kind in ("conv", "conv_transpose", "avg_pool", "max_pool")),
     "functional",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "functional":
-        return import_module("kgen.nn.functional")
+    if name in ("functional", "choice"):
+        return import_module(f"kgen.nn.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'kgen.nn' has no attribute {name!r}")
     globals()[name] = getattr(import_module("kgen.nn.modules"), name)

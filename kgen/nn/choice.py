@@ -1,5 +1,5 @@
 """The public name of `refresh`, which makes live layers read the cache again."""
 
-from kgen.selection.choice import refresh
+from kgen.selection.winners import refresh
 
 __all__ = ["refresh"]

@@ -1,72 +1,108 @@
-"""Converts a model in place by changing its layers' classes, so that parameters, hooks and references stay."""
+"""Converts a model in place. Each module gets one attribute, which makes its call a scope; nothing else changes.
 
-from functools import cache
+Hooks would do the same, but torch.jit.script compiles them and other tools list them. An instance's own `forward`
+would clash with accelerate's, and with the tools that read its signature.
+"""
+
+import sys
+import weakref
 from typing import Any, TypeVar
 
 from torch import nn
-from torch.nn.utils import parametrize
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function
 
-import kgen.nn
-from kgen.nn.mode import EnabledForLayer
-from kgen.nn.modules import Layered, introduce
+from kgen import private
+from kgen.nn.aten import in_scope
+from kgen.nn.dispatch import dispatch
+from kgen.nn.mode import CustomOpsMode
+from kgen.nn.modules import OP_OF_CLASS, KgenModule, call_arguments, op_of, preload_winners
+from kgen.nn.scope import ScopedCall
+from kgen.private import CALL_METHOD
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_OURS: dict[type, type] = {
-    getattr(nn, name): getattr(kgen.nn, name) for name in kgen.nn.__all__ if name != "functional"
-}
+_MODULE_GLOBALS = vars(nn.modules.module)
 
 
 def convert(model: Model) -> Model:
-    """Moves the model's 1D convolutions and its pools, subclasses included, onto kgen's kernels. Returns `model`."""
+    """Runs this model's 1D convolutions and pools on kgen, the functional calls in its modules too. Returns `model`."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"kgen.convert takes a torch.nn.Module, not {type(model).__name__}")
-    for module in unconverted_layers(model):
-        module.__class__ = class_for(module)
-        introduce(module)
+    if private.usable():
+        for module in model.modules():
+            if _may_call_layers(module):
+                convert_module(module)
+                preload_winners(module)
     return model
 
 
-def unconverted_layers(model: nn.Module) -> list[nn.Module]:
-    return [
-        module for module in model.modules() if isinstance(module, tuple(_OURS)) and not isinstance(module, Layered)
-    ]
+def convert_module(module: nn.Module) -> None:
+    vars(module)[CALL_METHOD] = ConvertedCall(module, op_of(module) is not None)
 
 
-def class_for(module: nn.Module) -> type:
-    current: Any = type(module)
-    if not parametrize.is_parametrized(module):
-        return _converted(current)
-    # PyTorch keeps parametrised tensors as properties of a class of their own, and on removal goes back to its base.
-    # Copies of the module share that class, so it must not be changed.
-    return type(current.__name__, (_converted(current.__bases__[0]),), dict(vars(current)))
+def _may_call_layers(module: nn.Module) -> bool:
+    """torch.nn's activations, norms and the like make no such call, so they are spared the scope's microsecond."""
+    if isinstance(module, KgenModule) and type(module).__module__ == KgenModule.__module__:
+        return False
+    home = type(module).__module__
+    is_torchs = home.startswith("torch.nn.modules.")
+    return not is_torchs or home.endswith((".conv", ".pooling")) or next(module.children(), None) is not None
 
 
-@cache
-def _converted(original: type) -> type:
-    """For a subclass, a class of the same name in which `super()` leads to kgen's layer."""
-    if original in _OURS:
-        return _OURS[original]
-    base = next(base for base in original.__mro__ if base in _OURS)
+class ConvertedCall(ScopedCall):
+    """Stands in for the method that `module(...)` calls. It refers to the module weakly, so `del model` frees it."""
 
-    def __reduce_ex__(self: Any, protocol: int) -> Any:
-        """Pickle finds classes by name, and that is the original's."""
-        return (_blank, (original,), self.__getstate__())
+    __slots__ = ("is_layer", "module")
 
-    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """Its own methods may call torch.nn.functional."""
-        with EnabledForLayer():
-            return super(converted, self).__call__(*args, **kwargs)
+    def __init__(self, module: nn.Module, is_layer: bool) -> None:
+        self.module, self.is_layer = weakref.ref(module), is_layer
+        ScopedCall.in_use = True
 
-    members: dict[str, Any] = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members["__reduce_ex__"] = __reduce_ex__
-    if any(getattr(original, name, None) is not getattr(base, name, None) for name in ("forward", "_conv_forward")):
-        members["__call__"] = __call__
-    if becomes := getattr(original, "cls_to_become", None):  # a lazy module, after its first call
-        members["cls_to_become"] = _converted(becomes)
-    converted: Any = type(original.__name__, (original, _OURS[base]), members)
-    return converted
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self._traced(args, kwargs)
+        # A shallow copy of a module, such as DataParallel's replica, shares this object. The caller knows which it is.
+        caller = sys._getframe(1)
+        module: Any = caller.f_locals["self"] if caller.f_globals is _MODULE_GLOBALS else self.module()
+        if module is not self.module():
+            convert_module(module)
+        is_stock = self.is_layer and len(args) == 1 and not kwargs and _is_stock_layer(module)
+        if is_stock and not (has_torch_function(args) or private.jit_tracing()):  # which see how the call is made
+            return _call_layer(module, args[0])
+        return in_scope(getattr(type(module), CALL_METHOD), module, *args, **kwargs)
+
+    def _traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module: Any = self.module()
+        if not self.is_layer:
+            return getattr(type(module), CALL_METHOD)(module, *args, **kwargs)
+        if len(args) == 1 and not kwargs and _is_stock_layer(module):
+            return _call_layer(module, args[0])
+        with CustomOpsMode():
+            return getattr(type(module), CALL_METHOD)(module, *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ConvertedCall":
+        """If it is a shallow copy's, the original is not being copied, and the first call finds the right module."""
+        module = memo.get(id(self.module()))
+        return self if module is None else ConvertedCall(module, self.is_layer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ConvertedCall, (self.module() or nn.Identity(), self.is_layer)
 
 
-def _blank(original: type) -> Any:
-    return object.__new__(_converted(original))
+private.never_compiled(ConvertedCall.__call__, nor_its_calls=False)
+
+
+def _is_stock_layer(module: Any) -> bool:
+    """Whether its call is nothing but the op, so that kgen may make it as its own layer would."""
+    op = OP_OF_CLASS.get(type(module))
+    if op is None or private.has_hooks(module) or "forward" in module.__dict__ or "_conv_forward" in module.__dict__:
+        return False
+    return op.kind != "conv_transpose" or module.padding_mode == "zeros"
+
+
+def _call_layer(module: Any, x: Any) -> Any:
+    op = OP_OF_CLASS[type(module)]
+    if op.has_weights:
+        return dispatch(op.name, call_arguments(op, module), x, module.weight, module.bias)
+    return dispatch(op.name, call_arguments(op, module), x)

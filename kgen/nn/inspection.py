@@ -1,19 +1,23 @@
 """What a model calls, which kernel serves each call, and that kernel's source."""
 
+import shutil
+import textwrap
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from kgen.generator import H100, PYTORCH, Config, named_target, plan, standalone
-from kgen.nn.probe import Sighting, sightings
-from kgen.nn.routes import Route
-from kgen.nn.steps import Step
-from kgen.problems import Conv, Shape
-from kgen.problems.files import MAX_NAME, Entry, shape_text
-from kgen.runtime import backend_for
+from kgen.generator import H100, PYTORCH, Config, Target, named_target, plan, standalone
+from kgen.nn.observers import ObservedCall
+from kgen.nn.probe import Probe
+from kgen.nn.profiled import Step, profiled_step
+from kgen.nn.settings import Settings
+from kgen.ops import Shape
+from kgen.problems import Call
+from kgen.problems.files import Entry, one_line, shape_text
+from kgen.runtime import backend_for, visible_targets
 from kgen.selection.choice import choose
 
 
@@ -26,10 +30,23 @@ class Row:
     shape: Shape
     config: Config  # PYTORCH if its op ran
     why: str  # where the kernel came from, or why PyTorch ran
+    advice: str = ""  # the one thing to do about it
+    count: int = 1
+    time_us: float | None = None  # on the GPU, of all its calls together
+    share: float | None = None  # of the step's time on the GPU
 
     def __str__(self) -> str:
+        head = f"{self.name}{': ' * bool(self.name)}{self.what} on {shape_text(self.shape)}"
+        head += f", {self.count} times" * (self.count > 1)
+        time = "" if self.time_us is None else f"{self.time_us:,.1f} us, {self.share:.1%}: "
         ran = "PyTorch" if self.config == PYTORCH else f"kernel {self.config}"
-        return f"{self.name}{': ' * bool(self.name)}{self.what} on {shape_text(self.shape)}\n    {ran} ({self.why})"
+        details = [f"{time}{ran} ({self.why})", *[f"to do: {self.advice}"] * bool(self.advice)]
+        return "\n".join([_wrapped(head, ""), *(_wrapped(line, "    ") for line in details)])
+
+
+def _wrapped(line: str, indent: str) -> str:
+    width = max(shutil.get_terminal_size((120, 24)).columns, 40)
+    return textwrap.fill(one_line(line), width, initial_indent=indent, subsequent_indent=indent + "  ")
 
 
 class Explanation(str):
@@ -41,69 +58,94 @@ class Explanation(str):
         return str(self)
 
 
-def explain(model: Any, *inputs: Any, backward: bool = False, **keywords: Any) -> Explanation:
-    """Runs the model once, and says for each layer which kernel ran and where it came from, or why PyTorch ran."""
-    found = sightings(model, inputs, keywords, as_is=True)
-    rows = list(dict.fromkeys(row for sighting in found for row in _rows(sighting, backward)))
-    on_kernels = sum(row.config != PYTORCH for row in rows)
-    summary = f"{on_kernels} of {len(rows)} on generated kernels" if rows else "No 1D convolution or pool was called."
-    explanation = Explanation("\n".join([*map(str, rows), summary]))
+def explain(model: Any, /, *inputs: Any, backward: bool = False, **keywords: Any) -> Explanation:
+    """Runs a step of the model, and lists each convolution and pool: what ran it, why, and for how long."""
+    step = profiled_step(Probe(model, inputs, keywords, backward))
+    rows = _rows(step)
+    explanation = Explanation("\n".join([*map(str, rows), *(_wrapped(line, "") for line in _summary(step, rows))]))
     explanation.rows = rows
     return explanation
 
 
-def layer_calls(model: Any, *inputs: Any, backward: bool = False, **keywords: Any) -> list[Entry]:
-    """Each distinct pass and size that the model runs if converted and enabled, with its count. Compiles nothing."""
+def _rows(step: Step) -> list[Row]:
+    times: dict[Row, list[float | None]] = {}
+    for call, time_us in step.calls:
+        times.setdefault(_row(call, timed=step.gpu_us is not None), []).append(time_us)
+    rows = []
+    for row, each in times.items():
+        measured = [time_us for time_us in each if time_us is not None]
+        timing = {"time_us": sum(measured), "share": sum(measured) / step.gpu_us} if measured and step.gpu_us else {}
+        rows.append(replace(row, count=len(each), **timing))
+    return rows
+
+
+def _row(call: ObservedCall, timed: bool) -> Row:
+    name, reason = call.name or "", call.fallback_reason
+    if reason or call.choice is None:
+        return Row(name, call.what, call.shape, PYTORCH, str(reason), getattr(reason, "advice", "") or "nothing")
+    advice = "" if call.choice.origin in ("tuned", "shipped") else "run kgen.tune at this size"
+    why = call.choice.provenance + "; emulated" * (not timed and Settings.current().emulate)
+    return Row(name, call.what, call.shape, call.choice.config, why, advice)
+
+
+def _summary(step: Step, rows: list[Row]) -> Iterable[str]:
+    if not step.complete:
+        yield "Another profiler is running, so there are no times, and ops that kgen has no kernels for are not listed."
+    if step.gpu_us:
+        ours, others = (sum(row.share or 0 for row in rows if (row.config != PYTORCH) == on) for on in (True, False))
+        yield (
+            f"The step takes {step.gpu_us:,.0f} us on the GPU: {ours:.0%} in kgen's kernels, "
+            f"and {others:.0%} in PyTorch's convolutions and pools."
+        )
+    on_kernels = sum(row.config != PYTORCH for row in rows)
+    yield f"{on_kernels} of {len(rows)} on generated kernels" if rows else "No convolution or pool was called."
+
+
+def layer_calls(model: Any, /, *inputs: Any, backward: bool = False, **keywords: Any) -> list[Entry]:
+    """Each distinct pass and size that a step runs with kgen enabled, with its count. It compiles no kernel."""
+    return entries_of(Probe(model, inputs, keywords, backward).run(dry_run=True))
+
+
+def entries_of(calls: Iterable[ObservedCall]) -> list[Entry]:
     counts: Counter[Entry] = Counter()
     names: dict[Entry, str] = {}
-    for sighting in sightings(model, inputs, keywords, as_is=False):
-        route = sighting.route
-        if isinstance(route, Route) and route.problem is not None:
-            for pass_ in _passes(route, backward):
-                entry = Entry(*route.problem.for_pass(pass_, route.shape))
-                counts[entry] += 1
-                names.setdefault(entry, sighting.name[-MAX_NAME:])
+    for call in calls:
+        if call.problem is not None:
+            entry = Entry(call.problem, call.shape)
+            counts[entry] += 1
+            names.setdefault(entry, one_line(call.name or ""))
     return [replace(entry, name=names[entry], count=count) for entry, count in counts.items()]
 
 
-def source(layer: Any, x: Tensor, pass_: str = "forward", gpu: str | None = None) -> str:
-    """The CUDA that `layer(x)` runs, headers included. It is for `gpu`, or x's GPU, or the current one, or an H100."""
-    found = sightings(layer, (x,), {}, as_is=False)
+def source(layer: Any, /, *inputs: Any, pass_: str = "forward", gpu: str | None = None, **keywords: Any) -> str:
+    """The CUDA that `layer(*inputs)` runs, headers included. It is for `gpu`, or the GPU at hand, or else an H100.
+
+    `pass_` and `gpu` may also follow the inputs by position, and a single input may be passed as `x`.
+    """
+    inputs = inputs or ((keywords.pop("x"),) if "x" in keywords else ())
+    words = (
+        [each for each in inputs if isinstance(each, str | None)] if isinstance(inputs[1:2] and inputs[1], str) else []
+    )
+    inputs, (pass_, gpu) = inputs[: len(inputs) - len(words)], (*words, *(pass_, gpu)[len(words) :])
+    probe = Probe(layer, inputs, keywords, backward=False)
+    found = probe.run(dry_run=True)
     if len(found) != 1:
         raise ValueError(f"kgen.source takes one convolution or pool, and this calls {len(found)}")
-    route = found[0].route
-    if not isinstance(route, Route) or route.problem is None:
-        raise ValueError(f"this call has no kernel: {route if isinstance(route, str) else route.reason}")
-    if gpu is not None:
-        target = named_target(gpu)
-    elif (route.settings.emulate and x.is_cpu) or not torch.cuda.is_available():
-        target = H100
-    else:
-        target = backend_for(x.device if x.is_cuda else torch.device("cuda")).target
-    problem, call = route.describe_pass(pass_)
-    choice = choose(problem, call.shape, target, allow_pytorch=False).for_call(call)
+    (observed,) = found
+    if observed.problem is None or observed.call is None:
+        raise ValueError(f"this call has no kernel: {observed.fallback_reason}")
+    problem, shape = observed.problem.for_pass(pass_, observed.shape)
+    x_strides = None if pass_ == "grad_input" else observed.call.x_strides
+    call = Call(shape, x_strides, None if pass_ == "grad_weight" else observed.call.weight_stride)
+    target = _target(probe.devices) if gpu is None else named_target(gpu, visible_targets())
+    choice = choose(problem, shape, target, allow_pytorch=False).for_call(call)
     if choice.config == PYTORCH:
         raise ValueError(f"{problem}: {choice.provenance}")
     return standalone(plan(problem, choice.config, target, call).source)
 
 
-def _passes(route: Route, backward: bool) -> list[str]:
-    assert route.problem is not None
-    training = [route.training_pass, "grad_input", *["grad_weight"] * isinstance(route.problem.layer, Conv)]
-    return list(dict.fromkeys(["forward", *training * backward]))
-
-
-def _rows(sighting: Sighting, backward: bool) -> list[Row]:
-    route = sighting.route
-    if isinstance(route, str) or route.problem is None:
-        why = route if isinstance(route, str) else route.reason
-        return [Row(sighting.name, sighting.op, sighting.shape, PYTORCH, why)]
-    return [_row(sighting.name, route.step(pass_)) for pass_ in _passes(route, backward)]
-
-
-def _row(name: str, step: Step) -> Row:
-    step.prepare()  # a kernel that fails shows only now
-    if step.reason or step.choice is None:
-        return Row(name, str(step.problem), step.call.shape, PYTORCH, step.reason)
-    why = step.choice.provenance + "; emulated" * (step.device.type == "cpu")
-    return Row(name, str(step.problem), step.call.shape, step.choice.config, why)
+def _target(devices: set[torch.device]) -> Target:
+    gpu = next((device for device in devices if device.type == "cuda"), None)
+    if gpu is None and (Settings.current().emulate or not torch.cuda.is_available()):
+        return H100
+    return backend_for(gpu or torch.device("cuda")).target

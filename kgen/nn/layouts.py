@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from kgen.nn.calls import Args
-from kgen.ops import MAX_EXTENT, PADDING_MODES
+from kgen.ops import MAX_EXTENT
 from kgen.problems import Shape, dense_strides
 
 
@@ -21,6 +21,8 @@ def with_strides(tensor: Tensor, strides: Shape) -> Tensor:
 
 def conv_input(shape: Shape, strides: Shape) -> tuple[str, Shape | None] | None:
     """The layout, and the strides if it is a slice. None if a kernel cannot read it in place."""
+    if strides == (shape[1] * shape[2], shape[2], 1):  # most inputs, found quickly
+        return "contiguous", None
     for layout in ("contiguous", "channels_last"):
         if same_order(shape, strides, dense_strides(shape, layout)):
             return layout, None
@@ -45,24 +47,25 @@ def conv_weight(shape: Shape, strides: Shape) -> tuple[bool, int | None]:
 
 def pool_layout(op: str, shape: Shape, strides: Shape) -> str:
     """The layout of a batched pool's results."""
-    return "channels_last" if op != "avg_pool3d" and _suggests_channels_last(shape, strides) else "contiguous"
+    return "channels_last" if op != "avg_pool3d" and suggests_channels_last(shape, strides) else "contiguous"
 
 
-def conv_gives_channels_last(args: Args, x: Tensor, w: Tensor) -> bool:
+def conv_layout(args: Args, x: Tensor, w: Tensor) -> str:
+    """The layout of a batched convolution's results, gradients included."""
+    by_weight = suggests_channels_last(w.shape, w.stride())
+    return "channels_last" if by_weight or input_gives_channels_last(args, x, w) else "contiguous"
+
+
+def input_gives_channels_last(args: Args, x: Tensor, w: Tensor) -> bool:
     """PyTorch first makes the input contiguous, which leaves the stride of an axis of size 1. Then cuDNN picks."""
-    if _suggests_channels_last(w.shape, w.stride()):
-        return True
-    padded_first = args[-1] in PADDING_MODES[1:] or (args[1] == "same" and w.shape[2] % 2 == 0)
-    if padded_first or x.dim() != 3 or (x.shape[1] != 1 and x.shape[2] != 1):
+    shape = x.shape
+    if shape[1] != 1 and shape[2] != 1:
         return False
-    return x.is_contiguous() and _suggests_channels_last(x.shape, x.stride())
+    padded_first = args[-1] != "zeros" or (args[1] == "same" and w.shape[2] % 2 == 0)
+    return not padded_first and x.is_contiguous() and suggests_channels_last(shape, x.stride())
 
 
-def channels_last(y: Tensor) -> Tensor:
-    return with_strides(y, dense_strides(y.shape, "channels_last"))
-
-
-def _suggests_channels_last(shape: Shape, strides: Shape) -> bool:
+def suggests_channels_last(shape: Shape, strides: Shape) -> bool:
     """PyTorch's test: the strides rise in that order, and not by a tie that the contiguous order explains."""
     if strides[1] == 0:
         return False
@@ -76,8 +79,18 @@ def _suggests_channels_last(shape: Shape, strides: Shape) -> bool:
     return True
 
 
+def unbatched_pool_layout(op: str, shape: Shape, strides: Shape) -> str:
+    """Of unbatched inputs, PyTorch keeps channels-last only for max_pool3d."""
+    if op != "max_pool3d":
+        return "contiguous"
+    for layout in ("contiguous", "channels_last"):
+        if same_order(shape, strides, dense_strides((1, *shape), layout)[1:]):
+            return layout
+    return "contiguous"
+
+
 def batched_pool_input(op: str, x: Tensor) -> Tensor:
-    """A batch of one. Of unbatched inputs, PyTorch keeps channels-last only for max_pool3d."""
+    """A batch of one, whose results are laid out as the unbatched input's would be."""
     if op == "max_pool3d" and not x.is_contiguous() and x.movedim(0, -1).is_contiguous():
         return x.movedim(0, -1).unsqueeze(0).movedim(-1, 1)
     return x.contiguous().view(-1).view(1, *x.shape)

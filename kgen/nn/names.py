@@ -13,7 +13,8 @@ def running_modules() -> list[nn.Module]:
     modules = []
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(owner := frame.f_locals.get("self"), nn.Module):
+        has_self = frame.f_code.co_varnames[:1] == ("self",) or "self" in frame.f_code.co_freevars
+        if has_self and isinstance(owner := frame.f_locals.get("self"), nn.Module):
             modules.append(owner)
         frame = frame.f_back
     return modules
@@ -22,7 +23,7 @@ def running_modules() -> list[nn.Module]:
 def running_module_name() -> str:
     """The innermost running module's name in the outermost one that holds it."""
     modules = running_modules()
-    for root in dict.fromkeys(reversed(modules)):
+    for root in reversed(modules):
         for name, module in root.named_modules():
             if module is modules[0]:
                 return short_name(name)

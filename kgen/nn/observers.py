@@ -10,6 +10,17 @@ from kgen.problems import Call, Problem, Shape
 from kgen.selection.choice import Choice
 
 
+class Reason(str):
+    """Why PyTorch runs a pass, with the one thing that a user can do about it."""
+
+    advice: str
+
+    def __new__(cls, text: str, advice: str = "") -> "Reason":
+        reason = super().__new__(cls, text)
+        reason.advice = advice
+        return reason
+
+
 @dataclass(frozen=True)
 class ObservedCall:
     """One pass of a convolution or pool, about to run."""
@@ -21,6 +32,7 @@ class ObservedCall:
     problem: Problem | None = None
     call: Call | None = None
     choice: Choice | None = None
+    name: str | None = None  # of the module, where the caller knows it, as a compiled graph does
 
 
 class Observer(Protocol):

@@ -5,7 +5,6 @@ Eager calls, compiled graphs and users' kernels all run through here, so this is
 """
 
 import contextlib
-import threading
 import warnings
 from collections.abc import Callable
 from functools import cached_property
@@ -14,19 +13,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kgen.generator import PYTORCH, Config, plan
+from kgen.generator import PYTORCH, Config
+from kgen.generator.geometry import compiled_output_shape
 from kgen.nn import record
 from kgen.nn.layouts import with_strides
 from kgen.nn.names import running_module_name
-from kgen.nn.observers import ObservedCall, current_observer, observers
-from kgen.nn.settings import Settings, allows_tf32
+from kgen.nn.observers import ObservedCall, Reason, current_observer, observers
+from kgen.nn.scope import left_to_pytorch
+from kgen.nn.settings import Settings
 from kgen.ops.pytorch import offsets_from_indices, pytorch_call
 from kgen.private import profiler_enabled, profiler_range
 from kgen.problems import Call, Pool, Problem, Shape, dense_strides
 from kgen.runtime import Kernel, backend_for
 from kgen.runtime.allocation import allocator
-from kgen.selection import binaries
-from kgen.selection.choice import Choice, choose
+from kgen.selection.choice import Choice
+from kgen.selection.kernels import KernelSet, kernel_set
 
 Geometry = tuple[Shape, Shape]  # a tensor's shape and strides
 Results = tuple[Any, ...]  # the operands that a pass writes, in order, with None for absent ones
@@ -45,31 +46,38 @@ class KernelWarning(RuntimeWarning):
     """A kernel could not be compiled or loaded, so PyTorch's op ran."""
 
 
-class _Thread(threading.local):
-    falling_back = False  # PyTorch's op is running for kgen, so kgen's dispatcher kernels must not take it over
-
-
-this_thread = _Thread()
-
-
 class LayerPass:
     """One problem on one device, at any size. It is valid while `settings_key()` stays the same.
 
-    `name` is the module's, for recording; None looks it up on the stack. With `raises`, a kernel that does not compile
-    or load raises its own error.
+    `name` is the module's, or a function that finds it; None looks on the stack. With `raises`, a kernel that does not
+    compile or load raises its own error.
     """
 
-    def __init__(self, problem: Problem, device: torch.device, name: str | None = None, raises: bool = False) -> None:
-        self.problem, self.device, self.name, self.raises = problem, device, name, raises
+    def __init__(
+        self, problem: Problem, device: torch.device, name: str | Callable[[], str] | None = None, raises: bool = False
+    ) -> None:
+        self.problem, self.device, self.raises = problem, device, raises
+        self.name = name if isinstance(name, str) else None
+        self._find_name = name if callable(name) else running_module_name
         self.settings = settings = Settings.current()
         self.fallback_reason = settings.fallback_reason(device, getattr(torch, problem.dtype))
         self.allows_pytorch = not (settings.strict or settings.deterministic)  # where it was faster
         self.empty = allocator(device)
+        self._results: list[Any] = []  # the written operands at the first size
         self._failures: dict[Config, str] = {}  # so that a kernel that does not compile is not tried at each length
 
     @cached_property
     def label(self) -> str:
         return str(self.problem)
+
+    @cached_property
+    def recorded_name(self) -> str:
+        """Modules that are alike share a pass, and it is recorded under the name of the first."""
+        return self._find_name() if self.name is None else self.name
+
+    @cached_property
+    def _kernels(self) -> KernelSet:
+        return kernel_set(self.problem, backend_for(self.device))
 
     def prepare(
         self, call: Call, geometry: Geometry | None = None, fallback_reason: str = "", allow_pytorch: bool = True
@@ -78,8 +86,8 @@ class LayerPass:
         reason, choice = self.fallback_reason or fallback_reason, None
         if not reason:
             try:
-                target = backend_for(self.device).target
-                choice = choose(self.problem, call.shape, target, allow_pytorch and self.allows_pytorch).for_call(call)
+                choice = self._kernels.choose(call.shape, allow_pytorch and self.allows_pytorch)
+                choice = choice.for_call(call) if choice.config.exact else choice
             except Exception as error:
                 reason = self._failed(error)
             if choice is not None and choice.config == PYTORCH:
@@ -90,26 +98,32 @@ class LayerPass:
 
     def load(self, config: Config, call: Call) -> Kernel | str:
         """The kernel, or why it failed."""
-        if config not in self._failures:
-            try:
-                backend = backend_for(self.device)
-                planned = plan(self.problem, config, backend.plan_target, call)
-                cubin = binaries.supplier(
-                    planned.source, self.problem, call.shape, backend.target, self.device, allows_tf32()
-                )
-                return backend.bind(planned, cubin=cubin)
-            except Exception as error:
-                self._failures[config] = self._failed(error)
-        return self._failures[config]
+        if self._failures and config in self._failures:
+            return self._failures[config]
+        try:
+            return self._kernels.bind(config, call)
+        except Exception as error:
+            return self._failures.setdefault(config, self._failed(error))
 
     def result_kinds(self, shape: Shape, geometry: Geometry | None) -> list[Any]:
         """The shape, strides and dtype of each result, or None for an absent one."""
+        results = self._results = self._results or self._written(shape)
+        if geometry is None and results[0].name in ("y", "dx"):  # then all have the one shape
+            common = shape if results[0].name == "dx" else self._output_shape(shape)
+            geometry = common, dense_strides(common, results[0].layout)
+        if geometry is not None:
+            return [each and (*geometry, getattr(torch, each.dtype)) for each in results]
+        if results[0].name != "dw":  # which no size changes
+            results = self._written(shape)
+        return [each and (each.shape, each.strides, getattr(torch, each.dtype)) for each in results]
+
+    @cached_property
+    def _output_shape(self) -> Callable[[Shape], Shape]:
+        return compiled_output_shape(self.problem.layer)
+
+    def _written(self, shape: Shape) -> list[Any]:
         operands = self.problem.operands(shape)
-        first = next(index for index, operand in enumerate(operands) if operand and operand.written)
-        return [
-            each and (*(geometry or (each.shape, dense_strides(each.shape, each.layout))), getattr(torch, each.dtype))
-            for each in operands[first:]
-        ]
+        return list(operands[next(index for index, each in enumerate(operands) if each and each.written) :])
 
     def _failed(self, error: Exception) -> str:
         if self.raises:
@@ -117,7 +131,7 @@ class LayerPass:
         cause = f"{type(error).__name__}: {str(error).strip()[:1000]}"
         if self.settings.strict:
             raise StrictError(self.problem, cause) from error
-        reason = f"its kernel failed: {cause}"
+        reason = Reason(f"its kernel failed: {cause}", "set KGEN_STRICT=1 to see the whole error")
         if cause not in _warned:
             _warned.add(cause)
             message = f"kgen: PyTorch runs {self.problem}, and any layer that fails alike, because {reason}"
@@ -168,14 +182,12 @@ class PreparedPass:
             else:
                 results = self._run_kernel(inputs)
         if owner.settings.record and not observer:
-            if owner.name is None:
-                owner.name = running_module_name()
-            record.note(owner.settings.record, owner.problem, self.call.shape)
+            record.note(owner.settings.record, owner.problem, self.call.shape, owner.recorded_name)
         return results
 
     def observed(self) -> ObservedCall:
-        owner = self.layer_pass
-        return ObservedCall(owner.label, self.call.shape, self.fallback_reason, owner.problem, self.call, self.choice)
+        owner, call = self.layer_pass, self.call
+        return ObservedCall(owner.label, call.shape, self.fallback_reason, owner.problem, call, self.choice, owner.name)
 
     def _load(self) -> None:
         assert self.choice is not None
@@ -194,11 +206,7 @@ class PreparedPass:
             for operand, tensor in zip(operands, inputs, strict=False)
             if operand and tensor is not None
         }
-        before, this_thread.falling_back = this_thread.falling_back, True
-        try:
-            found = pytorch_call(problem, shape, named)()
-        finally:
-            this_thread.falling_back = before
+        found = left_to_pytorch(pytorch_call(problem, shape, named))
         if problem.pass_ == "forward_train":
             assert isinstance(problem.layer, Pool)
             found["offsets"] = offsets_from_indices(problem.layer, shape, found["indices"])

@@ -3,12 +3,17 @@
 import os
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 
 from kgen.cache import generation
+from kgen.nn.observers import Reason
 from kgen.private import cudnn_enabled, deterministic, encoded_environment, fp32_precision, usable
+from kgen.runtime.driver import unsupported
+
+DTYPE_NAMES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
 _environ: Any = os.environ
 _variable = encoded_environment.get
@@ -30,6 +35,11 @@ def settings_key() -> Hashable:
         deterministic(),
         generation(),
     )
+
+
+def wants_cpu_calls() -> bool:
+    """Whether calls on CPU tensors may be emulated or recorded."""
+    return bool(_variable(_EMULATE) or _variable(_RECORD))
 
 
 def allows_tf32() -> bool:
@@ -58,14 +68,21 @@ class Settings:
     def fallback_reason(self, device: torch.device, dtype: torch.dtype) -> str:
         """Why PyTorch runs every call on such tensors, or "" if kernels may."""
         if self.disabled:
-            return "KGEN_DISABLE is set"
+            return Reason("KGEN_DISABLE is set", "unset it")
         if not usable():
-            return "this version of PyTorch lacks a function that kgen needs"
+            return Reason("this version of PyTorch lacks a function that kgen needs", "upgrade kgen")
         if dtype not in DTYPE_NAMES:
-            return f"kgen has no {str(dtype).removeprefix('torch.')} kernels"
-        if device.type != "cuda" and not (device.type == "cpu" and self.emulate):
-            return f"the input is a {device.type.upper()} tensor"
+            return Reason(
+                f"kgen has no {str(dtype).removeprefix('torch.')} kernels", "use float32, float16 or bfloat16"
+            )
+        if device.type == "cuda":
+            return _unsupported(torch.cuda.current_device() if device.index is None else device.index)
+        if device.type != "cpu" or not self.emulate:
+            return Reason(f"the input is a {device.type.upper()} tensor", "move the model and its input to a CUDA GPU")
         return ""
 
 
-DTYPE_NAMES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
+@cache
+def _unsupported(gpu: int) -> str:
+    reason = unsupported(gpu)
+    return reason and Reason(reason, "use an NVIDIA GPU from Ampere on, under Linux")

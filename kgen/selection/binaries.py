@@ -113,12 +113,6 @@ def cubin_for_call(source: str, problem: Problem, shape: Shape, target: Target, 
     return data
 
 
-def supplier(
-    source: str, problem: Problem, shape: Shape, target: Target, device: object, tf32: bool
-) -> Callable[[], bytes]:
-    return partial(cubin_for_call, source, problem, shape, target, device)
-
-
 def _future(key: str, source: str, target: Target, before_compiling: Callable[[], None] | None) -> Future[bytes]:
     mine: Future[bytes] = Future()
     if (future := _futures.setdefault(key, mine)) is not mine:

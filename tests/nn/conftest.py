@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kgen.nn.steps import Step
+from kgen.nn.passes import PreparedPass
 from kgen.ops.pytorch import tf32_allowed
 
 
@@ -13,18 +13,15 @@ def full_precision():
 
 @pytest.fixture
 def launched(monkeypatch):
-    """The step behind each launch of a generated kernel, in order."""
-    steps, allocating = [], Step._allocating
+    """Each launch of a generated kernel, in order."""
+    calls, run_kernel = [], PreparedPass._run_kernel
 
-    def logging(step, launch):
-        def logged(*operands):
-            steps.append(step)
-            launch(*operands)
+    def logged(prepared, inputs):
+        calls.append(prepared.observed())
+        return run_kernel(prepared, inputs)
 
-        return allocating(step, logged)
-
-    monkeypatch.setattr(Step, "_allocating", logging)
-    return steps
+    monkeypatch.setattr(PreparedPass, "_run_kernel", logged)
+    return calls
 
 
 @pytest.fixture

@@ -9,81 +9,22 @@ from torch import nn
 import kgen
 from kgen import cache
 from kgen.cache import Winner
-from kgen.generator import H100, PYTORCH, TARGETS, Config, default_config, ranked_guesses
-from kgen.nn import choice, steps
+from kgen.generator import PYTORCH, default_config
 from kgen.nn.inspection import layer_calls
-from kgen.nn.steps import KernelWarning, StrictError
-from kgen.problems import Problem, make_layer
+from kgen.nn.passes import KernelWarning, StrictError
 from kgen.runtime import CompileError, backend_for
-from kgen.selection.choice import choose
+from kgen.selection.kernels import KernelSet
 from tests.nn.layers import assert_close, assert_same_training, conv, exact, network, pair, passes
 
-PROBLEM = Problem(make_layer("conv1d", {"in_channels": 48, "out_channels": 80, "kernel_size": 3}), "float16")
-SHAPE = (8, 48, 1000)
 
-
-@pytest.fixture(scope="module")
-def configs():
-    return [each for each in ranked_guesses(PROBLEM, H100, SHAPE) if each != default_config(PROBLEM, H100, SHAPE)]
-
-
-def save(config, shape=SHAPE, time_us=1.0, problem=PROBLEM, gpu=H100.name, **fields):
-    cache.save_winner(Winner(problem, gpu, shape, config, time_us, **fields))
-
-
-def chosen(shape=SHAPE, **options):
-    found = choose(PROBLEM, shape, H100, **options)
-    return found.origin, found.config
-
-
-def test_the_order_of_preference(configs, monkeypatch):
-    assert chosen() == ("default", default_config(PROBLEM, H100, SHAPE))
-    save(configs[0], time_us=None)
-    assert chosen() == ("estimate", configs[0])
-    save(configs[1], (8, 48, 4000))
-    assert chosen() == ("nearby", configs[1])
-    save(configs[2], (8, 48, 700))
-    assert chosen() == ("nearby", configs[2])
-    shipped = Winner(PROBLEM, H100.name, SHAPE, configs[3], 0.1, shipped=True)
-    monkeypatch.setattr(cache.store, "shipped_winners", lambda key: (shipped,))
-    choice.refresh()
-    assert chosen() == ("shipped", configs[3])
-    save(configs[4])
-    assert chosen() == ("tuned", configs[4])
-
-
-def test_winners_of_other_problems_and_illegal_ones_are_passed_over(configs):
-    save(configs[0], gpu=TARGETS["A100"].name)
-    save(configs[0], problem=replace(PROBLEM, dtype="bfloat16"))
-    save(Config.of(configs[0].strategy, {"removed_knob": 1}))
-    save(Config("removed_strategy"), (8, 48, 999))
-    assert chosen()[0] == "default"
-
-
-def test_a_distant_winner_must_rival_the_default(configs):
-    save(ranked_guesses(PROBLEM, H100, (64, 48, 100_000))[-1], (1, 48, 4))
-    assert chosen((64, 48, 100_000))[0] == "default"
-    assert chosen((1, 48, 8))[0] == "nearby"
-
-
-def test_an_exact_winner_serves_only_its_size(configs):
-    save(replace(configs[0], exact=True))
-    assert chosen() == ("tuned", replace(configs[0], exact=True))
-    assert chosen((8, 48, 1001)) == ("nearby", configs[0])
-
-
-def test_pytorchs_win_carries_only_a_short_way(configs):
-    save(PYTORCH, runner_up=configs[0])
-    assert chosen() == ("tuned", PYTORCH)
-    assert chosen(allow_pytorch=False) == ("tuned", configs[0])
-    assert chosen((8, 48, 1100)) == ("nearby", PYTORCH)
-    assert chosen((8, 48, 2000)) == ("nearby", configs[0])
+def save(config, shape, problem, gpu, **fields):
+    cache.save_winner(Winner(problem, gpu, shape, config, 1.0, **fields))
 
 
 def win(model, x, which, make_config):
     """Stores a winner for each of the model's passes that is named in `which`."""
     target = backend_for(x.device).target
-    for entry in layer_calls(model, x, backward=True):
+    for entry in [*layer_calls(model, x), *layer_calls(model, x.detach().requires_grad_(), backward=True)]:
         if entry.problem.pass_ in which:
             default = default_config(entry.problem, target, entry.shape)
             save(make_config(default), entry.shape, problem=entry.problem, gpu=target.name, runner_up=default)
@@ -143,14 +84,14 @@ def test_kernels_run_where_pytorch_won_if_they_must(device, x, launched, monkeyp
 
 @pytest.mark.parametrize("broken", ["every", "forward_train", "grad_input"])
 def test_a_kernel_that_fails_costs_one_warning(device, x, monkeypatch, broken):
-    def plan(problem, *rest):
-        if broken in ("every", problem.pass_):
-            attempts.append(problem)
+    def bind(kernels, *rest):
+        if broken in ("every", kernels.problem.pass_):
+            attempts.append(kernels.problem)
             raise CompileError(f"no compiler for {broken}")
-        return kgen.generator.plan(problem, *rest)
+        return working(kernels, *rest)
 
-    attempts = []
-    monkeypatch.setattr(steps, "plan", plan)
+    attempts, working = [], KernelSet.bind
+    monkeypatch.setattr(KernelSet, "bind", bind)
     model, reference = pair(network(), device)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")  # PyTorch's own, which depend on the device
@@ -159,7 +100,7 @@ def test_a_kernel_that_fails_costs_one_warning(device, x, monkeypatch, broken):
         tried = copy.copy(attempts)
         assert_same_training(model, reference, x[..., :18].clone())
         assert attempts == tried
-        assert f"CompileError: no compiler for {broken}" in kgen.explain(model, x, backward=True)
+        assert any(f"no compiler for {broken}" in row.why for row in kgen.explain(model, x, backward=True).rows)
     assert [(each.category, "no compiler" in str(each.message)) for each in caught] == [(KernelWarning, True)]
     monkeypatch.setenv("KGEN_STRICT", "1")
     with pytest.raises(StrictError, match="no compiler"):

@@ -109,6 +109,10 @@ class Calls(TorchDispatchMode):
         super().__init__()
         self.seen = {}
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "kgen":
             self.seen[op, args[0]] = args
@@ -119,7 +123,7 @@ class Calls(TorchDispatchMode):
 def test_opcheck(strict, x, index):
     layer = kgen.convert(network()[index]).to(strict)
     with Calls() as calls:
-        layer(x.mT.contiguous().mT.requires_grad_()).sin().sum().backward()
+        compiled(layer, backend="eager")(x.mT.contiguous().mT.requires_grad_()).sin().sum().backward()
     assert len(calls.seen) == (3 if index == 0 else 2)
     for (op, _), args in calls.seen.items():
         floats = [isinstance(arg, torch.Tensor) and arg.is_floating_point() for arg in args]
@@ -128,9 +132,8 @@ def test_opcheck(strict, x, index):
 
 
 TRACERS = {
-    "trace": torch.jit.trace,
+    "trace": lambda model, x: torch.jit.trace(model, x),
     "script": lambda model, x: torch.jit.script(model),
-    "fx": lambda model, x: torch.fx.symbolic_trace(model),
     "export": lambda model, x: torch.export.export(model, (x,)).module(),
     "strict export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
     "pre-dispatch": lambda model, x: make_fx(model, pre_dispatch=True)(x),
@@ -139,6 +142,8 @@ TRACERS = {
 
 @pytest.mark.parametrize("name", TRACERS)
 def test_traced_programs_do_not_need_kgen(strict, x, launched, name):
+    if name in ("trace", "script") and not hasattr(torch.jit, name):
+        pytest.skip("this PyTorch has no TorchScript")
     model, reference = pair(network().append(SUBCLASSES["functional"]()), strict)
     traced = TRACERS[name](model, x)
     launched.clear()

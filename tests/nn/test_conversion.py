@@ -9,7 +9,6 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 import kgen
-from kgen.nn.probe import sightings
 from tests.nn.layers import assert_close, assert_same_training, conv, exact, network, pair
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
@@ -53,7 +52,7 @@ def saved_and_loaded(model):
     return torch.load(file, weights_only=False)
 
 
-def test_convert_changes_nothing_but_the_classes(strict, x, launched):
+def test_convert_changes_no_class_hook_or_parameter(strict, x, launched):
     model = network().to(strict)
     layers, parameters, text, seen = list(model), list(model.parameters()), repr(model), []
     model[0].register_forward_hook(lambda module, inputs, output: seen.append(module))
@@ -61,7 +60,7 @@ def test_convert_changes_nothing_but_the_classes(strict, x, launched):
     model(x)
     assert (list(model), repr(model), seen, len(launched)) == (layers, text, layers[:1], 4)
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
-    assert type(model[0]) is kgen.nn.Conv1d
+    assert type(model[0]) is nn.Conv1d
     network().load_state_dict(model.state_dict())
     model.load_state_dict(network().state_dict())
 
@@ -138,7 +137,7 @@ def test_a_subclass_without_its_bases_attributes(strict, x, launched):
 def test_lazy_modules(strict, x, launched):
     layer = kgen.convert(nn.LazyConv1d(4, 3, padding=1, device=strict))
     assert_close(layer(x), F.conv1d(x, layer.weight, layer.bias, padding=1))
-    assert (type(layer), len(launched)) == (kgen.nn.Conv1d, 1)
+    assert (type(layer), len(launched)) == (nn.Conv1d, 1)
 
 
 def test_enabled_takes_over_functions_and_modules(strict, x, launched):
@@ -169,11 +168,11 @@ def test_falling_back_under_enabled_happens_once(strict, x, launched, monkeypatc
         with pytest.raises(RuntimeError, match="channels"):
             model(x[:, :3])
         monkeypatch.setenv("KGEN_DISABLE", "1")
-        assert len(sightings(model, [x], {}, as_is=True)) == 4
+        assert len(kgen.explain(model, x).rows) == 4
     assert len(launched) == 4
 
 
-def test_other_modes_do_not_stop_kernels_and_see_what_pytorch_runs(strict, x, launched):
+def test_other_modes_do_not_stop_kernels_and_see_every_call(strict, x, launched):
     class Names(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
             names.append(func.__name__)
@@ -182,4 +181,4 @@ def test_other_modes_do_not_stop_kernels_and_see_what_pytorch_runs(strict, x, la
     names, layer, double = [], kgen.nn.AvgPool1d(3, 2, 1), x.double()
     with torch.device(strict), Names():
         layer(x), layer(double)
-    assert (len(launched), names) == (1, ["avg_pool1d"])
+    assert (len(launched), names) == (1, ["avg_pool1d"] * 2)

@@ -45,12 +45,13 @@ def test_layer_calls_counts_each_pass_and_leaves_no_trace(device, x, launched):
     entries = layer_calls(model, x, times=3, backward=True)
     assert random_numbers(device) == expected
     assert [(entry.name, entry.problem.pass_, entry.shape, entry.count) for entry in entries] == [
-        ("conv", "forward", (2, 4, 19), 3),
-        ("conv", "grad_input", (2, 4, 21), 3),
-        ("conv", "grad_weight", (2, 4, 19), 3),
-        *(("", pass_, (2, 4, 19), 1) for pass_ in ("forward", "forward_train", "grad_input")),
+        ("conv", "forward", (2, 4, 21), 3),
+        ("", "forward_train", (2, 4, 19), 1),
+        ("", "grad_input", (2, 4, 19), 1),
+        ("conv", "grad_input", (2, 4, 21), 2),  # the model's own input needs none
+        ("conv", "grad_weight", (2, 4, 21), 3),
     ]
-    assert entries[0].problem.layer.padding_mode == "reflect"
+    assert layer_calls(model, x)[0].problem.layer.padding_mode == "reflect"
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert (type(model.conv), model.conv.weight_orig.grad, launched) == (nn.Conv1d, None, [])
     assert not model.conv._forward_hooks and len(model.conv._forward_pre_hooks) == 1
@@ -62,12 +63,12 @@ def test_explain_says_what_ran_and_why(device, x, monkeypatch):
     first, second = kgen.explain(model, x).rows
     assert (first.name, first.shape, first.config != PYTORCH) == ("0", (2, 4, 19), True)
     assert first.why.startswith("default")
-    assert (second.name, second.config, "kgen.convert" in second.why) == ("1", PYTORCH, True)
+    assert (second.name, second.config, "kgen.enable()" in second.advice) == ("1", PYTORCH, True)
     with kgen.enabled():
         text = kgen.explain(model, x, backward=True)
-    assert text.startswith("0: conv1d(in_channels=4, out_channels=4, kernel_size=3, padding=1), float32 on 2x4x19\n")
-    assert f"kernel {first.config} (default" in text
-    assert text.endswith("5 of 5 on generated kernels")
+    assert text.startswith("0: Conv1d(4, 4, 3, padding=1), float32 on 2x4x19\n")
+    assert f"kernel {first.config} (default" in " ".join(text.split())
+    assert text.endswith("4 of 4 on generated kernels")
     assert "PyTorch (the input is empty)" in kgen.explain(model, x[:0])
     assert "PyTorch (kgen has no float64 kernels)" in kgen.explain(copy.deepcopy(model).double(), x.double())
     monkeypatch.delenv("KGEN_EMULATE", raising=False)

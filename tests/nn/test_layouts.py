@@ -6,22 +6,20 @@ import torch
 
 import kgen
 from kgen.nn import functional
-from kgen.nn.steps import Step
-from kgen.problems import OPS
+from kgen.nn.passes import LayerPass
 from tests.nn.layers import assert_same_training, pair
 from tests.nn.record_strides import observed_strides
 
 RECORDED = json.loads(Path(__file__).with_name("cuda_strides.json").read_bytes())
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", functional.__all__)
 def test_strides_are_those_recorded_on_cuda(strict, monkeypatch, op):
-    monkeypatch.setattr(Step, "_load", lambda step: step._allocating(lambda *operands: None))  # values do not matter
+    monkeypatch.setattr(LayerPass, "load", lambda *_: lambda *operands: None)  # values do not matter
     for case in (case for case in RECORDED if case["op"] == op):
         (y, dx), (expected_y, expected_dx) = observed_strides(case, functional, strict), case["expected"]
         assert y == expected_y, case
-        # Gradients may differ in a convolution, which PyTorch's rule can make channels-last, and in one unbatched pool.
-        if "pool" in op and (op, len(case["shape"])) != ("max_pool3d", 4):
+        if (op, len(case["shape"])) != ("max_pool3d", 4):  # whose gradient kgen leaves channels-last
             assert dx == expected_dx, case
 
 

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import kgen
-from kgen.nn import functional, routes
-from kgen.nn.steps import StrictError
+from kgen.nn import functional, plans
+from kgen.nn.conv_plan import conv_plan
+from kgen.nn.passes import StrictError
 from kgen.ops.pytorch import tf32_allowed
 from tests.nn.layers import assert_close, assert_same_training, conv, exact, network, pair, passes, transposed
 
@@ -28,7 +29,8 @@ def test_a_module_stands_in_for_pytorchs(name):
     reference.load_state_dict(layer.state_dict())
     x = torch.randn(2, 2, *[4] * int(name[-2]))
     assert torch.equal(layer(x), reference(x))
-    assert torch.equal(torch.jit.script(layer)(x), reference(x))
+    if hasattr(torch.jit, "script"):
+        assert torch.equal(torch.jit.script(layer)(x), reference(x))
 
 
 def test_imports_are_lazy_and_construction_does_not_start_cuda():
@@ -98,7 +100,7 @@ def test_strided_input(strict, launched, view):
     x = make(torch.randn(2, 6, 24, device=strict))
     layer, reference = pair(conv(), strict)
     assert_same_training(layer, reference, x)
-    assert routes.conv_route(*layer._kgen_call(), x, layer.weight, True).copies_x != read_in_place
+    assert conv_plan("conv1d", (1, 1, 1, 1, "zeros"), x, layer.weight, True).copies_x != read_in_place
     assert_same_training(*pair(nn.MaxPool1d(3, 2, 1), strict), x)
 
 
@@ -169,12 +171,12 @@ def test_bad_calls_raise_what_pytorch_raises(strict, x, name):
 
 
 def test_strict_refuses_a_valid_call_that_kernels_cannot_take(strict, x, monkeypatch):
-    layer = conv(kgen.nn, device=strict, padding_mode="reflect")
-    layer._reversed_padding_repeated_twice = [2, 0]
-    with pytest.raises(StrictError, match="padding"):
+    monkeypatch.setattr("kgen.ops.conv.MAX_CONV_BATCH", 1)
+    layer = kgen.nn.Conv1d(4, 5, 2, device=strict)
+    with pytest.raises(StrictError, match="batch of 2"):
         layer(x)
     monkeypatch.delenv("KGEN_STRICT")
-    assert_close(layer(x), F.conv1d(F.pad(x, (2, 0), "reflect"), layer.weight, layer.bias))
+    assert_close(layer(x), F.conv1d(x, layer.weight, layer.bias))
 
 
 def test_tf32_follows_both_sets_of_flags(strict, x, launched):
@@ -226,15 +228,15 @@ def test_inference_mode_threads_and_meta_construction(strict, x, launched):
 
 
 def test_1000_lengths_take_three_kernels_and_bounded_memory(strict, launched, monkeypatch):
-    monkeypatch.setattr(routes, "MAX_ROUTES", 50)
-    routes._routes.clear()
+    monkeypatch.setattr(plans, "MAX_PLANS", 50)
+    plans.call_plans.clear()
     layer = conv(kgen.nn, device=strict)
     with torch.inference_mode():
         for length in range(1, 1001):
             layer(torch.zeros(1, 4, length if strict == "cpu" else length**2, device=strict))
     assert len(launched) == 1000
     assert len({step.choice.config for step in launched}) <= 3
-    assert len(routes._routes) == 50
+    assert len(plans.call_plans) == 50
 
 
 @pytest.mark.gpu

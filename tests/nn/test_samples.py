@@ -16,8 +16,9 @@ import torch.nn.functional as F
 
 import kgen
 from kgen.nn import functional
-from kgen.nn.probe import sightings
-from kgen.problems import OPS
+from kgen.nn.inspection import layer_calls
+from kgen.nn.passes import LayerPass
+from kgen.problems import Call
 from tests.nn.layers import assert_close, assert_same_training, exact, pair
 from tests.support import EDGE_CASES
 
@@ -49,25 +50,27 @@ def call(namespace, op, sample, convert=lambda tensor: tensor):
     return [y, *indices, *torch.autograd.grad(y, [arg for arg in args if isinstance(arg, torch.Tensor)], dy)]
 
 
-def compile_in_parallel(op, samples):
-    steps = {}
-    for sample in samples:
-        (seen,) = sightings(getattr(functional, op), (sample.input, *sample.args), sample.kwargs, as_is=False)
-        if not seen.route.reason:
-            for pass_ in (seen.route.training_pass, "grad_input", *["grad_weight"] * op.startswith("conv")):
-                step = seen.route.step(pass_)
-                steps[step.problem, step.choice.config] = step
+def compile_in_parallel(op, samples, device):
+    entries = [
+        entry
+        for sample in samples
+        for entry in layer_calls(getattr(functional, op), sample.input, *sample.args, backward=True, **sample.kwargs)
+    ]
+
+    def load(entry):
+        LayerPass(entry.problem, device).prepare(Call(entry.shape))._load()
+
     with ThreadPoolExecutor(os.cpu_count() if ALL else 3) as pool:
-        list(pool.map(lambda step: step.prepare(), steps.values()))
+        list(pool.map(load, entries))
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", functional.__all__)
 @pytest.mark.parametrize("part", range(PARTS))
 def test_samples(strict, op, part):
     samples = list(op_infos()[op].sample_inputs(strict, torch.float32, requires_grad=True))
     samples = samples if ALL else random.Random(op).sample(samples, SUBSET)
     samples = samples[len(samples) * part // PARTS : len(samples) * (part + 1) // PARTS]
-    compile_in_parallel(op, samples)
+    compile_in_parallel(op, samples, torch.empty(0, device=strict).device)
     for sample in samples:
         try:
             assert_close(call(functional, op, sample), call(F, op, sample, exact), 2e-4)
@@ -75,7 +78,7 @@ def test_samples(strict, op, part):
             raise AssertionError(sample.summary()) from error
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", functional.__all__)
 def test_error_inputs(strict, op):
     info = op_infos()[op]
     for case in info.error_inputs(strict) if info.error_inputs_func else ():

@@ -1,0 +1,187 @@
+"""kgen's kernels in PyTorch's dispatcher, in the place of the backend's own for convolutions and pools.
+
+Everything above them is PyTorch's: autograd, autocast, modes, transforms and tracers. They stay registered for the
+life of the process, because removing a kernel is not safe while another thread may be calling it.
+"""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import has_torch_function
+
+from kgen import private
+from kgen.nn import max_pool, scope
+from kgen.nn.conv_plan import conv_plan
+from kgen.nn.observers import current_observer, observers
+from kgen.nn.pool_plan import pool_plan
+from kgen.nn.scope import FALLING_BACK, NOT_ENABLED, forward_reason, gradient_reason, this_thread
+from kgen.nn.settings import wants_cpu_calls
+from kgen.ops import OPS, Op
+
+# Takes why the call is not kgen's (or ""), PyTorch's kernel, and the op's arguments.
+Handler = Callable[..., Any]
+
+_CONVOLUTIONS = {
+    (op.rank, op.kind == "conv_transpose"): op.name for op in OPS.values() if op.kind in ("conv", "conv_transpose")
+}
+_CONV_RANKS = {rank for rank, _ in _CONVOLUTIONS}
+
+_libraries: dict[str, torch.library.Library] = {}
+_installing = threading.Lock()
+
+
+def install(cpu: bool = False) -> None:
+    """Registers the kernels for CUDA, and for the CPU if its calls are emulated, recorded or asked for."""
+    if "CUDA" not in _libraries:
+        _install("CUDA")
+    if "CPU" not in _libraries and (cpu or wants_cpu_calls()):
+        _install("CPU")
+
+
+def _install(backend: str) -> None:
+    with _installing:
+        if backend not in _libraries:
+            library = torch.library.Library("aten", "IMPL")
+            if private.usable() and (backend != "CUDA" or torch.version.cuda is not None):  # ROCm has none
+                _register(library, backend)
+            _libraries[backend] = library
+
+
+@contextlib.contextmanager
+def installed_for_meta() -> Iterator[None]:
+    """Only for a while, since the compiler's fake tensors run on the same kernels."""
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        _register(library, "Meta")
+        yield
+    finally:
+        private.unregister(library)
+
+
+def _register(library: torch.library.Library, backend: str) -> None:
+    # Eager, exported and compiled convolutions all reach `_convolution`, and traced ones start there.
+    forward = "convolution" if backend == "Meta" else "_convolution"
+    table: list[tuple[str, str, Callable[..., Any]]] = [
+        (forward, backend, partial(_kernel, _convolution, stride_at=3)),
+        ("convolution_backward", backend, partial(_kernel, _convolution_backward, is_gradient=True, stride_at=4)),
+    ]
+    for op in OPS.values():
+        handlers: dict[str, Handler] = {}
+        if op.kind == "max_pool":
+            outer = partial(_kernel, partial(max_pool.without_indices, op))
+            # Inference mode skips the first key. PyTorch allows no kernel of a composite op on Meta.
+            table += [(op.name, key, outer) for key in (f"Autograd{backend}", backend) if key != "Meta"]
+            handlers = {"_with_indices": max_pool.with_indices, "_with_indices_backward": max_pool.gradient}
+        elif op.kind == "avg_pool":
+            handlers = {"": _avg_pool, "_backward": _avg_pool_backward}
+        for suffix, handler in handlers.items() if op.rank > 1 else ():  # PyTorch pools a row as a plane
+            make = partial(_kernel, partial(handler, op), is_gradient=suffix.endswith("backward"))
+            table.append((op.name + suffix, backend, make))
+    originals = [torch.library.get_kernel(f"aten::{name}", key).call_boxed for name, key, _ in table]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Warning only once for all operators")  # that a kernel is overridden
+        for (name, key, make), original in zip(table, originals, strict=True):
+            library.impl(name, make(original), key, with_keyset=True, allow_override=True)
+
+
+def _kernel(
+    handler: Handler, original: Callable[..., Any], is_gradient: bool = False, stride_at: int = 0
+) -> Callable[..., Any]:
+    """What the dispatcher calls. A call that is not kgen's leaves in as few steps as possible."""
+    find_reason = gradient_reason if is_gradient else forward_reason
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        if stride_at and len(args[stride_at]) not in _CONV_RANKS:
+            return original(keys, *args)
+        state = this_thread.state
+        if state.unmarked is not None:
+            scope.mark(state)
+        reason = find_reason(state)
+        if reason:
+            observer = current_observer() if observers and reason is not FALLING_BACK else None
+            if observer is None:
+                return original(keys, *args)
+            if observer.dry_run and reason is NOT_ENABLED:
+                reason = ""
+        if has_torch_function(args[:3]):  # a subclass or a mode would be asked for every size that kgen reads
+            with private.no_torch_function():
+                return kernel(keys, *args)
+        result = handler(reason, partial(original, keys), *args)
+        if not (reason or is_gradient) and state.unmarked is None:
+            scope.mark_later(state, result[0] if isinstance(result, tuple) else result)
+        return result
+
+    return private.never_compiled(kernel)
+
+
+def _conv_arguments(
+    w: Tensor, stride: Any, padding: Any, dilation: Any, transposed: bool, output_padding: Any, groups: int, *_: Any
+) -> tuple[str | None, tuple[Any, ...]]:
+    """The op and its arguments, from those of `aten::convolution`."""
+    op = _CONVOLUTIONS.get((w.dim() - 2, transposed))
+    if transposed:
+        return op, (stride, padding, output_padding, groups, dilation, "zeros")
+    return op, (stride, padding, dilation, groups, "zeros")
+
+
+def _convolution(reason: str, original: Handler, x: Tensor, w: Tensor, b: Tensor | None, *rest: Any) -> Tensor:
+    op, args = _conv_arguments(w, *rest)
+    pytorch = partial(original, x, w, b, *rest)
+    if op is None:
+        return pytorch()
+    plan = conv_plan(op, args, x, w, b is not None)
+    if reason or not plan.has_passes:
+        return plan.leave(reason, ("forward",), pytorch)
+    return plan.forward(x, w, b, pytorch) if b is None or plan.takes_bias(b) else pytorch()
+
+
+def _convolution_backward(
+    reason: str, original: Handler, dy: Tensor, x: Tensor, w: Tensor, bias_sizes: list[int] | None, *rest: Any
+) -> Any:
+    wanted, (op, args) = rest[-1], _conv_arguments(w, *rest)
+    pytorch = partial(original, dy, x, w, bias_sizes, *rest[:-1])
+    if op is None:
+        return pytorch(wanted)
+    plan = conv_plan(op, args, x, w, wanted[2] or bool(bias_sizes and bias_sizes[0]))
+    if reason or not plan.has_passes:
+        passes = ("grad_input",) * wanted[0] + ("grad_weight",) * wanted[1]
+        return plan.leave(reason, passes, partial(pytorch, wanted))
+    return plan.gradients(dy, x, w, wanted, pytorch) if plan.takes_gradient(dy) else pytorch(wanted)
+
+
+def _avg_pool(op: Op, reason: str, original: Handler, x: Tensor, *args: Any) -> Tensor:
+    plan = pool_plan(op.name, args, x.shape, x.stride(), x.dtype, x.device)
+    if reason or not plan.has_passes:
+        return plan.leave(reason, ("forward",), partial(original, x, *args))
+    return plan.forward(x, "forward", lambda: (original(x, *args),))[0]
+
+
+def _avg_pool_backward(op: Op, reason: str, original: Handler, dy: Tensor, x: Tensor, *args: Any) -> Tensor:
+    plan = pool_plan(op.name, args, x.shape, x.stride(), x.dtype, x.device)
+    pytorch = partial(original, dy, x, *args)
+    if reason or not plan.has_passes:
+        return plan.leave(reason, ("grad_input",), pytorch)
+    return plan.grad_input(dy, None, pytorch) if plan.takes_gradient(dy) else pytorch()
+
+
+def in_scope(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls it with this thread's convolutions and pools taken over, and their gradients later."""
+    state = this_thread.state
+    if not state.depth:
+        install()
+    state.depth += 1
+    try:
+        return function(*args, **kwargs)
+    finally:
+        state.depth -= 1
+        if state.unmarked is not None:
+            scope.mark(state)
+
+
+private.never_compiled(in_scope, nor_its_calls=False)

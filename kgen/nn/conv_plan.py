@@ -1,0 +1,118 @@
+"""A convolution's passes at one size."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from kgen.nn import layouts
+from kgen.nn.calls import Args
+from kgen.nn.observers import observers
+from kgen.nn.passes import LayerPass, PreparedPass
+from kgen.nn.plans import CallPlan, LayerPlan, arguments_key, call_plans, layer_plans, remember
+from kgen.nn.settings import allows_tf32, settings_key
+from kgen.ops import Layer, dense_strides
+from kgen.problems import Call
+
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of the input, the weight and the bias
+
+LONG_WINDOW = 512  # taps; a weight this long is often a signal, as in a cross-correlation, and changes in each call
+
+
+def conv_plan(op: str, args: Args, x: Tensor, w: Tensor, has_bias: bool) -> "ConvPlan":
+    weight = (w.shape, w.stride(), w.dtype, w.device)
+    layer_key = (op, arguments_key(args), weight, has_bias, x.dtype, x.device, allows_tf32(), settings_key())
+    key = (layer_key, x.shape, x.stride())
+    return call_plans.get(key) or _new_plan(key, layer_key, op, args, x, w, has_bias)
+
+
+def _new_plan(
+    key: Hashable, layer_key: Hashable, op: str, args: Args, x: Tensor, w: Tensor, has_bias: bool
+) -> "ConvPlan":
+    layer_plan = layer_plans.get(layer_key) or remember(layer_plans, layer_key, ConvLayerPlan(op, args, x, w, has_bias))
+    return remember(call_plans, key, ConvPlan(layer_plan, args, x, w))
+
+
+class ConvLayerPlan(LayerPlan):
+    def __init__(self, op: str, args: Args, x: Tensor, w: Tensor, has_bias: bool) -> None:
+        super().__init__(op, x.dtype, x.device, allows_tf32())
+        if (w.dtype, w.device) != (x.dtype, x.device):
+            self.error = "weight: differs from the input in dtype or device"
+            return
+        self.weight_shape = tuple(w.shape)
+        self.describe(args, self.weight_shape, has_bias)
+        if self.layer is not None:
+            self.reads_weight_in_place, self.weight_stride = layouts.conv_weight(self.weight_shape, w.stride())
+            self.weight_is_channels_last = layouts.suggests_channels_last(self.weight_shape, w.stride())
+            self.has_long_window = math.prod(self.weight_shape[2:]) >= LONG_WINDOW
+
+
+class ConvPlan(CallPlan):
+    layer_plan: ConvLayerPlan
+
+    def __init__(self, layer_plan: ConvLayerPlan, args: Args, x: Tensor, w: Tensor) -> None:
+        super().__init__(layer_plan, tuple(x.shape))
+        if self.has_passes:
+            in_place = layouts.conv_input(self.shape, x.stride())
+            self.layout, self.x_strides = in_place or ("contiguous", None)
+            self.copies_x, self.copies_w = in_place is None, not layer_plan.reads_weight_in_place
+            last = layer_plan.weight_is_channels_last or layouts.input_gives_channels_last(args, x, w)
+            self.result_layout = "channels_last" if last else "contiguous"
+
+    def takes_bias(self, b: Tensor) -> bool:
+        return b.shape == self.bias_shape and b.dtype is self.layer_plan.dtype and b.device == self.layer_plan.device
+
+    def takes_gradient(self, dy: Tensor) -> bool:
+        """A hook or `.data` may have changed what the forward pass saved, and a kernel would misread it."""
+        owner = self.layer_plan
+        return dy.shape == self.output_shape and dy.dtype is owner.dtype and dy.device == owner.device
+
+    def forward(self, x: Tensor, w: Tensor, b: Tensor | None, pytorch: Callable[[], Tensor] | None = None) -> Tensor:
+        prepared = self.passes.get("forward") or self.prepared("forward")
+        if not (pytorch and prepared.fallback_reason):
+            x, w = x.contiguous() if self.copies_x else x, w.contiguous() if self.copies_w else w
+            b = None if b is None else b.contiguous()
+        return prepared.run(x, w, b, pytorch=pytorch and (lambda: (pytorch(),)))[0]
+
+    def gradients(
+        self,
+        dy: Tensor,
+        x: Tensor,
+        w: Tensor,
+        wanted: Sequence[bool],
+        pytorch: Callable[[list[bool]], Gradients] | None,
+    ) -> Gradients:
+        """`pytorch` takes a mask like `wanted`, and computes those that PyTorch should."""
+        for_x = self.prepared("grad_input") if wanted[0] else None
+        for_w = self.prepared("grad_weight") if wanted[1] else None
+        if pytorch and all(each is None or each.fallback_reason for each in (for_x, for_w)):  # noqa: SIM102
+            if not (observers or self.layer_plan.settings.record):  # which count the passes one by one
+                return pytorch(list(wanted))
+        dense, dx, dw, db = dy.contiguous(), None, None, None
+        if for_x:
+            by_pytorch: Any = pytorch and (lambda: pytorch([True, False, False])[:1])
+            (dx,) = for_x.run(dense, w.contiguous() if self.copies_w else w, None, pytorch=by_pytorch)
+        if for_w:
+            by_pytorch = pytorch and (lambda: pytorch([False, True, wanted[2]])[1:])
+            dw, db = for_w.run(x.contiguous() if self.copies_x else x, dense, pytorch=by_pytorch)
+            if self.result_layout == "channels_last" and not for_w.fallback_reason:
+                dw = layouts.with_strides(dw, dense_strides(dw.shape, "channels_last"))
+        elif wanted[2]:
+            db = dy.sum((0, *range(2, dy.dim())))
+        return dx, dw, db if wanted[2] else None
+
+    def _describe(self, layer: Layer) -> None:
+        self.output_shape = self.layer_plan.output_shape(self.shape)
+        self.bias_shape = self.output_shape[1:2]
+        if self.layer_plan.has_long_window:
+            weight_shape = self.layer_plan.weight_shape
+            self._limit_windows(weight_shape[:2], weight_shape[2:])
+
+    def _layer_pass(self, pass_: str) -> LayerPass:
+        return self.layer_plan.layer_pass(pass_, self.layout, self.result_layout)
+
+    def _prepare(self, pass_: str) -> PreparedPass:
+        x_strides = None if pass_ == "grad_input" else self.x_strides
+        call = Call(self.shape, x_strides, None if pass_ == "grad_weight" else self.layer_plan.weight_stride)
+        return self._layer_pass(pass_).prepare(call, fallback_reason=self.fallback_reason)

@@ -1,0 +1,144 @@
+"""Max pools in the dispatcher.
+
+PyTorch computes `max_pool2d` as `max_pool2d_with_indices`, whose 64-bit indices can outweigh the input and the output
+together. So kgen takes the outer op over too, and where nothing else can see what it saves, saves one-byte offsets.
+"""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from kgen import private
+from kgen.nn.calls import Args
+from kgen.nn.observers import Reason, current_observer
+from kgen.nn.pool_plan import PoolPlan, pool_plan
+from kgen.nn.scope import left_to_pytorch
+from kgen.ops import Op
+from kgen.ops.pytorch import indices_from_offsets, offsets_from_indices
+
+_DEFAULTS = (None, (), 0, 1, False)  # the dispatcher leaves out trailing arguments that have their default
+_NO_OFFSETS = Reason("only PyTorch's 64-bit indices were saved for it, as when they are offloaded")
+
+# For the storage of indices that kgen wrote: the pool and their geometry, and the offsets that say the same.
+_offsets: WeakKeyDictionary[torch.UntypedStorage, tuple[object, Tensor]] = WeakKeyDictionary()
+
+
+def _plan(op: Op, x: Tensor, window: Args, return_indices: bool) -> PoolPlan:
+    args = (*window, *_DEFAULTS[len(window) :], return_indices)
+    return pool_plan(op.name, args, x.shape, x.stride(), x.dtype, x.device)
+
+
+def without_indices(op: Op, reason: str, original: Callable[..., Tensor], x: Tensor, *window: Any) -> Tensor:
+    """`aten::max_pool2d` and its kin. This runs above autograd, and `original` goes on to `with_indices`."""
+    if private.dispatch_mode_count() or private.transforming() or not private.is_ordinary(x):
+        return original(x, *window)
+    training = x.requires_grad and is_grad_enabled()
+    # A checkpoint's hooks must see the tensors that PyTorch saves, as either of them may recompute the other's pass.
+    if training and private.saved_tensor_hooks(True) is not None:
+        return original(x, *window)
+    plan, pass_ = _plan(op, x, window, False), op.training_passes[0] if training else "forward"
+    if training and not reason and plan.trains_on_kernels() and not _is_dry_run():
+        if op.rank == 1:  # the same nodes as PyTorch's, for those who hook them
+            return _max_pool_of_rows(x, plan)
+        return MaxPoolWithOffsets.apply(x, plan)
+    if reason or not plan.has_passes:
+        return plan.leave(reason, (pass_,), lambda: left_to_pytorch(original, x, *window))
+    return plan.forward(x, pass_, lambda: (left_to_pytorch(original, x, *window),))[0]
+
+
+def _is_dry_run() -> bool:
+    observer = current_observer()
+    return observer is not None and observer.dry_run
+
+
+def _max_pool_of_rows(x: Tensor, plan: PoolPlan) -> Tensor:
+    layer, planes = plan.layer, x.unsqueeze(-2)
+    window = ((1, *layer.kernel_size), (1, *layer.stride), (0, *layer.padding), (1, *layer.dilation), layer.ceil_mode)
+    plan = pool_plan("max_pool2d", (*window, False), planes.shape, planes.stride(), x.dtype, x.device)
+    return MaxPoolWithOffsets.apply(planes, plan).squeeze(-2)
+
+
+class MaxPoolWithOffsets(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, plan: PoolPlan) -> Tensor:
+        y, _, offsets = plan.forward(x, "forward_train")
+        ctx.plan = plan
+        ctx.save_for_backward(x, offsets)  # x as PyTorch does: for its in-place error, and for a double backward
+        ctx.set_materialize_grads(False)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, None]:
+        x, offsets = ctx.saved_tensors
+        if dy is None:
+            return None, None
+        plan: PoolPlan = ctx.plan
+        if not (torch.compiler.is_dynamo_compiling() or is_grad_enabled() or _is_intercepted(dy)):
+            return plan.grad_input(dy, offsets), None
+        return _gradient_through_pytorch(plan, dy, x, offsets), None
+
+
+def _is_intercepted(dy: Tensor) -> bool:
+    return bool(private.dispatch_mode_count()) or private.transforming() or not private.is_ordinary(dy)
+
+
+def _gradient_through_pytorch(plan: PoolPlan, dy: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
+    """PyTorch's own gradient op, which can be differentiated, batched and traced."""
+    layer = plan.layer
+    indices = indices_from_offsets(layer, plan.shape, offsets.reshape(layer.output_shape(plan.shape))).view(dy.shape)
+    height = plan.layer_plan.rank - layer.rank
+    sizes = zip((1, 1, 0, 1), (layer.kernel_size, layer.stride, layer.padding, layer.dilation), strict=True)
+    window = [(*[first] * height, *rest) for first, rest in sizes]
+    backward = getattr(torch.ops.aten, f"{plan.layer_plan.op}_with_indices_backward")
+    # A window that holds only padding has no index, and passes no gradient on.
+    return backward(dy.masked_fill(indices < 0, 0), x, *window, layer.ceil_mode, indices.clamp(min=0))
+
+
+def with_indices(op: Op, reason: str, original: Callable[..., Any], x: Tensor, *window: Any) -> Any:
+    """`aten::max_pool2d_with_indices`. In training it also writes offsets, which its gradient reads instead."""
+    plan = _plan(op, x, window, True)
+    pass_ = op.training_passes[0] if x.requires_grad and is_grad_enabled() else "forward"
+    if reason or not plan.has_passes:
+        return plan.leave(reason, (pass_,), lambda: original(x, *window))
+    y, indices, offsets = plan.forward(x, pass_, lambda: (*original(x, *window), None))
+    if offsets is not None:
+        _offsets[indices.untyped_storage()] = (
+            (plan.layer.for_pass("grad_input", plan.shape), _identity(indices)),
+            offsets,
+        )
+    return y, indices
+
+
+def gradient(op: Op, reason: str, original: Callable[..., Tensor], dy: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    """`aten::max_pool2d_with_indices_backward`."""
+    *window, indices = rest
+    plan = _plan(op, x, tuple(window), False)
+
+    def pytorch() -> Tensor:
+        return original(dy, x, *rest)
+
+    if reason or not plan.has_passes:
+        return plan.leave(reason, ("grad_input",), pytorch)
+    if not plan.takes_gradient(dy) or (indices.shape, indices.dtype, indices.device) != (
+        dy.shape,
+        torch.int64,
+        dy.device,
+    ):
+        return pytorch()  # which raises
+    identity, offsets = _offsets.get(indices.untyped_storage(), (None, None))
+    prepared = plan.prepared("grad_input")
+    if prepared.fallback_reason or _is_dry_run() or identity == ((plan.layer, plan.shape), _identity(indices)):
+        return plan.grad_input(dy, offsets, pytorch)
+    if prepared.layer_pass.allows_pytorch:  # converting the indices would take longer than PyTorch's gradient
+        return plan.leave(_NO_OFFSETS, ("grad_input",), pytorch)
+    offsets = offsets_from_indices(plan.layer, plan.shape, indices.reshape(plan.layer.output_shape(plan.shape)))
+    return plan.grad_input(dy, offsets.to(plan.offset_dtype).view(dy.shape), pytorch)
+
+
+def _identity(indices: Tensor) -> object:
+    """What changes if they are sliced or edited."""
+    version = None if indices.is_inference() else private.version(indices)
+    return indices.shape, indices.stride(), indices.storage_offset(), version

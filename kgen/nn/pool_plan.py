@@ -1,0 +1,147 @@
+"""A pool's passes at one size.
+
+The caller's tensors may lack the batch axis, and PyTorch hands a 1D pool over as a 2D pool of planes of height 1. The
+kernels see neither: a plan's `shape` is that of the batched layer of the lowest rank.
+"""
+
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kgen.nn import layouts
+from kgen.nn.calls import Args
+from kgen.nn.passes import Geometry, LayerPass, PreparedPass, Results
+from kgen.nn.plans import CallPlan, LayerPlan, arguments_key, call_plans, layer_plans, remember
+from kgen.nn.settings import settings_key
+from kgen.ops import OPS, Layer, Pool, Shape, dense_strides, make_layer
+from kgen.problems import Call
+
+_ROW_OPS = {op.kind: op for op in OPS.values() if op.rank == 1}
+
+
+def pool_plan(
+    op: str, args: Args, shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device
+) -> "PoolPlan":
+    layer_key = (op, arguments_key(args), dtype, device, settings_key())
+    key = (layer_key, shape, strides)
+    return call_plans.get(key) or _new_plan(key, layer_key, op, args, tuple(shape), strides, dtype, device)
+
+
+def _new_plan(
+    key: Hashable, layer_key: Hashable, op: str, args: Args, shape: Shape, strides: Shape, *kind: Any
+) -> "PoolPlan":
+    one_row = OPS[op].rank == 2 and shape[-2:-1] == (1,)
+    layer_key = (layer_key, one_row)
+    layer_plan = layer_plans.get(layer_key) or remember(layer_plans, layer_key, PoolLayerPlan(op, args, one_row, *kind))
+    return remember(call_plans, key, PoolPlan(layer_plan, shape, strides))
+
+
+class PoolLayerPlan(LayerPlan):
+    def __init__(self, op: str, args: Args, one_row: bool, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(op, dtype, device)
+        self.describe(args)
+        self.rank = OPS[op].rank  # as it was called
+        self.training_pass = OPS[op].training_passes[0]
+        row = _as_row(self.layer) if one_row and isinstance(self.layer, Pool) else None
+        self.drops_height = row is not None
+        self.layer = row or self.layer
+
+
+def _as_row(layer: Pool) -> Layer | None:
+    """The 1D pool that does the same to a plane of height 1, if there is one."""
+    if layer.kernel_size[0] != 1 or layer.divisor_override is not None:
+        return None
+    op = _ROW_OPS[OPS[layer.op].kind]
+    given = {name: value[1:] if isinstance(value, tuple) else value for name, value in layer.args().items()}
+    return make_layer(op.name, {name: given[name] for name in op.arguments})
+
+
+class PoolPlan(CallPlan):
+    layer_plan: PoolLayerPlan
+
+    def __init__(self, layer_plan: PoolLayerPlan, shape: Shape, strides: Shape) -> None:
+        self._given, self._unbatched = (shape, strides), len(shape) == layer_plan.rank + 1
+        self._batched = (1, *shape) if self._unbatched else shape
+        super().__init__(layer_plan, (*self._batched[:-2], shape[-1]) if layer_plan.drops_height else self._batched)
+
+    def forward(self, x: Tensor, pass_: str, pytorch: Callable[[], Results] | None = None) -> Results:
+        """The output, the indices or None, and the offsets or None."""
+        prepared = self.passes.get(pass_) or self.prepared(pass_)
+        if self._copy_strides and not (pytorch and prepared.fallback_reason):
+            x = layouts.with_strides(x, self._copy_strides)
+        return prepared.run(x, pytorch=pytorch)
+
+    def takes_gradient(self, dy: Tensor) -> bool:
+        """A hook or `.data` may have changed what the forward pass saved, and a kernel would misread it."""
+        owner = self.layer_plan
+        return dy.shape == self.output[0] and dy.dtype is owner.dtype and dy.device == owner.device
+
+    def takes_offsets(self, offsets: Tensor | None) -> bool:
+        if offsets is None:
+            return not self.layer.is_max
+        return (offsets.shape, offsets.dtype, offsets.device) == (
+            self.output[0],
+            self.offset_dtype,
+            self.layer_plan.device,
+        )
+
+    @cached_property
+    def offset_dtype(self) -> torch.dtype | None:
+        saved = self._layer_pass("grad_input").problem.operands(self.shape)[1]
+        return saved and getattr(torch, saved.dtype)
+
+    def grad_input(self, dy: Tensor, offsets: Tensor | None, pytorch: Callable[[], Tensor] | None = None) -> Tensor:
+        prepared = self.prepared("grad_input")
+        if not (pytorch and prepared.fallback_reason):
+            dy = layouts.with_strides(dy, self.output[1])
+            offsets = None if offsets is None else layouts.with_strides(offsets, self.output[1])
+        return prepared.run(dy, offsets, pytorch=pytorch and (lambda: (pytorch(),)))[0]
+
+    def trains_on_kernels(self) -> bool:
+        return self.has_passes and not self.prepared(self.layer_plan.training_pass).fallback_reason
+
+    def _describe(self, layer: Layer) -> None:
+        assert isinstance(layer, Pool)
+        self.layer, (shape, strides) = layer, self._given
+        output_shape = self.layer_plan.output_shape(self.shape)
+        if self.layer_plan.drops_height:
+            output_shape = (*output_shape[:2], 1, output_shape[2])
+        if self._unbatched:
+            self._result_layout = layouts.unbatched_pool_layout(layer.op, shape, strides)
+        else:
+            self._result_layout = layouts.pool_layout(layer.op, shape, strides)
+        self.output = self._geometry(output_shape, self._result_layout)
+        # Only avg_pool3d reads one layout and writes the other. With one channel the two are the same.
+        self._layout = self._result_layout if self.shape[1] > 1 else "contiguous"
+        dense = self._geometry(self._batched, self._layout)[1]
+        if not layouts.same_order(shape, strides, dense) and layer.op == "avg_pool3d":
+            last = self._geometry(self._batched, "channels_last")[1]
+            if layouts.same_order(shape, strides, last):
+                self._layout, dense = "channels_last", last
+        self._copy_strides = None if layouts.same_order(shape, strides, dense) else dense
+        if layer.kernel_size == self.shape[2:]:  # as in max_pool1d(x, x.shape[2])
+            self._limit_windows(self.shape[1], layer.kernel_size)
+
+    def _geometry(self, batched: Shape, layout: str) -> Geometry:
+        """Of a dense tensor, with the axes that the caller's have."""
+        first = int(self._unbatched)
+        return batched[first:], dense_strides(batched, layout)[first:]
+
+    def _layer_pass(self, pass_: str) -> LayerPass:
+        return self.layer_plan.layer_pass(pass_, self._layout, "")
+
+    def _prepare(self, pass_: str) -> PreparedPass:
+        """A max pool's training passes go together, since PyTorch saves indices and kgen offsets."""
+        prepared = self._prepare_alone(pass_)
+        if self.layer.is_max and pass_ != "forward" and prepared.fallback_reason and not self.fallback_reason:
+            other = "grad_input" if pass_ == "forward_train" else "forward_train"
+            if not self._prepare_alone(other).fallback_reason:
+                return self._prepare_alone(pass_, allow_pytorch=False)
+        return prepared
+
+    def _prepare_alone(self, pass_: str, allow_pytorch: bool = True) -> PreparedPass:
+        geometry = self._geometry(self._batched, self._result_layout) if pass_ == "grad_input" else self.output
+        return self._layer_pass(pass_).prepare(Call(self.shape), geometry, self.fallback_reason, allow_pytorch)

@@ -1,0 +1,118 @@
+"""Profiles a probe's run, for each pass's GPU time and for the convolutions and pools that never reach kgen."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from kgen import private
+from kgen.nn.modules import op_of
+from kgen.nn.observers import ObservedCall, Reason
+from kgen.nn.probe import CALL_RANGE, Probe
+
+_MODULE_RANGE = "kgen.module#"
+_LAYER_OP = re.compile(r"(aten|quantized|onednn|mkldnn)::(?!.*(convert|pack))\w*(conv|pool)")
+_NO_KERNELS = Reason("kgen has kernels only for 1D convolutions and for average and max pools of a fixed window")
+
+
+@dataclass(frozen=True)
+class Step:
+    calls: list[tuple[ObservedCall, float | None]]  # in order, each with its microseconds on the GPU
+    gpu_us: float | None  # of the whole step
+    complete: bool  # false if another profiler was running, so that only kgen's own ops were seen
+
+
+def profiled_step(probe: Probe) -> Step:
+    on_gpu = any(device.type == "cuda" for device in probe.devices)
+    if private.profiler_enabled():
+        return Step([(call, None) for call in probe.run(dry_run=False)], None, complete=False)
+    if on_gpu or "torch._dynamo" in sys.modules:
+        probe.run(dry_run=False)  # so that neither cuDNN's trials nor the compiler's tracing are in the profile
+    modules = [module for module in probe.eager_modules() if op_of(module) is None]
+    profile = torch.autograd.profiler.profile(
+        use_kineto=True, use_device="cuda" if on_gpu else None, record_shapes=True
+    )
+    calls = probe.run(dry_run=False, around=_with_module_ranges(profile, modules))
+    events = [event for event in profile.function_events if event.device_type == torch.autograd.DeviceType.CPU]
+    reader = _Reader(calls, modules, probe.names)
+    for event in sorted(events, key=lambda event: event.time_range.start):
+        if event.cpu_parent is None:
+            reader.read(event, None)
+    if not on_gpu:
+        return Step([(call, None) for call, _ in reader.found], None, complete=True)
+    return Step(reader.found, sum(kernel.duration for event in events for kernel in event.kernels), complete=True)
+
+
+@contextlib.contextmanager
+def _with_module_ranges(profile: Any, modules: list[nn.Module]) -> Iterator[None]:
+    open_ranges: list[Any] = []
+
+    def enter(index: int) -> None:
+        if not torch.compiler.is_compiling():
+            open_ranges.append(private.profiler_range(f"{_MODULE_RANGE}{index}"))
+            open_ranges[-1].__enter__()
+
+    def leave(*_: Any) -> None:
+        if not torch.compiler.is_compiling() and open_ranges:
+            open_ranges.pop().__exit__(None, None, None)
+
+    with contextlib.ExitStack() as stack:
+        for index, module in enumerate(modules):
+            stack.enter_context(module.register_forward_pre_hook(lambda *_, index=index: enter(index), prepend=True))
+            stack.enter_context(module.register_forward_hook(leave, always_call=True))
+        stack.enter_context(profile)
+        yield
+
+
+class _Reader:
+    """Walks down a profile's events."""
+
+    def __init__(self, calls: list[ObservedCall], modules: list[nn.Module], names: dict[int, str]) -> None:
+        self._calls, self._modules, self._names = calls, modules, names
+        self._makers: dict[tuple[int, int], nn.Module | None] = {}  # of autograd's nodes, by thread and number
+        self.found: list[tuple[ObservedCall, float | None]] = []
+
+    def read(self, event: Any, module: nn.Module | None) -> None:
+        if event.name.startswith(CALL_RANGE):
+            # Where one call of PyTorch's gives two gradients, the first has the time of both.
+            ranges = [each for each in _within(event) if each.name.startswith(CALL_RANGE)]
+            for each in ranges:
+                call = self._calls[int(each.name.removeprefix(CALL_RANGE))]
+                self.found.append((call, event.device_time_total if each is event else None))
+            return
+        if event.name.startswith(_MODULE_RANGE):
+            module = self._modules[int(event.name.removeprefix(_MODULE_RANGE))]
+        elif event.name.startswith("autograd::engine::evaluate_function"):
+            module = self._makers.get((event.fwd_thread, event.sequence_nr))
+        elif _LAYER_OP.match(event.name) and not any(each.name.startswith(CALL_RANGE) for each in _within(event)):
+            self._read_other_op(event, module)
+            return
+        for child in event.cpu_children:
+            self.read(child, module)
+
+    def _read_other_op(self, event: Any, module: nn.Module | None) -> None:
+        op, is_gradient = event.name.partition("::")[2].lstrip("_"), "backward" in event.name
+        shape = tuple(event.input_shapes[is_gradient]) if len(event.input_shapes) > is_gradient else ()
+        if op == "convolution_backward" and len(shape) == 3:  # only the bias's gradient, which is a sum
+            return
+        if not is_gradient:
+            self._makers.update({(each.thread, each.sequence_nr): module for each in _within(event)})
+        is_the_op = module is not None and type(module).__module__.endswith((".conv", ".pooling"))
+        what = (
+            f"{type(module).__name__}({module.extra_repr()}){', backward' * is_gradient}"
+            if module and is_the_op
+            else op
+        )
+        call = ObservedCall(what, shape, _NO_KERNELS, name=self._names.get(id(module), ""))
+        self.found.append((call, event.device_time_total))
+
+
+def _within(event: Any) -> Iterator[Any]:
+    yield event
+    for child in event.cpu_children:
+        yield from _within(child)

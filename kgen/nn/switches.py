@@ -1,0 +1,60 @@
+"""Turns kgen on for the whole process: until further notice, or for a block."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from torch.compiler import is_dynamo_compiling
+
+from kgen.nn import scope
+from kgen.nn.aten import install
+from kgen.nn.mode import CustomOpsMode
+from kgen.nn.scope import everywhere, this_thread
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def enable() -> None:
+    """Runs every thread's 1D convolutions and pools on kgen, however they are called, until `disable()`."""
+    install()
+    everywhere.add(enable)
+
+
+def disable() -> None:
+    """Undoes `enable()`. Converted models, kgen's own layers and open `enabled()` blocks still run on kgen."""
+    everywhere.discard(enable)
+
+
+class Enabled:
+    """`enable()` for the length of a block, or of each call of a function. Blocks may nest, and overlap in threads."""
+
+    def __init__(self) -> None:
+        self._tokens: list[object] = []
+
+    def __enter__(self) -> "Enabled":
+        install()
+        token = object()
+        self._tokens.append(token)
+        everywhere.add(token)
+        this_thread.state.depth += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        everywhere.discard(self._tokens.pop())
+        state = this_thread.state
+        state.depth -= 1
+        if state.unmarked is not None:
+            scope.mark(state)
+
+    def __call__(self, function: Function) -> Function:
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            with enabled():
+                return function(*args, **kwargs)
+
+        return cast(Function, wrapper)
+
+
+def enabled() -> Enabled:
+    """A context manager and decorator. What this thread runs inside it also gets its gradients from kgen later."""
+    return cast(Enabled, CustomOpsMode()) if is_dynamo_compiling() else Enabled()
