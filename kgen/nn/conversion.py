@@ -18,11 +18,13 @@ from kgen.nn.dispatch import dispatch
 from kgen.nn.mode import CustomOpsMode
 from kgen.nn.modules import OP_OF_CLASS, KgenModule, call_arguments, op_of, preload_winners
 from kgen.nn.scope import ScopedCall
+from kgen.ops import OPS
 from kgen.private import CALL_METHOD
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _MODULE_GLOBALS = vars(nn.modules.module)
+_CLASSES: dict[str, Any] = {op.name: base for base, op in OP_OF_CLASS.items()}
 
 
 def convert(model: Model) -> Model:
@@ -38,7 +40,8 @@ def convert(model: Model) -> Model:
 
 
 def convert_module(module: nn.Module) -> None:
-    vars(module)[CALL_METHOD] = ConvertedCall(module, op_of(module) is not None)
+    op = op_of(module)
+    vars(module)[CALL_METHOD] = ConvertedCall(module, op.name if op else "")
 
 
 def _may_call_layers(module: nn.Module) -> bool:
@@ -53,10 +56,10 @@ def _may_call_layers(module: nn.Module) -> bool:
 class ConvertedCall(ScopedCall):
     """Stands in for the method that `module(...)` calls. It refers to the module weakly, so `del model` frees it."""
 
-    __slots__ = ("is_layer", "module")
+    __slots__ = ("module", "op")
 
-    def __init__(self, module: nn.Module, is_layer: bool) -> None:
-        self.module, self.is_layer = weakref.ref(module), is_layer
+    def __init__(self, module: nn.Module, op: str) -> None:
+        self.module, self.op = weakref.ref(module), op  # "" unless it is a convolution or a pool
         ScopedCall.in_use = True
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -67,42 +70,44 @@ class ConvertedCall(ScopedCall):
         module: Any = caller.f_locals["self"] if caller.f_globals is _MODULE_GLOBALS else self.module()
         if module is not self.module():
             convert_module(module)
-        is_stock = self.is_layer and len(args) == 1 and not kwargs and _is_stock_layer(module)
+        is_stock = self.op and len(args) == 1 and not kwargs and _is_stock_layer(self.op, module)
         if is_stock and not (has_torch_function(args) or private.jit_tracing()):  # which see how the call is made
-            return _call_layer(module, args[0])
+            return _call_layer(self.op, module, args[0])
         return in_scope(getattr(type(module), CALL_METHOD), module, *args, **kwargs)
 
     def _traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module: Any = self.module()
-        if not self.is_layer:
+        if not self.op:
             return getattr(type(module), CALL_METHOD)(module, *args, **kwargs)
-        if len(args) == 1 and not kwargs and _is_stock_layer(module):
-            return _call_layer(module, args[0])
+        if len(args) == 1 and not kwargs and _is_stock_layer(self.op, module):
+            return _call_layer(self.op, module, args[0])
         with CustomOpsMode():
             return getattr(type(module), CALL_METHOD)(module, *args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ConvertedCall":
         """If it is a shallow copy's, the original is not being copied, and the first call finds the right module."""
         module = memo.get(id(self.module()))
-        return self if module is None else ConvertedCall(module, self.is_layer)
+        return self if module is None else ConvertedCall(module, self.op)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ConvertedCall, (self.module() or nn.Identity(), self.is_layer)
+        return ConvertedCall, (self.module() or nn.Identity(), self.op)
 
 
 private.never_compiled(ConvertedCall.__call__, nor_its_calls=False)
 
 
-def _is_stock_layer(module: Any) -> bool:
+def _is_stock_layer(op: str, module: Any) -> bool:
     """Whether its call is nothing but the op, so that kgen may make it as its own layer would."""
-    op = OP_OF_CLASS.get(type(module))
-    if op is None or private.has_hooks(module) or "forward" in module.__dict__ or "_conv_forward" in module.__dict__:
+    kind, stock, own = type(module), _CLASSES[op], module.__dict__
+    if private.has_hooks(module) or kind.forward is not stock.forward or "forward" in own:
         return False
-    return op.kind != "conv_transpose" or module.padding_mode == "zeros"
+    if OPS[op].kind == "conv":
+        return kind._conv_forward is stock._conv_forward and "_conv_forward" not in own
+    return OPS[op].kind != "conv_transpose" or module.padding_mode == "zeros"
 
 
-def _call_layer(module: Any, x: Any) -> Any:
-    op = OP_OF_CLASS[type(module)]
+def _call_layer(name: str, module: Any, x: Any) -> Any:
+    op = OPS[name]
     if op.has_weights:
-        return dispatch(op.name, call_arguments(op, module), x, module.weight, module.bias)
-    return dispatch(op.name, call_arguments(op, module), x)
+        return dispatch(name, call_arguments(op, module), x, module.weight, module.bias)
+    return dispatch(name, call_arguments(op, module), x)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kgen.generator import H100, PYTORCH, Config, Target, named_target, plan, standalone
+from kgen.generator import H100, PYTORCH, Config, Target, named_target, plan, readable
 from kgen.nn.observers import ObservedCall
 from kgen.nn.probe import Probe
 from kgen.nn.profiled import Step, profiled_step
@@ -141,7 +141,7 @@ def source(layer: Any, /, *inputs: Any, pass_: str = "forward", gpu: str | None 
     choice = choose(problem, shape, target, allow_pytorch=False).for_call(call)
     if choice.config == PYTORCH:
         raise ValueError(f"{problem}: {choice.provenance}")
-    return standalone(plan(problem, choice.config, target, call).source)
+    return readable(plan(problem, choice.config, target, call).source, target)
 
 
 def _target(devices: set[torch.device]) -> Target:

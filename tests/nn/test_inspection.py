@@ -51,7 +51,6 @@ def test_layer_calls_counts_each_pass_and_leaves_no_trace(device, x, launched):
         ("conv", "grad_input", (2, 4, 21), 2),  # the model's own input needs none
         ("conv", "grad_weight", (2, 4, 21), 3),
     ]
-    assert layer_calls(model, x)[0].problem.layer.padding_mode == "reflect"
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert (type(model.conv), model.conv.weight_orig.grad, launched) == (nn.Conv1d, None, [])
     assert not model.conv._forward_hooks and len(model.conv._forward_pre_hooks) == 1

@@ -63,12 +63,17 @@ def test_disable_is_read_at_each_call(strict, x, launched, monkeypatch):
         assert len(launched) == launches
 
 
-def test_float64_complex_and_empty_inputs_run_pytorch(strict, x, launched):
+def test_float64_and_empty_inputs_run_pytorch(strict, x, launched):
     model, reference = pair(network(), strict)
     assert_same_training(model, reference, x[:0])
     assert_same_training(model.double(), reference, x.double())
-    assert conv(kgen.nn, device=strict, dtype=torch.complex64)(x * 1j).is_complex()
     assert not launched
+
+
+def test_a_complex_convolution_is_pytorchs_sum_of_real_ones(strict, x):
+    layer = conv(kgen.nn, device=strict, dtype=torch.complex64)
+    expected = F.conv1d(x * (1 + 2j), layer.weight, layer.bias, padding=1)
+    torch.testing.assert_close(layer(x * (1 + 2j)), expected, rtol=2e-5, atol=2e-5)
 
 
 @pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate", "circular"])
