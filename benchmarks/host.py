@@ -1,8 +1,8 @@
 """What kgen costs the host. Each part prints one line of JSON.
 
-    python benchmarks/host.py [calls lengths construction import cold]
+    python benchmarks/host.py [calls passed lengths construction import cold]
 
-`calls`, `lengths` and `cold` need a GPU, and `cold` needs transformers.
+`calls`, `passed`, `lengths` and `cold` need a GPU, and `cold` needs transformers.
 """
 
 import json
@@ -46,23 +46,60 @@ def microseconds(run, calls=200, rounds=9):
     return round(statistics.median(times), 1)
 
 
-def both(name):
+def isolated(part, side):
+    """In a process of its own, since kgen's kernels stay in the dispatcher once it has run."""
+    return python(f"import json, host\nprint(json.dumps(host.{part.__name__}({side!r})))")
+
+
+def by_side(part, sides):
+    """{what: {side: microseconds}}"""
+    found = {side: isolated(part, side) for side in sides}
+    return {what: {side: found[side][what] for side in sides} for what in found[sides[0]]}
+
+
+def build(name, side):
+    """The layer and its input, for plain "torch", or under "convert" or "enable"."""
     args, shape = LAYERS[name]
-    layers = {side: getattr(nn, name.split()[0])(*args).cuda() for side, nn in (("torch", torch.nn), ("kgen", kgen.nn))}
-    return layers, torch.randn(shape, device="cuda")
+    layer = getattr(torch.nn, name.split()[0])(*args).cuda()
+    if side == "enable":
+        kgen.enable()
+    return kgen.convert(layer) if side == "convert" else layer, torch.randn(shape, device="cuda")
 
 
 def calls():
     """Microseconds for a call under inference_mode, and for forward plus backward."""
+    return by_side(calls_of, ("torch", "enable", "convert"))
+
+
+def calls_of(side):
     found = {}
     for name in LAYERS:
-        layers, x = both(name)
+        layer, x = build(name, side)
         with torch.inference_mode():
-            found[name] = {side: microseconds(partial(layer, x)) for side, layer in layers.items()}
+            found[name] = microseconds(partial(layer, x))
         if name in ("Conv1d", "MaxPool2d"):
-            steps = {side: partial(train, layer, x.requires_grad_()) for side, layer in layers.items()}
-            found[f"{name} training"] = {side: round(microseconds(step, 3) / DEPTH) for side, step in steps.items()}
+            found[f"{name} training"] = round(microseconds(partial(train, layer, x.requires_grad_()), 3) / DEPTH)
     return found
+
+
+def passed():
+    """Microseconds for calls that kgen passes on to PyTorch or never sees, before and after `kgen.enable()`."""
+    return isolated(passed_of, "enable")
+
+
+def passed_of(side):
+    image, row = torch.randn(1, 8, 16, 16, device="cuda"), torch.randn(1, 8, 16, device="cuda").double()
+    runs = {
+        "Conv2d": partial(torch.nn.Conv2d(8, 8, 3).cuda(), image),
+        "Conv1d float64": partial(torch.nn.Conv1d(8, 8, 3).cuda().double(), row),
+        "AvgPool1d float64": partial(torch.nn.AvgPool1d(2), row),
+        "MaxPool2d float64": partial(torch.nn.MaxPool2d(2), image.double()),
+        "relu": partial(torch.relu, image),
+    }
+    with torch.inference_mode():
+        found = {name: {"torch": microseconds(run, rounds=25)} for name, run in runs.items()}
+        kgen.enable()
+        return {name: found[name] | {side: microseconds(run, rounds=25)} for name, run in runs.items()}
 
 
 def train(layer, x):
@@ -76,13 +113,16 @@ def train(layer, x):
 
 def lengths():
     """Microseconds for a call at a length that the process has not seen."""
+    return by_side(lengths_of, ("torch", "enable"))
+
+
+def lengths_of(side):
     found = {}
     for name in ("Conv1d", "AvgPool1d"):
-        layers, _ = both(name)
-        for side, layer in layers.items():
-            inputs = (torch.empty(1, 64, length, device="cuda") for length in range(100, 400))
-            with torch.inference_mode():
-                found[f"{name} {side}"] = microseconds(lambda: layer(next(inputs)), 10)  # noqa: B023
+        layer, _ = build(name, side)
+        inputs = iter([torch.empty(1, 64, length, device="cuda") for length in range(100, 400)])
+        with torch.inference_mode():
+            found[name] = microseconds(lambda: layer(next(inputs)), 10, 29)  # noqa: B023
     return found
 
 
@@ -131,7 +171,14 @@ print(round(time.perf_counter() - start, 2))
         return {state: python(program, KGEN_CACHE_DIR=folder) for state in ("cold", "warm")}
 
 
-PARTS = {"calls": calls, "lengths": lengths, "construction": construction, "import": import_seconds, "cold": cold}
+PARTS = {
+    "calls": calls,
+    "passed": passed,
+    "lengths": lengths,
+    "construction": construction,
+    "import": import_seconds,
+    "cold": cold,
+}
 
 if __name__ == "__main__":
     if set(sys.argv[1:]) - set(PARTS):
