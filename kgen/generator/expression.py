@@ -10,7 +10,7 @@ _NOT_FINITE = {"inf": "0x7F800000u", "-inf": "0xFF800000u", "nan": "0x7FFFFFFFu"
 
 
 class ExpressionCode:
-    """What conv/expression.jinja renders. Operand i is read through the pointer named `prefix` and i.
+    """What lib/expression.jinja renders. Operand i is read through the pointer named `prefix` and i.
 
     What does not vary with the position is computed once for each row. The rest runs for each element.
     """

@@ -2,7 +2,7 @@
 #include "lib/elements.cuh"
 // The types that a generated prologue or epilogue is written in.
 
-// An element of a convolution's input or output. The channel counts through all groups.
+// An element of a layer's input or output. The channel counts through all groups, and `t` through all spatial axes.
 struct Place { int item, channel, t; };
 
 template <int COUNT> struct Words { u32 at[COUNT ? COUNT : 1]; };
@@ -22,7 +22,7 @@ template <int COUNT, class Step> DEVICE Floats<COUNT> each(Step step) {
 template <int I, class E, bool BY_ITEM, bool BY_CHANNEL, bool CHANNELS_INNERMOST> struct Stream {
   using Element = E;
   static constexpr int INDEX = I;
-  static constexpr bool IS_FULL = BY_ITEM && BY_CHANNEL;
+  static constexpr bool IS_FULL = BY_ITEM && BY_CHANNEL, IS_CHANNELS_LAST = CHANNELS_INNERMOST;
   E* data;
 
   DEVICE static i64 position_step(int channels) { return CHANNELS_INNERMOST ? channels : 1; }
