@@ -55,10 +55,10 @@ def _install(backend: str) -> None:
 
 @contextlib.contextmanager
 def installed_for_meta() -> Iterator[None]:
-    """Only for a while, since the compiler's fake tensors run on the same kernels."""
+    """For a dry run on meta tensors. The Meta key itself has PyTorch's own Python kernels, which cannot be put back."""
     library = torch.library.Library("aten", "IMPL")
     try:
-        _register(library, "Meta")
+        _register(library, "AutogradMeta")
         yield
     finally:
         private.unregister(library)
@@ -66,7 +66,7 @@ def installed_for_meta() -> Iterator[None]:
 
 def _register(library: torch.library.Library, backend: str) -> None:
     # Eager, exported and compiled convolutions all reach `_convolution`, and traced ones start there.
-    forward = "convolution" if backend == "Meta" else "_convolution"
+    forward = "convolution" if backend == "AutogradMeta" else "_convolution"
     table: list[tuple[str, str, Callable[..., Any]]] = [
         (forward, backend, partial(_kernel, _convolution, stride_at=3)),
         ("convolution_backward", backend, partial(_kernel, _convolution_backward, is_gradient=True, stride_at=4)),
@@ -75,8 +75,8 @@ def _register(library: torch.library.Library, backend: str) -> None:
         handlers: dict[str, Handler] = {}
         if op.kind == "max_pool":
             outer = partial(_kernel, partial(max_pool.without_indices, op))
-            # Inference mode skips the first key. PyTorch allows no kernel of a composite op on Meta.
-            table += [(op.name, key, outer) for key in (f"Autograd{backend}", backend) if key != "Meta"]
+            autograd_key = f"Autograd{backend.removeprefix('Autograd')}"  # which inference mode skips
+            table += [(op.name, key, outer) for key in {autograd_key, backend}]
             handlers = {"_with_indices": max_pool.with_indices, "_with_indices_backward": max_pool.gradient}
         elif op.kind == "avg_pool":
             handlers = {"": _avg_pool, "_backward": _avg_pool_backward}

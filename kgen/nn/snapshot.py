@@ -178,7 +178,7 @@ def _tensor_restorer(tensor: Tensor) -> Callable[[], None]:
 
 
 def _placement(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    return tensor.data_ptr(), tensor.size(), tensor.stride(), tensor.dtype
 
 
 def _memory(tensor: Tensor) -> Tensor:
