@@ -96,7 +96,7 @@ def _pasted_padding(node: Node) -> Margins | None:
     pieces = _pieces(node, depth=12)
     for index, middle in enumerate(pieces):
         source, before, after = middle.source, pieces[:index], pieces[index + 1 :]
-        is_whole = same_size(middle.start, 0) and same_size(middle.length, _length(source))
+        is_whole = source is not node and same_size(middle.start, 0) and same_size(middle.length, _length(source))
         if not is_whole or len(before) > 1 or len(after) > 1 or not _differs_only_in_length(source, node):
             continue
         left, total = sum(piece.length for piece in before), _length(node) - _length(source)
