@@ -63,13 +63,16 @@ def random_expression(random, dtypes, layouts=LAYOUTS[:1], axes=(*AXES, "c", "c"
 
 
 def random_fusion(random, problem):
-    """For a forward convolution or an input gradient. Now and then it fuses nothing."""
+    """For any pass of a convolution. Now and then it fuses nothing."""
     dtype = problem.dtype
     others = [other for other in DTYPES if other != dtype]
     results = [random.choice([dtype, dtype, *FUSED_DTYPES]) for _ in range(random.choice([1, 1, 1, 2, 3]))]
+    layouts = LAYOUTS
+    if problem.pass_ == "grad_weight":
+        results, layouts = [random.choice(DTYPES)], LAYOUTS[:1]
     return Fusion(
         random_expression(random, [dtype]) if random.random() < 0.55 else None,
-        random_expression(random, results, LAYOUTS) if random.random() < 0.75 else None,
+        random_expression(random, results, layouts) if random.random() < 0.75 else None,
         random.choice(others) if random.random() < 0.2 else None,
         random.choice(others) if problem.layer.bias and random.random() < 0.2 else None,
     )

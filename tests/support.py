@@ -118,10 +118,10 @@ def random_call(random):
 
 
 def random_fused_call(random):
-    """A forward convolution or an input gradient, with any fusion and either output layout."""
+    """Any pass of a convolution, with any fusion and either output layout."""
     while True:
         problem, shape = random_call(random)
-        if problem.layer.op in CONV_OPS and problem.pass_ != "grad_weight":
+        if problem.layer.op in CONV_OPS:
             layout = random.choice([problem.layout, *LAYOUTS])
             return replace(problem, output_layout=layout, fusion=random_fusion(random, problem)), shape
 

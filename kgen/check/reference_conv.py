@@ -38,7 +38,7 @@ class ConvReference(Reference):
         for name, index, sums in self._sums(integers, for_pytorch):
             if epilogue and name == written[0]:
                 operands = [exactly(part_of(operand, index)) for operand in epilogue.pick(self.tensors, "e")]
-                results = list(zip(written, evaluate(epilogue, sums, operands), strict=True))
+                results = list(zip(written[: len(epilogue.results)], evaluate(epilogue, sums, operands), strict=True))
             else:
                 results = [(name, sums)] if name in written else []
             yield from (limits_of(name, index, value, self.tensors[name].dtype) for name, value in results)

@@ -126,7 +126,11 @@ class Expression:
 
 @dataclass(frozen=True)
 class Fusion:
-    """The prologue has one result, of the problem's dtype. Zero padding stays zero, whatever it makes of a zero."""
+    """The prologue has one result, of the problem's dtype. Zero padding stays zero, whatever it makes of a zero.
+
+    In a weight gradient, the prologue runs on the layer's input. The epilogue runs on the sums of dw, with the weight's
+    three axes as n, c and l, and has one result. `bias_dtype` is then the dtype of dbias.
+    """
 
     prologue: Expression | None = None
     epilogue: Expression | None = None
@@ -155,12 +159,15 @@ class Fusion:
         """The fused kernel's pointer arguments, from the plain one's.
 
         The plain inputs come first, then the prologue's operands "p0", ..., the epilogue's "e0", ..., and the results.
-        The first result keeps its name, and the others are "y1", ....
+        The first result keeps its name, and the others are "y1", .... A bias gradient stays last.
         """
-        source, *inputs = (each for each in operands if each is None or not each.written)
-        result = next(each for each in operands if each and each.written)
-        assert source is not None
-        inputs = [replace(e, dtype=self.bias_dtype or e.dtype) if e and e.name == "bias" else e for e in inputs]
+        typed = [
+            replace(each, dtype=self.bias_dtype or each.dtype) if each and each.name in ("bias", "dbias") else each
+            for each in operands
+        ]
+        first = next(index for index, each in enumerate(typed) if each and each.written)
+        (source, *inputs), (result, *others) = typed[:first], typed[first:]
+        assert source is not None and result is not None
         for index, each in enumerate(self.prologue.operands if self.prologue else ()):
             layout = source.layout if each.is_full else "contiguous"
             inputs.append(Operand(f"p{index}", each.shape(source.shape), each.dtype, layout))
@@ -168,7 +175,7 @@ class Fusion:
             inputs.append(Operand(f"e{index}", each.shape(result.shape), each.dtype, each.layout))
         dtypes = [dtype for _, dtype in self.epilogue.results] if self.epilogue else [result.dtype]
         results = [replace(result, name=f"y{i}" if i else result.name, dtype=dtype) for i, dtype in enumerate(dtypes)]
-        return (replace(source, dtype=self.input_dtype or source.dtype), *inputs, *results)
+        return (replace(source, dtype=self.input_dtype or source.dtype), *inputs, *results, *others)
 
     def to_json(self) -> dict[str, Any]:
         given = {name: value for name, value in vars(self).items() if value is not None}

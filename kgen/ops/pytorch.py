@@ -45,10 +45,12 @@ def _run_fused(problem: Problem, shape: Shape, operands: Tensors) -> Results:
         (inputs[source],) = evaluate(fusion.prologue, inputs[source], fusion.prologue.pick(operands, "p"))
     inputs[source] = inputs[source].to(getattr(torch, problem.dtype))
     late_bias = inputs.pop("bias", None) if fusion.bias_dtype else None
-    sums = resolve_name(op_of(problem.layer).pytorch)(problem.plain, shape, inputs)()[written[0].name]
+    plain = resolve_name(op_of(problem.layer).pytorch)(problem.plain, shape, inputs)()
+    sums = plain[written[0].name]
     if late_bias is not None:
         sums = sums + late_bias.float().view(-1, *[1] * problem.layer.rank)
     values = evaluate(fusion.epilogue, sums, fusion.epilogue.pick(operands, "e")) if fusion.epilogue else [sums]
+    values += [plain[each.name] for each in written[len(values) :]]  # a bias gradient
     return {
         each.name: value.new_empty_strided(each.shape, each.strides, dtype=getattr(torch, each.dtype)).copy_(value)
         for each, value in zip(written, values, strict=True)

@@ -63,6 +63,11 @@ class Problem:
             raise LayerError("fusion", f"{layer.op} takes none")
         if self.fusion.prologue and self.fusion.prologue.results[0][1] != self.dtype:
             raise LayerError("fusion", f"the prologue must give {self.dtype}")
+        if self.pass_ == "grad_weight" and (epilogue := self.fusion.epilogue):
+            if len(epilogue.results) > 1 or epilogue.results[0][1] not in DTYPES:
+                raise LayerError("fusion", "a weight gradient's epilogue has one floating-point result")
+            if any(operand.layout != "contiguous" for operand in epilogue.operands):
+                raise LayerError("fusion", "the operands of a weight gradient's epilogue must be contiguous")
         layout, output_layout = layer.layouts(self.pass_, self.layout, self.output_layout)
         tf32 = bool(self.tf32) and self.dtype == "float32" and layer.can_use_tf32
         for name, value in {"layer": layer, "layout": layout, "output_layout": output_layout, "tf32": tf32}.items():

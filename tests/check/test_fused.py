@@ -31,12 +31,15 @@ def float32_kernel(operands, fusion=None, spoil_sums=lambda sums: sums):
     def kernel(*_):
         x = tensors[source]
         x = evaluate(fusion.prologue, x, fusion.prologue.pick(tensors, "p"))[0] if fusion.prologue else x
-        inputs = {name: tensors[name].float() for name in ("w", "bias") if name in tensors}
+        inputs = {name: tensors[name].float() for name in ("w", "bias", "dy") if name in tensors}
         inputs[source] = x.to(getattr(torch, problem.dtype)).float()
-        sums = spoil_sums(pytorch_call(problem.plain, operands.shape, inputs)()[written[0]])
+        plain = pytorch_call(problem.plain, operands.shape, inputs)()
+        sums = spoil_sums(plain[written[0]])
         results = evaluate(fusion.epilogue, sums, fusion.epilogue.pick(tensors, "e")) if fusion.epilogue else [sums]
         for name, result in zip(written, results, strict=False):
             tensors[name].copy_(result)
+        if "dbias" in plain:
+            tensors["dbias"].copy_(plain["dbias"])
 
     return kernel
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kgen.generator.conv.forward import input_pitches, row_conv
+from kgen.generator.conv.weight_grad.io import weight_grad_io
 from kgen.generator.fitted import fitted
 from kgen.generator.formula import least, where
 from kgen.generator.sizes import Divisor, Long, Sizes, ceil_div, even_size, round_up
@@ -47,6 +48,7 @@ class SplitSizes(Sizes):
     finish_width: Divisor
     x_batch_stride: Long
     x_pitch: Long  # between channels, or between positions if channels-last
+    length: int  # of x, which is one of the two sides
 
 
 def is_weight_grad(problem: Problem) -> bool:
@@ -74,10 +76,12 @@ class SplitStrategy(Strategy[Knobs]):
 
     FINISH_THREADS = 256
     sizes_type = SplitSizes
+    fuses = True
 
     def __init__(self, problem: Problem, target: Target, knobs: Any) -> None:
         super().__init__(problem, target, knobs)
         self.layer = layer = row_conv(problem)
+        self.io = weight_grad_io(problem)
         self.plain_channels, self.shifted_channels = side_channels(layer)
         self.filter = self.shifted_channels * layer.kernel_size
         self.sums = layer.weight_shape[0] * self.filter + layer.bias * layer.out_channels
@@ -104,6 +108,7 @@ class SplitStrategy(Strategy[Knobs]):
             finish_width=width,
             x_batch_stride=x_batch_stride,
             x_pitch=x_pitch,
+            length=call.shape[2],
         )
         threads, blocks = self.FINISH_THREADS, where(splits > 1, ceil_div(self.sums, 4 * width), 0)
         finish = Launch("finish", blocks, threads, 16 * threads, self.target.capability >= 90)

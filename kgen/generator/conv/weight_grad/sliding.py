@@ -67,11 +67,24 @@ class Sliding(SplitStrategy[SlidingKnobs]):
         self.split_blocks = ceil_div(self.teams * knobs.lanes, self.threads)
         self.reach = (knobs.run - 1) * layer.stride + (knobs.taps - 1) * layer.dilation
         step = math.gcd(layer.stride * (knobs.run > 1), layer.dilation * (knobs.taps > 1)) or 1
-        self.window_step = 1 if knobs.vector and step <= 4 else step
-        self.window = self.reach // self.window_step + 1
-        self.values = knobs.rows * (knobs.taps + knobs.run + layer.bias) + self.window
+        self.value_step = 1 if knobs.vector and step <= 4 else step
+        self.shifted_values = self.reach // self.value_step + 1
+        self.values = knobs.rows * (knobs.taps + knobs.run + layer.bias) + self.shifted_values
         self.shared_bytes = self.threads // 32 * knobs.rows * (knobs.taps + 1) * 4 * (knobs.lanes > 32)
-        self.resident = target.blocks_per_sm(self.threads, self.shared_bytes, round_up(self.values + 36, 8))
+        self.resident = target.blocks_per_sm(
+            self.threads, self.shared_bytes, round_up(self.values + 36 + self._fused_registers(), 8)
+        )
+
+    @property
+    def _inputs(self) -> int:
+        """The elements of x that a thread takes for one run."""
+        return self.knobs.rows * self.knobs.run if self.layer.transposed else self.shifted_values
+
+    def _fused_registers(self) -> int:
+        """The prologue works on up to eight elements at once."""
+        prologue = self.io.prologue
+        at_once = min(self._inputs, 8) * (2 * prologue.has_steps + len(prologue.streams))
+        return at_once + len(prologue.row_loads) + 8 * self.io.has_prologue
 
     @classmethod
     def space(cls, problem: Problem, target: Target) -> Space:
@@ -104,7 +117,7 @@ class Sliding(SplitStrategy[SlidingKnobs]):
             and max(self.reach, knobs.run * self.layer.stride) <= MAX_EXTENT  # so that offsets fit in 32 bits
             and self.teams < 2**31
             and self.split_blocks * self.threads < 2**37
-            and not (knobs.vector and knobs.run == 1 and (self.window <= 2 or self.window_step > 1))
+            and not (knobs.vector and knobs.run == 1 and (self.shifted_values <= 2 or self.value_step > 1))
         )
 
     def _passes(self, call: Call) -> int:
@@ -140,12 +153,16 @@ class Sliding(SplitStrategy[SlidingKnobs]):
         knobs, passes = self.knobs, self._passes(call)
         splits = self._splits(passes)
         passes = ceil_div(passes, splits)
-        window = self._fetch(self.window, self.window_step, knobs.run * self.layer.stride, self.shifted_interleaved)
+        window = self._fetch(
+            self.shifted_values, self.value_step, knobs.run * self.layer.stride, self.shifted_interleaved
+        )
         run = self._fetch(knobs.run, 1, knobs.run, self.plain_interleaved)
         sums = knobs.rows * knobs.taps
         each_pass = 12 + window[0] + knobs.rows * run[0] + (sums + 2) * knobs.run
+        each_pass += self._inputs * self.io.input_instructions
         instructions = passes * each_pass + SLIDING.start + SLIDING.final_sum * sums
         accesses = passes * (window[1] + knobs.rows * run[1]) + sums * (32 / min(knobs.lanes, 32))
+        accesses += passes * self._inputs * len(self.io.prologue.streams) * knobs.run / 4
         blocks = ceil_div(self.split_blocks * splits, self.target.sms)  # on the busiest multiprocessor
         warps = blocks * self.threads // 32
         compute = clocks_to_us(max(max(warps / 4, SLIDING.lone_warp) * instructions, warps * accesses * SLIDING.access))

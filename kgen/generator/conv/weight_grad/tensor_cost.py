@@ -14,6 +14,8 @@ from kgen.problems import Call
 
 # Tensor cores truncate as they add. After this many steps, the drift nears the rounding of the operands or the result.
 MAX_STEPS = {"float32": 4096, "float16": 4096, "bfloat16": 32768}
+# Instructions around a prologue: to find, read and write a unit of a box, and for each operand of a row.
+BOX_UNIT_INSTRUCTIONS, ROW_INSTRUCTIONS = 25, 6
 
 
 @dataclass(frozen=True)
@@ -62,13 +64,15 @@ def _chunk_clocks(tiling: Tiling, skewed: bool, spare: bool) -> tuple[float, flo
     fragments, products = knobs.units * tiling.rows / 128, 2 * tiling.terms - 1
     lines = knobs.pieces * box.tap_boxes * box.lines
     plain_units, box_units = knobs.columns * (knobs.units + 2 * spare * knobs.pieces), lines * box.units
-    rewritten = spare or not half or not tiling.copies_plain
+    rewritten = spare or not half or not tiling.copies_plain or (tiling.io.has_prologue and tiling.layer.transposed)
+
+    prologue, prologue_accesses, prologue_waits = _prologue_work(tiling, box_units)
 
     # The units that a multiprocessor's blocks share.
     tensor = fragments * products * max(knobs.columns / 2, CLOCKS.narrowest)
     tensor *= CLOCKS.wgmma if knobs.wgmma else CLOCKS.mma
     reads = products * knobs.columns / (4 if knobs.wgmma else knobs.repeats) + 16 * box.gather_clocks[skewed]
-    shared = CLOCKS.access * (fragments * reads + rewritten * (1 + tiling.terms) * plain_units / 8)
+    shared = CLOCKS.access * (fragments * reads + rewritten * (1 + tiling.terms) * plain_units / 8 + prologue_accesses)
     shared += plain_units * CLOCKS.plain_unit + box_units * (CLOCKS.bulk_unit if knobs.bulk else CLOCKS.box_unit)
     traffic = (plain_units + box_units + lines * skewed) * CLOCKS.fetched_unit
     traffic += (knobs.pieces * knobs.columns * tiling.copies_plain + lines) * CLOCKS.fetched_line
@@ -81,7 +85,7 @@ def _chunk_clocks(tiling: Tiling, skewed: bool, spare: bool) -> tuple[float, flo
     slicing = (
         4 * rewritten + 14 * spare + 8 * (tiling.terms - 1) + 8 * tiling.layer.bias * (not tiling.layer.transposed)
     )
-    preparing = 80 * turns + slices * (50 + tiling.slice_units * slicing)
+    preparing = 80 * turns + slices * (50 + tiling.slice_units * slicing) + prologue
     gathering = 4 + knobs.repeats * (4 + 4 * tiling.terms + 2 * half)
     if not knobs.wgmma:
         gathering += products * knobs.columns * (knobs.repeats + 1) // 16
@@ -91,6 +95,7 @@ def _chunk_clocks(tiling: Tiling, skewed: bool, spare: bool) -> tuple[float, flo
     # The time that each kind of warp spends on a chunk, which holds its stage all along.
     copier = copying * CLOCKS.helper_instruction + knobs.bulk * lines * 32 / knobs.helpers * CLOCKS.bulk_line
     preparer = preparing * CLOCKS.helper_instruction + (not tiling.copies_plain) * slices * CLOCKS.gathered_slice
+    preparer += prologue_waits * CLOCKS.round_trip
     waits = knobs.units / (2 * tiling.gathered_steps) * CLOCKS.gather_wait
     consumer = overlapped(
         multiplying * CLOCKS.consumer_instruction + waits, tensor / knobs.warpgroups + CLOCKS.handover
@@ -98,6 +103,22 @@ def _chunk_clocks(tiling: Tiling, skewed: bool, spare: bool) -> tuple[float, flo
     journey = max(copier, traffic) + CLOCKS.round_trip + preparer + max(consumer, tensor, shared)
     busiest = knobs.blocks * overlapped(tensor, shared, traffic, issue * CLOCKS.issue)
     return overlapped(busiest, copier, preparer, consumer, journey / tiling.stages), journey
+
+
+def _prologue_work(tiling: Tiling, box_units: int) -> tuple[float, float, float]:
+    """What the prologue adds to a chunk: a preparer's instructions, accesses to shared memory, and waits for loads."""
+    io, knobs, unit = tiling.io, tiling.knobs, 16 // tiling.problem.item_size
+    if not io.has_prologue:
+        return 0, 0, 0
+    each_unit = unit * io.input_instructions
+    if tiling.layer.transposed:
+        return tiling.slice_passes(tiling.slice_units) * tiling.slice_units * each_unit, 0, 0
+    each_unit += BOX_UNIT_INSTRUCTIONS + ROW_INSTRUCTIONS * len(io.prologue.row_loads) * (
+        unit if tiling.shifted_interleaved else 1
+    )
+    units = ceil_div(box_units, knobs.helpers)
+    waits = 0 if tiling.copies_shifted else ceil_div(units, tiling.box_batch)
+    return units * each_unit, 2 * box_units / 8, waits
 
 
 def choose_splits(tiling: Tiling, call: Call) -> tuple[int, float]:

@@ -9,6 +9,8 @@ from kgen.generator.targets import Target
 from kgen.problems import Problem
 
 MAX_STAGES = 8
+INPUT_REGISTERS = 20  # of a preparer, for units of x that wait for the prologue
+MAX_EPILOGUE_INSTRUCTIONS = 4096  # for all of a thread's sums, unrolled
 
 
 @dataclass(frozen=True)
@@ -36,14 +38,26 @@ class Tiling(SplitStrategy[TensorKnobs]):
         self.column_tiles = ceil_div(self.plain_channels, knobs.columns)
         self.tiles = self.layer.groups * self.row_tiles * self.column_tiles
         self.piece = knobs.units * 16 // problem.item_size // knobs.pieces
-        self.copies_plain = knobs.pieces <= knobs.units and not self.plain_interleaved
+        loads_x, transposed = not self.io.reads_only_x, self.layer.transposed  # the preparers do, not the copiers
+        self.copies_plain = knobs.pieces <= knobs.units and not (self.plain_interleaved or (loads_x and transposed))
+        self.copies_shifted = transposed or not loads_x
         self.box = choose_box(problem, self.rows, self.piece, knobs.paired > 0)
         # A slice lies within a copied piece, or has a register for each gathered element.
         most = knobs.units // knobs.pieces if self.copies_plain else 2 * problem.item_size
+        if self.io.has_prologue and transposed:
+            most = min(most, self._inputs_at_once())
+        self.box_batch = min(self._inputs_at_once(), 2 if self.copies_shifted else 4)
         sizes = (size for size in (8, 4, 2, 1) if size <= most)
         self.slice_units = min(sizes, key=lambda size: self.slice_passes(size) * (size + 3))
         self._share_memory()
         self._share_registers()
+
+    def _inputs_at_once(self) -> int:
+        """How many units of x a preparer can hold with their operands: see conv/weight_grad/input_run.cuh."""
+        io, unit = self.io, 16 // self.problem.item_size
+        rows = unit if self.shifted_interleaved else ceil_div(unit, self.piece)
+        registers = unit * io.x_size // 4 + unit * len(io.prologue.streams) + rows * len(io.prologue.row_loads)
+        return max(INPUT_REGISTERS // registers, 1)
 
     def slice_passes(self, slice_units: int) -> int:
         return ceil_div(self.knobs.columns * self.knobs.units // slice_units, self.knobs.helpers)
@@ -84,6 +98,7 @@ class Tiling(SplitStrategy[TensorKnobs]):
             and self.launch_registers >= self.HELPER_REGISTERS
             and self.needed_registers <= self.consumer_registers
             and knobs.columns // 2 + 32 <= self.launch_registers  # ptxas fits each wgmma in the registers at launch
+            and knobs.repeats * knobs.columns // 2 * self.io.output_instructions <= MAX_EPILOGUE_INSTRUCTIONS
             and self.tiles * self.max_splits < 2**31
             and (knobs.wgmma > 0 or knobs.units * knobs.repeats * knobs.columns * self.terms <= 4096)  # unrolled
         )

@@ -27,7 +27,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 struct Job {
   Plain plain;
   Shifted shifted;
-  T *dw, *dbias;
+  const Tensors& io;
   u8* scratch;
   const Sizes& n;
 };
@@ -48,7 +48,7 @@ struct Tile {
     shifted_channel = group * SHIFTED_CHANNELS + first_member;
     channels = ((u32)min(first_row + TILE_ROWS, (int)FILTER) - 1) / KERNEL_SIZE + 1 - first_member;
   }
-  DEVICE Results results(const Job& job) const { return {job.dw, job.dbias, job.scratch, job.n, split}; }
+  DEVICE Destination destination(const Job& job) const { return {job.io, job.scratch, job.n, split}; }
 };
 
 template <class Visit> DEVICE void for_each_tile(const Sizes& n, Visit visit) {

@@ -6,7 +6,7 @@
 // Unit 0 of a line is the one that holds its element 0.
 template <class Source> struct Region {
   const Source& side;
-  const T* origin;
+  const typename Source::Element* origin;
   int first, end, first_line, end_line;
 
   DEVICE i64 pitch() const { return Source::INTERLEAVED ? side.position_step() : side.channel_step(); }
@@ -16,6 +16,18 @@ template <class Source> struct Region {
                                       origin + ((end_line - 1) * pitch() + end + UNIT) <= side.end());
   }
 };
+
+// Calls visit(the box's index, its real elements) for each of a piece's boxes that is not all padding.
+template <class Visit> DEVICE void for_each_box(const Job& job, const Tile& tile, const Piece& piece, Visit visit) {
+#pragma unroll 1
+  for (int tap_box = 0; tap_box < TAP_BOXES; ++tap_box) {
+    const int start = piece.box_start(tap_box), first = max(-start, 0), end = min(job.n.shifted_length - start, SPAN);
+    if (first >= end) continue;
+    const auto* origin = job.shifted.at(piece.item, tile.shifted_channel, start);
+    visit(tap_box, Shifted::INTERLEAVED ? Region<Shifted>{job.shifted, origin, 0, tile.channels, first, end}
+                                        : Region<Shifted>{job.shifted, origin, first, end, 0, tile.channels});
+  }
+}
 
 // How many lines a piece's threads copy side by side. That is all of them or a multiple of `grain`, so that all of one
 // thread's lines have the same alignment and swizzle. Of those, it picks the fewest instructions, with a penalty for
@@ -35,7 +47,7 @@ template <int FIRST_UNIT, int COUNT, int LINES, int TO_PITCH, class Source, clas
 DEVICE void copy_units(const Region<Source>& region, u32 thread, Slot slot) {
   constexpr int LINE_STEP = lines_at_once(COUNT, LINES, Source::IS_SHIFTED ? UNIT : 8), LANES = PIECE_THREADS / LINE_STEP;
   const int line = thread / LANES, lane = thread % LANES;
-  const T* from = region.origin + line * region.pitch();
+  const auto* from = region.origin + line * region.pitch();
   const int element = (FIRST_UNIT + lane) * UNIT - misalignment<16>(from);
   from += element;
   uint4* first_slot = opaque_shared(slot(line, lane));
@@ -53,20 +65,20 @@ DEVICE void copy_units(const Region<Source>& region, u32 thread, Slot slot) {
         if (wanted(i, j)) copy_async<16>(to(i, j), from + j * UNIT);
     return;
   }
-  const T *start = region.side.data, *end = region.side.end();
+  const auto *start = region.side.data, *end = region.side.end();
 #pragma unroll 1
   for (int i = 0; i < LINES; i += LINE_STEP, from += LINE_STEP * region.pitch())
 #pragma unroll 1
     for (int j = 0; j < COUNT; j += LANES) {
       if (!wanted(i, j)) continue;
-      const T* unit = from + j * UNIT;
+      const auto* unit = from + j * UNIT;
       if (unit >= start && unit + UNIT <= end) {
         copy_async<16>(to(i, j), unit);
         continue;
       }
 #pragma unroll 1
       for (int e = 0; e < UNIT; ++e)
-        if (unit + e >= start && unit + e < end) ((T*)to(i, j))[e] = load(unit + e);
+        if (unit + e >= start && unit + e < end) ((typename Source::Element*)to(i, j))[e] = load(unit + e);
     }
 }
 
@@ -75,7 +87,7 @@ DEVICE void copy_in_bulk(uint4* box, const Region<Shifted>& region, u32 thread, 
   constexpr int WARPS = (PIECE_THREADS + 31) / 32;
 #pragma unroll 1
   for (int line = region.first_line + thread % 32 * WARPS + thread / 32; line < region.end_line; line += PIECE_THREADS) {
-    const T* from = region.origin + line * region.pitch();
+    const auto* from = region.origin + line * region.pitch();
     const u32 shift = misalignment<16>(from), first = (region.first + shift) / UNIT, last = (region.end - 1 + shift) / UNIT;
     if constexpr (BULK) bulk_load(box + line * LINE_PITCH + first, from - shift + first * UNIT, 16 * (last - first + 1), landed);
   }
@@ -91,16 +103,12 @@ DEVICE void copy_piece(Stage& stage, const Job& job, const Tile& tile, Cursor ch
     if (!job.plain.has_aligned_rows())
       copy_units<PIECE_UNITS, 1, COLUMNS, 1>(rows, thread, [&](int column, int) { return stage.spare[index] + column; });
   }
-#pragma unroll 1
-  for (int tap_box = 0; tap_box < TAP_BOXES; ++tap_box) {
-    const int start = piece.box_start(tap_box), first = max(-start, 0), end = min(job.n.shifted_length - start, SPAN);
-    if (first >= end) continue;
-    const T* origin = job.shifted.at(piece.item, tile.shifted_channel, start);
-    const auto region = Shifted::INTERLEAVED ? Region<Shifted>{job.shifted, origin, 0, tile.channels, first, end}
-                                             : Region<Shifted>{job.shifted, origin, first, end, 0, tile.channels};
-    uint4* box = stage.box(index, tap_box);
-    if (BULK && region.has_whole_units()) copy_in_bulk(box, region, thread, landed);
-    else copy_units<0, BOX_UNITS, BOX_LINES, LINE_PITCH>(region, thread, [&](int line, int nth) { return box + line * LINE_PITCH + nth; });
+  if constexpr (COPIES_SHIFTED) {
+    for_each_box(job, tile, piece, [&](int tap_box, const Region<Shifted>& region) {
+      uint4* box = stage.box(index, tap_box);
+      if (BULK && region.has_whole_units()) copy_in_bulk(box, region, thread, landed);
+      else copy_units<0, BOX_UNITS, BOX_LINES, LINE_PITCH>(region, thread, [&](int line, int nth) { return box + line * LINE_PITCH + nth; });
+    });
   }
 }
 

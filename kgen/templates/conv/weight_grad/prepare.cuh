@@ -1,29 +1,36 @@
 #pragma once
 // The preparer warps. They turn the copied units into tensor-core operands, in place, and sum the bias gradient as they go.
-// Needs chunks.cuh and lib/tf32.cuh.
+// Needs chunks.cuh, apply_prologue.cuh and lib/tf32.cuh.
 
-// Aligns one slice of a plain row, zeroes what lies past the row's end, and rounds it to TF32. Returns its sum if `summed`.
-// Threads with no `real` slice still run, to reach the barrier.
+// Loads a slice that is not copied. It starts at position `t` of piece `index`, and may span several pieces.
+template <class Source>
+DEVICE void load_slice(Vec<T, UNIT> (&units)[SLICE_UNITS], const Source& plain, Cursor chunk, int index, int channel, int t, bool real) {
+#pragma unroll
+  for (int i = 0; i < SLICE; ++i) {
+    const Piece piece(plain.n, chunk, index + i / PIECE);
+    const auto* from = plain.at(piece.item, channel, piece.t + t) + i % PIECE * plain.position_step();
+    units[i / UNIT].at[i % UNIT] = real && t + i % PIECE < piece.count ? load(from) : T{};
+  }
+}
+
+// Aligns one slice of a plain row, runs the prologue, zeroes what lies past the row's end, and rounds it to TF32.
+// Returns its sum if `summed`. Threads with no `real` slice still run, to reach the barrier.
 DEVICE float prepare_slice(Stage& stage, const Job& job, const Tile& tile, Cursor chunk, u32 slice, int column, bool real,
                            bool summed) {
   const int t = slice * SLICE % PIECE, index = slice * SLICE / PIECE;
   Unaligned<SLICE> raw;
   bool ready = false;  // whether the copied units are usable as they are
   if constexpr (!COPIES_PLAIN) {
-    Vec<T, UNIT> units[SLICE_UNITS];
-#pragma unroll
-    for (int i = 0; i < SLICE; ++i) {
-      const Piece piece(job.n, chunk, index + i / PIECE);
-      const T* from = job.plain.at(piece.item, tile.plain_channel + column, piece.t + t) + i % PIECE * job.plain.position_step();
-      units[i / UNIT].at[i % UNIT] = real && t + i % PIECE < piece.count ? load(from) : T{};
-    }
+    Vec<T, UNIT> units[SLICE_UNITS] = {};
+    if constexpr (!Plain::TAKES_PROLOGUE) load_slice(units, job.plain, chunk, index, tile.plain_channel + column, t, real);
+    else if (real) load_and_apply(units, job, chunk, index, tile.plain_channel + column, t);
 #pragma unroll
     for (int i = 0; i < SLICE_UNITS; ++i) raw.set_unit(i, bit_cast<uint4>(units[i]));
   } else {
     const Piece piece(job.n, chunk, index);
     const int count = piece.count - t;
     const bool aligned = job.plain.has_aligned_rows();
-    ready = HALF && aligned && count >= SLICE;
+    ready = HALF && !Plain::TAKES_PROLOGUE && aligned && count >= SLICE;
     if (ready && !summed) return 0.0f;
 #pragma unroll
     for (int i = 0; i < SLICE_UNITS; ++i) raw.set_unit(i, *stage.plain_unit(column, slice * SLICE_UNITS + i));
@@ -32,6 +39,8 @@ DEVICE float prepare_slice(Stage& stage, const Job& job, const Tile& tile, Curso
       raw.align(line_shift(job.plain, piece.item, tile.plain_channel + column, 0));
       if constexpr (SLICE < PIECE) sync_threads(1, HELPERS);  // that unit is the next slice's first, about to be rewritten
     }
+    if constexpr (Plain::TAKES_PROLOGUE)
+      if (real && count > 0) apply_to_slice(raw, job, {piece.item, tile.plain_channel + column, piece.t + t});
     if (count < SLICE) {
 #pragma unroll
       for (int i = 0; i < 4 * SLICE_UNITS; ++i) raw.words[i] &= word_mask(count - i * (UNIT / 4));
@@ -81,6 +90,16 @@ DEVICE T& box_element(Stage& stage, const Job& job, const Tile& tile, const Piec
   return ((T*)stage.box(index, tap_box))[box_offset(channel, position) + (shift + box_skew(job.shifted, channel, position)) % UNIT];
 }
 
+// An element of padding that repeats a real one, after the prologue.
+template <class Source> DEVICE T mapped_padding(const Source& side, const Tensors& io, const Place& place) {
+  if constexpr (Source::TAKES_PROLOGUE) {
+    const int t = side.source(place.t);
+    return t < 0 ? T{} : word_element<T>(InputRun<1, true>::at(io, side.n, {place.item, place.channel, t}).finish().words, 0);
+  } else {
+    return side.padded(side.at(place.item, place.channel, 0), place.t);
+  }
+}
+
 // Writes the shifted side's padding into the boxes, as far as real positions of the plain side are multiplied by it.
 DEVICE void write_padding(Stage& stage, const Job& job, const Tile& tile, Cursor chunk, int index, u32 thread) {
   const Piece piece(job.n, chunk, index);
@@ -94,7 +113,7 @@ DEVICE void write_padding(Stage& stage, const Job& job, const Tile& tile, Cursor
       const int channel = i % TILE_CHANNELS, nth = i / TILE_CHANNELS, position = nth < before ? nth : nth + inside;
       T value = {};
       if (PADDING_MODE != Pad::zeros && channel < tile.channels)
-        value = job.shifted.padded(job.shifted.at(piece.item, tile.shifted_channel + channel, 0), start + position);
+        value = mapped_padding(job.shifted, job.io, {piece.item, tile.shifted_channel + channel, start + position});
       box_element(stage, job, tile, piece, index, tap_box, channel, position) = value;
     }
   }
@@ -141,7 +160,7 @@ DEVICE void put_biases(Shared& shared, const Job& job, const Tile& tile, u32 thr
     float total = 0.0f;
 #pragma unroll 8
     for (int way = 0; way < BIAS_WAYS; ++way) total += shared.bias_sums[way][nth];
-    if (channel >= 0) tile.results(job).put_bias((TRANSPOSED ? tile.shifted_channel : tile.plain_channel) + channel, total);
+    if (channel >= 0) tile.destination(job).put_bias((TRANSPOSED ? tile.shifted_channel : tile.plain_channel) + channel, total);
   }
 }
 
@@ -161,6 +180,10 @@ DEVICE void prepare_chunks(Shared& shared, const Job& job, u32 thread) {
       }
       barrier_wait(shared.landed + step % STAGES, step / STAGES % 2);
       if constexpr (COPIES_PLAIN) prepare_plain(shared, stage, job, tile, chunk, thread);
+      if constexpr (Shifted::TAKES_PROLOGUE) {
+        for_each_own_piece(thread, [&](int index, u32 place) { apply_to_boxes(stage, job, tile, chunk, index, place); });
+        if constexpr (PADDED) sync_threads(1, HELPERS);
+      }
       for_each_own_piece(thread, [&](int index, u32 place) {
         if constexpr (PADDED) write_padding(stage, job, tile, chunk, index, place);
         if constexpr (HAS_BIAS && TRANSPOSED) sum_shifted(shared, stage, job, tile, chunk, index, place);

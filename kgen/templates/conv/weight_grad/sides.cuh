@@ -2,23 +2,24 @@
 // A convolution and a transposed one have the same weight gradient. In each group, summed over batch items and positions t,
 //   dw[a][b][tap] = plain[a][t] * shifted[b][t * STRIDE + tap * DILATION - PADDING]
 // where the plain side is dy and the shifted side is x, or the other way round if TRANSPOSED.
-// Needs the layer's constants, T and Sizes.
+// Needs what base.cu.jinja defines.
 
 constexpr int PLAIN_CHANNELS = TRANSPOSED ? GROUP_IN : GROUP_OUT, SHIFTED_CHANNELS = TRANSPOSED ? GROUP_OUT : GROUP_IN;
 constexpr int UNIT = 16 / sizeof(T);  // elements in a unit: 16 bytes, the widest access
 constexpr bool HALF = sizeof(T) == 2;
 
 // Addresses in x or dy. INTERLEAVED means channels-last.
-template <bool IS_X> struct Side {
-  static constexpr bool INTERLEAVED = IS_X && CHANNELS_LAST, IS_SHIFTED = IS_X != TRANSPOSED;
-  const T* data;
+template <class E, bool IS_X> struct Side {
+  using Element = E;
+  static constexpr bool INTERLEAVED = IS_X && CHANNELS_LAST, IS_SHIFTED = IS_X != TRANSPOSED, TAKES_PROLOGUE = IS_X && HAS_PROLOGUE;
+  const E* data;
   const Sizes& n;
 
   DEVICE int length() const { return IS_SHIFTED ? n.shifted_length : n.plain_length; }
   DEVICE i64 channel_step() const { return !IS_X ? length() : INTERLEAVED ? 1 : n.x_pitch; }
   DEVICE i64 position_step() const { return INTERLEAVED ? n.x_pitch : 1; }
   DEVICE i64 item_step() const { return IS_X ? n.x_batch_stride : (i64)GROUPS * GROUP_OUT * length(); }
-  DEVICE const T* at(int item, int channel, int t) const {
+  DEVICE const E* at(int item, int channel, int t) const {
     return data + (item * item_step() + channel * channel_step() + t * position_step());
   }
   // An element's offset modulo 2^32, which is enough to tell its alignment.
@@ -27,15 +28,22 @@ template <bool IS_X> struct Side {
   }
   DEVICE bool has_aligned_rows() const { return (misalignment<16>(data) | low_offset(1, 0, 0) | low_offset(0, 1, 0)) % UNIT == 0; }
   DEVICE bool has_whole_units() const { return (misalignment<16>(data) | misalignment<16>(end())) == 0; }
-  DEVICE const T* end() const { return at(n.batch - 1, GROUPS * (IS_X ? GROUP_IN : GROUP_OUT) - 1, length() - 1) + 1; }
-  // Position t of the padded row that starts at `row`.
-  DEVICE T padded(const T* row, int t) const {
-    const int source = IS_SHIFTED ? source_position(t, length()) : t < length() ? t : -1;
-    return source >= 0 ? load(row + source * position_step()) : T{};
+  DEVICE const E* end() const { return at(n.batch - 1, GROUPS * (IS_X ? GROUP_IN : GROUP_OUT) - 1, length() - 1) + 1; }
+  // Where position t of a padded row comes from, or -1 for a zero.
+  DEVICE int source(int t) const { return IS_SHIFTED ? source_position(t, length()) : t < length() ? t : -1; }
+  // Position t of the padded row that starts at `row`, before the prologue.
+  DEVICE E padded(const E* row, int t) const {
+    const int from = source(t);
+    return from >= 0 ? load(row + from * position_step()) : E{};
   }
 };
-using Plain = Side<TRANSPOSED>;
-using Shifted = Side<!TRANSPOSED>;
+
+template <bool IS_X> DEVICE auto side_of(const Tensors& io, const Sizes& n) {
+  if constexpr (IS_X) return Side<X, true>{io.x, n};
+  else return Side<T, false>{io.dy, n};
+}
+using Plain = decltype(side_of<TRANSPOSED>({}, {}));
+using Shifted = decltype(side_of<!TRANSPOSED>({}, {}));
 
 // A place in the reduction, which runs over all batch items in turn, each cut into `n.item_pieces` pieces. It keeps two
 // counters, because one for the whole batch could overflow.
@@ -51,13 +59,13 @@ struct Cursor {
 DEVICE u32 word_mask(int count) { return HALF ? __funnelshift_rc(~0u, 0, max(32 - 16 * count, 0)) : count > 0 ? ~0u : 0; }
 
 // COUNT consecutive elements at any address, loaded as the aligned units that cover them. `align` moves them to the front.
-template <int COUNT> struct Unaligned {
-  static constexpr int UNITS = (COUNT + 2 * UNIT - 2) / UNIT, WORDS = 4 * UNITS;
+template <int COUNT, class E = T> struct Unaligned {
+  static constexpr int UNITS = (COUNT + 2 * PER_VECTOR<E> - 2) / PER_VECTOR<E>, WORDS = 4 * UNITS;
   u32 words[WORDS];
 
   DEVICE void set_unit(int i, const uint4& unit) {
     words[4 * i] = unit.x, words[4 * i + 1] = unit.y, words[4 * i + 2] = unit.z, words[4 * i + 3] = unit.w;
   }
-  DEVICE void align(int shift) { realign<T>(words, shift); }
-  DEVICE float value(int i) const { return word_float<T>(words, i); }
+  DEVICE void align(int shift) { realign<E>(words, shift); }
+  DEVICE float value(int i) const { return word_float<E>(words, i); }
 };

@@ -6,24 +6,37 @@
 constexpr i64 FILTER = (i64)SHIFTED_CHANNELS * KERNEL_SIZE, WEIGHTS = FILTER * GROUPS * PLAIN_CHANNELS;
 constexpr i64 SUMS = WEIGHTS + (HAS_BIAS ? GROUPS * GROUP_OUT : 0), SPLIT_PITCH = (SUMS + 3) / 4 * 4;
 
-struct Results {
-  T *dw, *dbias;
-  float* partial;  // this split's sums, or null
+// The epilogue's result for dw[index], before it is rounded.
+DEVICE float after_epilogue(const Tensors& io, i64 index, float sum) {
+  const Place place = {(int)(index / FILTER), (int)(index % FILTER / KERNEL_SIZE), (int)(index % KERNEL_SIZE)};
+  const Epilogue row = Epilogue::for_row(io, place.item, place.channel);
+  Words<Epilogue::OPERANDS> operands = {};
+  Epilogue::for_each_operand(io, [&](auto operand) {
+    using S = decltype(operand);
+    operands.at[S::INDEX] = load_bits(S::IS_FULL ? operand.data + index : operand.at(place, SHIFTED_CHANNELS, KERNEL_SIZE));
+  });
+  return Epilogue::apply<1, 0>(&row, &sum, &operands).at[0].at[0];
+}
 
-  DEVICE Results(T* dw, T* dbias, u8* scratch, const Sizes& n, int split)
-      : dw(dw), dbias(dbias), partial(n.splits > 1 ? (float*)scratch + split * SPLIT_PITCH : nullptr) {}
+// Where one split's sums go.
+struct Destination {
+  const Tensors& io;
+  float* partial;  // this split's part of scratch, or null
+
+  DEVICE Destination(const Tensors& io, u8* scratch, const Sizes& n, int split)
+      : io(io), partial(n.splits > 1 ? (float*)scratch + split * SPLIT_PITCH : nullptr) {}
   DEVICE void put_weight(i64 index, float sum) const {
     if (partial) partial[index] = sum;
-    else dw[index] = from_float<T>(sum);
+    else io.dw[index] = from_float<Dw>(after_epilogue(io, index, sum));
   }
   DEVICE void put_bias(int channel, float sum) const {
     if (partial) partial[WEIGHTS + channel] = sum;
-    else dbias[channel] = from_float<T>(sum);
+    else io.dbias[channel] = from_float<Dbias>(sum);
   }
 };
 
 // Each group of `n.finish_ways` threads adds up four neighbouring outputs, and shares their splits round-robin.
-template <int THREADS> DEVICE void add_splits(T* dw, T* dbias, const float* partial, const Sizes& n) {
+template <int THREADS> DEVICE void add_splits(const Tensors& io, const float* partial, const Sizes& n) {
   using Four = Vec<float, 4>;
   constexpr int BATCH = 8;
   const int thread = threadIdx.x, way = thread / n.finish_width, width = n.finish_width;
@@ -51,14 +64,22 @@ template <int THREADS> DEVICE void add_splits(T* dw, T* dbias, const float* part
 #pragma unroll 8
     for (int other = width; other < THREADS; other += width) add(sums[thread + other]);
   }
-  Vec<T, 4> rounded;
+  Vec<Dw, 4> rounded;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) rounded.at[i] = from_float<T>(sum.at[i]);
-  if (first + 4 <= WEIGHTS && misalignment<sizeof(rounded)>(dw) == 0) {
-    *(Vec<T, 4>*)(dw + first) = rounded;
+  for (int i = 0; i < 4; ++i)
+    rounded.at[i] = from_float<Dw>(HAS_EPILOGUE && first + i < WEIGHTS ? after_epilogue(io, first + i, sum.at[i]) : sum.at[i]);
+  if (first + 4 <= WEIGHTS && misalignment<sizeof(rounded)>(io.dw) == 0) {
+    *(Vec<Dw, 4>*)(io.dw + first) = rounded;
     return;
   }
 #pragma unroll
-  for (int i = 0; i < 4; ++i)
-    if (first + i < SUMS) *(first + i < WEIGHTS ? dw + first + i : dbias + (first + i - WEIGHTS)) = rounded.at[i];
+  for (int i = 0; i < 4; ++i) {
+    if constexpr (is_same<Dbias, Dw>) {
+      if (first + i < SUMS) *(first + i < WEIGHTS ? io.dw + first + i : (Dw*)io.dbias + (first + i - WEIGHTS)) = rounded.at[i];
+    } else if (first + i < WEIGHTS) {
+      io.dw[first + i] = rounded.at[i];
+    } else if (first + i < SUMS) {
+      io.dbias[first + i - WEIGHTS] = from_float<Dbias>(sum.at[i]);
+    }
+  }
 }
