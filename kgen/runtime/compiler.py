@@ -121,6 +121,7 @@ def _from_wheel(file: str) -> Path | None:
 
 def _flags(target: Target) -> list[str]:
     flags = [f"--gpu-architecture={architecture(target)}", "--std=c++17", "--ptxas-options=--verbose"]
+    flags.append("--device-as-default-execution-space")  # older NVRTCs take a generic lambda for a host function
     if nvrtc_version() >= (12, 4):
         flags.append("--minimal")  # leaves out textures and the device runtime, and so starts sooner
     if nvrtc_version() >= (12, 9):

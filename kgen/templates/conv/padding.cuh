@@ -1,4 +1,5 @@
 #pragma once
+#include "lib/types.cuh"
 // Padding is never stored: it is a map of positions.
 
 enum class Pad { zeros, reflect, replicate, circular };
