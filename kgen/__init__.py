@@ -5,15 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kgen import nn
+    from kgen.kernel.kernel import Kernel
+    from kgen.kernel.launch import Launch
     from kgen.nn.conversion import convert
     from kgen.nn.inspection import explain, source
     from kgen.nn.switches import disable, enable, enabled
     from kgen.tuner.model import tune_model as tune
 
-__all__ = ["convert", "disable", "enable", "enabled", "explain", "nn", "source", "tune"]
+__all__ = ["Kernel", "Launch", "convert", "disable", "enable", "enabled", "explain", "nn", "source", "tune"]
 
 # Each is imported on first use, so that `import kgen` loads neither torch nor Optuna.
 _HOMES = {
+    "Kernel": ("kgen.kernel.kernel", "Kernel"),
+    "Launch": ("kgen.kernel.launch", "Launch"),
     "convert": ("kgen.nn.conversion", "convert"),
     "disable": ("kgen.nn.switches", "disable"),
     "enable": ("kgen.nn.switches", "enable"),

@@ -28,7 +28,7 @@ LEAST_US, MOST_US = 1e-3, 1e15  # of a time, so that the ratio of any two is fin
 
 _TIMES = ("time_us", "torch_us", "floor_us")
 _FIELDS = (*PROBLEM_FIELDS, "gpu", "config", "measured", *_TIMES, "runner_up")
-_NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,39}")
 _GPU = re.compile(r"[A-Za-z0-9][A-Za-z0-9 _.,()+-]{0,99}")
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from kgen.cache import database, formats
 from kgen.cache.records import Trial, Winner, revision
 from kgen.cache.store import advance_generation, decoded, insert, select, stored_winner
-from kgen.generator import PYTORCH, STRATEGIES, is_legal
+from kgen.generator import PYTORCH, is_legal
+from kgen.generator.registry import ALL_STRATEGIES
 from kgen.generator.targets import KNOWN_GPUS
 
 
@@ -36,10 +37,12 @@ def all_trials() -> list[Trial]:
 
 def is_stale(winner: Winner) -> bool:
     """Whether this version cannot build it. On a GPU model that kgen has no data for, only its strategy is judged."""
-    if winner.config == PYTORCH:
+    if winner.config == PYTORCH or not winner.problem.layer.is_defined:
         return False
     target = KNOWN_GPUS.get(winner.gpu)
-    return not is_legal(winner.problem, winner.config, target) if target else winner.config.strategy not in STRATEGIES
+    return (
+        not is_legal(winner.problem, winner.config, target) if target else winner.config.strategy not in ALL_STRATEGIES
+    )
 
 
 def merge(winners: Iterable[Winner]) -> Merged:

@@ -13,6 +13,7 @@ from kgen.cache import CacheError
 from kgen.cli import cache, inspecting, timing, tuning
 from kgen.cli.output import UsageError, note
 from kgen.export import ExportError
+from kgen.ops.template import KernelError
 from kgen.problems import LayerError
 from kgen.problems.files import FileError
 from kgen.runtime import CompileError, LaunchError
@@ -77,7 +78,7 @@ def main(args: Sequence[str] | None = None) -> NoReturn:
         _fail(error.format_message(), error.exit_code)
     except LayerError as error:
         _fail(f"{'OP' if error.field == 'op' else '--' + error.field.replace('_', '-')}: {error.reason}", 2)
-    except (ExportError, FileError, UsageError) as error:
+    except (ExportError, FileError, KernelError, UsageError) as error:
         _fail(str(error), 2)
     except (CacheError, CompileError, LaunchError, TuneError) as error:
         _fail(str(error), 1)

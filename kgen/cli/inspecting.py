@@ -13,7 +13,7 @@ from kgen.generator import PYTORCH, Target, plan, readable
 from kgen.ops import one_of
 from kgen.problems import PASSES, Call
 from kgen.problems.files import Entry
-from kgen.runtime import compile_cubin, compile_ptx, disassemble, visible_targets
+from kgen.runtime import CompileError, compile_cubin, compile_ptx, disassemble, visible_targets
 from kgen.selection.choice import choose
 
 
@@ -48,12 +48,15 @@ def show(
     target = target_for(gpu)
     for each in entries:
         source = _source(each, target)
-        if ptx:
-            print_code(compile_ptx(source, target), "ptx")
-        elif sass:
-            print_code(disassemble(compile_cubin(source, target).cubin), "text")
-        else:
-            print_code(readable(source, target), "cuda")
+        try:
+            if ptx:
+                print_code(compile_ptx(source, target), "ptx")
+            elif sass:
+                print_code(disassemble(compile_cubin(source, target).cubin), "text")
+            else:
+                print_code(readable(source, target), "cuda")
+        except CompileError as error:
+            raise CompileError(each.problem.layer.explain_error(str(error))) from None
 
 
 def _other_pass(entry: Entry, pass_: str) -> Entry:

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from kgen.cli.kernel_flags import kernel_entry, load_kernel
 from kgen.cli.output import UsageError
 from kgen.problems import OPS, LayerError
 from kgen.problems.files import Entry, parse_entry, read_layers
@@ -57,21 +58,39 @@ def _op_names(names: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(name if OPS[name].kind in left_out else OPS[name].kind for name in chosen))
 
 
-FLAGS = _FIELDS | {name: _argument_flag(name) for op in OPS.values() for name in op.arguments if name not in _FIELDS}
+_KERNEL_FLAGS = {
+    "kernel": _text("FILE.py:NAME", "A kgen.Kernel, in place of OP. Commas separate its tensors in --input."),
+    "arg": Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="A keyword argument of --kernel.")],
+}
+FLAGS = (
+    _FIELDS
+    | _KERNEL_FLAGS
+    | {name: _argument_flag(name) for op in OPS.values() for name in op.arguments if name not in _FIELDS}
+)
 
 
 class LayerFlags:
     """The flags that were given, by their names in FLAGS. The others keep PyTorch's defaults."""
 
-    def __init__(self, op: str | None = None, input: str | None = None, **others: str | bool | None) -> None:
+    def __init__(self, op: str | None = None, input: str | None = None, **others: Any) -> None:
         flags = {"op": op, "input": input, **others}
-        self._given = {name: value for name, value in flags.items() if value is not None}
+        self._given: dict[str, Any] = {name: value for name, value in flags.items() if value not in (None, [], ())}
 
     @property
     def tf32(self) -> bool:
         return self._given.get("tf32") is not False
 
+    @property
+    def names_kernel(self) -> bool:
+        return "kernel" in self._given
+
     def entry(self) -> Entry:
+        if self.names_kernel:
+            self.refuse_beside("--kernel", allowed=("kernel", "arg", "input", "dtype"))
+            kernel, given = load_kernel(self._given["kernel"]), self._given.get
+            return kernel_entry(kernel, given("input"), given("dtype"), given("arg", ()))
+        if "arg" in self._given:
+            raise LayerError("arg", "needs --kernel")
         if "op" not in self._given:
             raise UsageError(f"name the layer's op: one of {', '.join(OPS)}")
         args = {name: _value(value) for name, value in self._given.items() if name not in _FIELDS}
@@ -83,15 +102,17 @@ class LayerFlags:
     def entries(self, file: Path | None) -> list[Entry]:
         """This layer, or those of `file`."""
         if file is None:
-            if "op" not in self._given:
+            if "op" not in self._given and not self.names_kernel:
                 raise UsageError(f"give --file, or the layer's op: one of {', '.join(OPS)}")
             return [self.entry()]
-        self.refuse_beside("--file")
+        self.refuse_beside("--file", allowed=("tf32", "kernel"))
+        if self.names_kernel:  # a layer file holds calls of kernels, but never their code
+            load_kernel(self._given["kernel"])
         return read_layers(file, self.tf32)
 
-    def refuse_beside(self, flag: str) -> None:
+    def refuse_beside(self, flag: str, allowed: tuple[str, ...] = ("tf32",)) -> None:
         for name in self._given:
-            if name != "tf32":
+            if name not in allowed:
                 raise LayerError(name, f"cannot be combined with {flag}, which describes the layers itself")
 
 

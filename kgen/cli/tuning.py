@@ -13,7 +13,7 @@ from kgen import cache
 from kgen.cli.layer_flags import LayerFlags, takes_layer
 from kgen.cli.options import Backward, Budget, File, Gpu, target_for, with_gradients
 from kgen.cli.output import check_output, note, plural, print_table, progress_bar, say, write_output
-from kgen.export import export_kernelbench, export_layer, read_kernelbench
+from kgen.export import export_kernel, export_kernelbench, export_layer, read_kernelbench
 from kgen.generator import Target
 from kgen.problems.files import Entry
 from kgen.report.wording import FIGURES, MISSING, figures
@@ -41,6 +41,7 @@ def tune(
       kgen tune conv1d --input 32x64x131072 --out-channels 128 --kernel-size 3 --no-bias
       kgen tune max_pool2d --input 32x64x512x512 --kernel-size 4 --stride 1 --padding 1
       kgen tune --file layers.json --backward --budget 300
+      kgen tune --kernel examples/softmax.py:softmax --input 4096x1024
     """
     entries = with_gradients(layer.entries(file), backward)
     target = None if gpu is None else target_for(gpu)
@@ -90,7 +91,7 @@ def export(
         entry = layer.entry()
         if budget is not None:
             _tune([entry], budget, target)
-        text = export_layer(entry.problem, entry.shape, target)
+        text = (export_kernel if layer.names_kernel else export_layer)(entry.problem, entry.shape, target)
     else:
         layer.refuse_beside("--kernelbench")
         problem = read_kernelbench(kernelbench, tf32=layer.tf32)

@@ -47,7 +47,7 @@ def render(
     before, after = _SIZES.split(general.replace('extern "C" ', ""))
     defaults = {name: repr(value) for name, value in args.items()}
     defaults |= {"device": "None", "dtype": "LAYER_DTYPE"} if op.has_weights else {}
-    return _template().render(
+    return template("model_new.py.jinja").render(
         format=FORMAT,
         imports=IMPORTS,
         from_math=[name for name in GLOBALS if re.search(rf"\b{name}\b", schedule.source)],
@@ -95,10 +95,14 @@ def _arguments(items: Iterable[str], indent: int) -> str:
 
 
 @cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
-        undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
     )
     environment.filters |= {"repr": repr, "arguments": _arguments}
     environment.filters["prefixed"] = lambda names, prefix: [prefix + name for name in names]
-    return environment.from_string(Path(__file__).with_name("model_new.py.jinja").read_text("utf-8"))
+    return environment.get_template(name)

@@ -8,7 +8,7 @@ from typing import Any
 
 from kgen.generator.fitted import term_weights
 from kgen.generator.plans import instantiate, legal_strategy, spaces, with_knobs
-from kgen.generator.registry import STRATEGIES
+from kgen.generator.registry import ALL_STRATEGIES
 from kgen.generator.strategy import Config, Cost, Strategy
 from kgen.generator.targets import Ceilings, Target
 from kgen.problems import Call, Layer, LayerError, Problem, Shape
@@ -76,14 +76,14 @@ class _Ranking:
 
     def _guesses(self, shape: Shape) -> dict[str, list[Any]]:
         problem, target = self._problem, self._target
-        kinds = {name: STRATEGIES[name] for name in spaces(problem, target)}
+        kinds = {name: ALL_STRATEGIES[name] for name in spaces(problem, target)}
         return {name: list(dict.fromkeys(kind.guesses(problem, target, shape))) for name, kind in kinds.items()}
 
     def _legal(self, name: str, guesses: list[Any]) -> list[Strategy[Any]]:
         found = []
         for knobs in guesses:
             if (key := (name, *vars(knobs).values())) not in self._built:
-                self._built[key] = with_knobs(STRATEGIES[name], self._problem, self._target, vars(knobs))
+                self._built[key] = with_knobs(ALL_STRATEGIES[name], self._problem, self._target, vars(knobs))
             if strategy := self._built[key]:
                 found.append(strategy)
         return found
@@ -100,7 +100,7 @@ def default_config(problem: Problem, target: Target, shape: Shape) -> Config:
         return all(launch.blocks < 2**31 for launch in strategy.schedule(call).launches)
 
     best = min(defaults, key=lambda each: _time_us(each, call)) if len(defaults) > 1 else defaults[0]
-    if not can_launch(best):
+    if problem.layer.has_formulas and not can_launch(best):  # a user's launch is judged only when it runs
         best = next(filter(can_launch, _Ranking(problem, target).rank(shape)), best)
     return best.config
 
@@ -114,7 +114,7 @@ def default_configs(problem: Problem, target: Target) -> list[Config]:
 def _defaults(problem: Problem, target: Target) -> tuple[Strategy[Any], ...]:
     """Of the best guesses for a few shapes, the three that together lose the least over all the typical ones."""
     for name in spaces(problem, target):
-        if (knobs := STRATEGIES[name].default(problem, target)) is not None:
+        if (knobs := ALL_STRATEGIES[name].default(problem, target)) is not None:
             return (legal_strategy(problem, Config.of(name, vars(knobs)), target),)
     shapes = [_within_limits(problem.layer, shape) for shape in problem.layer.typical_shapes()]
     ranking = _Ranking(problem, target)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from kgen.generator.registry import STRATEGIES
+from kgen.generator.registry import ALL_STRATEGIES, strategies_for
 from kgen.generator.strategy import Config, Schedule, Space, Strategy
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem
@@ -20,7 +20,7 @@ class Plan:
 def spaces(problem: Problem, target: Target) -> dict[str, Space]:
     """The search space of each strategy that serves this problem."""
     is_plain = problem == problem.plain
-    offered = {name: strategy for name, strategy in STRATEGIES.items() if is_plain or strategy.fuses}
+    offered = {name: strategy for name, strategy in strategies_for(problem.layer).items() if is_plain or strategy.fuses}
     return {name: space for name, strategy in offered.items() if (space := strategy.space(problem, target))}
 
 
@@ -29,7 +29,7 @@ def instantiate(problem: Problem, config: Config, target: Target) -> Strategy[An
     """The strategy with these knobs, or None if they are not legal here. Safe on a config from any file."""
     if config.strategy not in spaces(problem, target):
         return None
-    return with_knobs(STRATEGIES[config.strategy], problem, target, dict(config.knobs))
+    return with_knobs(ALL_STRATEGIES[config.strategy], problem, target, dict(config.knobs))
 
 
 def with_knobs(
@@ -63,7 +63,7 @@ def plan(problem: Problem, config: Config, target: Target, call: Call) -> Plan:
 
 def migrate(config: Config) -> Config:
     """A stored config, with its strategy's present knobs. It is unchanged if it has them, or has no such strategy."""
-    kind, knobs = STRATEGIES.get(config.strategy), dict(config.knobs)
+    kind, knobs = ALL_STRATEGIES.get(config.strategy), dict(config.knobs)
     for change in kind.knob_changes if kind else ():
         knobs = change.apply(knobs)
     return Config.of(config.strategy, knobs, config.exact)

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from kgen.ops.arguments import LayerError, check_extent
 from kgen.ops.operand import Operand, Shape
@@ -37,6 +37,9 @@ class Layer(ABC):
     """An op with its fixed arguments. Build one with `make_layer`, which validates them."""
 
     op: str
+
+    has_formulas: ClassVar[bool] = True  # whether its output shape and its strategies' schedules can run on symbols
+    has_reduced_shape: ClassVar[bool] = True  # whether kernels can be checked at a size other than the one in use
 
     @classmethod
     @abstractmethod
@@ -83,6 +86,15 @@ class Layer(ABC):
     def summary(self) -> str:
         """What its label shows in place of its arguments, if those are too long to read."""
         return ""
+
+    @property
+    def is_defined(self) -> bool:
+        """False for a user's template that this process knows only from a file or the cache."""
+        return True
+
+    def explain_error(self, message: str) -> str:
+        """The message of a kernel's failure, in the terms of whoever wrote the kernel."""
+        return message
 
     def flops(self, shape: Shape) -> int:
         return 0

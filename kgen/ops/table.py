@@ -8,6 +8,7 @@ from kgen.ops.chain import DepthwiseChain
 from kgen.ops.conv import Conv
 from kgen.ops.layer import Layer, Op
 from kgen.ops.pool import Pool
+from kgen.ops.template import TEMPLATE_OP
 
 _CONV = (
     "in_channels",
@@ -89,7 +90,7 @@ CHAIN = Op(
     pytorch="kgen.ops.pytorch_chain:chain_call",
     reference="kgen.check.reference_chain:ChainReference",
 )
-ALL_OPS = OPS | {CHAIN.name: CHAIN}  # what a layer file or a cache may hold
+ALL_OPS = OPS | {CHAIN.name: CHAIN, TEMPLATE_OP.name: TEMPLATE_OP}  # what a layer file or a cache may hold
 
 
 def make_layer(op: str, args: Mapping[str, Any]) -> Layer:

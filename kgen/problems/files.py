@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kgen.ops import ALL_OPS, DTYPES, LAYOUTS, Fusion, Layer, LayerError, Shape, make_layer, one_of, stated_args
+from kgen.ops.template import TEMPLATE_OP
 from kgen.problems.problem import PASSES, Problem
 
 MAX_FILE_BYTES = 64 * 2**20
@@ -99,20 +100,21 @@ def _problem_and_shape(given: Mapping[str, Any]) -> tuple[Problem, Shape]:
     for field in ("op", "input"):
         if field not in given:
             raise LayerError(field, "is missing")
-    op, args, tf32 = ALL_OPS[_spelled("op", given["op"], list(ALL_OPS))], given.get("args", {}), given["tf32"]
-    shape = _shape(given["input"], op.rank)
+    op, args, tf32 = ALL_OPS[spelled("op", given["op"], list(ALL_OPS))], given.get("args", {}), given["tf32"]
+    # A template's input is the sizes of several tensors, which its layer checks.
+    shape = parse_sizes(given["input"]) if op is TEMPLATE_OP else _shape(given["input"], op.rank)
     if not isinstance(args, dict):
         raise LayerError("args", "must be an object of the layer's arguments")
     if not isinstance(tf32, bool):
         raise LayerError("tf32", f"must be true or false, not {tf32!r:.40}")
     layer = make_layer(op.name, {"in_channels": shape[1], **args} if "in_channels" in op.arguments else args)
     layer.output_shape(shape)
-    dtype = _spelled("dtype", given.get("dtype", "float32"), DTYPES)
-    layout = _spelled("layout", given.get("layout", "contiguous"), LAYOUTS)
-    pass_ = _spelled("pass", given.get("pass", "forward"), PASSES)
+    dtype = spelled("dtype", given.get("dtype", "float32"), DTYPES)
+    layout = spelled("layout", given.get("layout", "contiguous"), LAYOUTS)
+    pass_ = spelled("pass", given.get("pass", "forward"), PASSES)
     problem, shape = Problem(layer, dtype, layout, tf32).for_pass(pass_, shape)
     if "output_layout" in given:
-        wanted = _spelled("output_layout", given["output_layout"], LAYOUTS)
+        wanted = spelled("output_layout", given["output_layout"], LAYOUTS)
         problem = replace(problem, output_layout=wanted)
         if problem.output_layout != wanted:
             raise LayerError("output_layout", f"this {op.name}'s {pass_} can only write {problem.output_layout}")
@@ -196,7 +198,7 @@ def write_text(path: str | Path, text: str) -> None:
         raise FileError(f"{path}: {error.strerror}") from None
 
 
-def _spelled(field: str, value: Any, choices: Sequence[str]) -> str:
+def spelled(field: str, value: Any, choices: Sequence[str]) -> str:
     """One of `choices` in any case, with or without underscores or its module: MaxPool2d, fp16, torch.float16."""
     if isinstance(value, str) and value not in choices:
         word = re.sub(r"^(torch\.)?(nn\.)?(functional\.)?|[_-]", "", value.strip().lower())
@@ -206,14 +208,20 @@ def _spelled(field: str, value: Any, choices: Sequence[str]) -> str:
     return one_of(field, value, choices)
 
 
-def _shape(value: Any, rank: int) -> Shape:
-    """The batched shape, from a list or from text such as 32x64x1024."""
+def parse_sizes(value: Any) -> Shape:
+    """From a list, or from text such as 32x64x1024."""
     sizes = value
     if isinstance(value, str):
         parts = re.split(r"\s*[xX,\u00d7]\s*|\s+", value.strip("()[] "))
         sizes = [int(part) if re.fullmatch(r"[0-9]{1,18}", part) else part for part in parts]
     if not isinstance(sizes, list) or not all(type(size) is int and size >= 0 for size in sizes):
         raise LayerError("input", f"must be sizes such as 32x64x1024 or [32, 64, 1024], not {value!r:.40}")
+    return tuple(sizes)
+
+
+def _shape(value: Any, rank: int) -> Shape:
+    """The batched shape."""
+    sizes = parse_sizes(value)
     if len(sizes) not in (rank + 1, rank + 2):
         raise LayerError("input", f"takes {rank + 2} sizes, or {rank + 1} without the batch, not {len(sizes)}")
     shape = (1, *sizes)[-rank - 2 :]

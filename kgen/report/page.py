@@ -47,6 +47,8 @@ class Section:
         """Of the winner or, where PyTorch won, of the runner-up."""
         winner = self.winner
         config = winner.runner_up if winner.config == PYTORCH else winner.config
+        if not winner.problem.layer.is_defined:
+            return None
         if not (config and self.target and is_legal(winner.problem, config, self.target) and winner.shape[0]):
             return None
         return plan(winner.problem, config, self.target, Call(winner.shape)).source

@@ -18,6 +18,7 @@ from typing import Any
 from kgen.generator import Target, headers, standalone
 from kgen.runtime.errors import CompileError
 
+_TOOLKIT_INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]cuda_\w+\.h', re.MULTILINE)  # only users' templates have any
 _EMBEDDED = (87, 88, 101, 110)  # the capabilities of Tegra GPUs, whose machine code runs on no others
 
 
@@ -60,7 +61,9 @@ def usable_cores() -> int:
 
 def binary_key(source: str, target: Target) -> str:
     """A digest of everything that the cubin depends on."""
-    return hashlib.sha256(json.dumps([standalone(source), _flags(target), nvrtc_version()]).encode()).hexdigest()
+    return hashlib.sha256(
+        json.dumps([standalone(source), _flags(source, target), nvrtc_version()]).encode()
+    ).hexdigest()
 
 
 def disassemble(cubin: bytes) -> str:
@@ -119,19 +122,35 @@ def _from_wheel(file: str) -> Path | None:
     return next((path for folder in sys.path for path in Path(folder, "nvidia").glob(f"*/{file}")), None)
 
 
-def _flags(target: Target) -> list[str]:
+def _flags(source: str, target: Target) -> list[str]:
     flags = [f"--gpu-architecture={architecture(target)}", "--std=c++17", "--ptxas-options=--verbose"]
     flags.append("--device-as-default-execution-space")  # older NVRTCs take a generic lambda for a host function
     if nvrtc_version() >= (12, 4):
         flags.append("--minimal")  # leaves out textures and the device runtime, and so starts sooner
     if nvrtc_version() >= (12, 9):
         flags.append("--no-cache")  # NVRTC's own cache would start CUDA in this process
+    if _TOOLKIT_INCLUDE.search(source):
+        flags.append(f"--include-path={_toolkit_headers()}")
     return flags
+
+
+@cache
+def _toolkit_headers() -> Path:
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    header = _from_wheel("include/cuda_fp16.h")
+    folder = header.parent if header else find_nvidia_header_directory("cudart")
+    if folder is None:
+        raise CompileError(
+            "the toolkit's headers were not found. They come with PyTorch's CUDA builds, or with the extra [nvrtc]: "
+            "pip install 'nvidia-cuda-runtime==13.*'"
+        )
+    return Path(folder)
 
 
 @contextmanager
 def _compiled(source: str, target: Target) -> Iterator[Any]:
-    flags = [flag.encode() for flag in _flags(target)]
+    flags = [flag.encode() for flag in _flags(source, target)]
     names, texts = [name.encode() for name in headers()], [text.encode() for text in headers().values()]
     nvrtc = _nvrtc()
     (program,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -37,7 +38,8 @@ class _Request(ctypes.Structure):
         ("regions", ctypes.POINTER(_Region)),
         ("sizes", ctypes.c_char_p),
         ("order", ctypes.POINTER(ctypes.c_uint32)),
-        *((name, ctypes.c_int64) for name in ("order_length", "region_count", "sizes_bytes", "blocks", "threads")),
+        *((name, ctypes.c_int64) for name in ("order_length", "region_count", "sizes_bytes")),
+        *((name, ctypes.c_int64 * 3) for name in ("grid", "block")),
         *((name, ctypes.c_int64) for name in ("shared_bytes", "overlaps", "seed", "trace_length")),
         ("trace", ctypes.c_int64 * 16),
     )
@@ -70,7 +72,7 @@ class _EmulatedProgram:
     def _check_limits(self, launch: Launch, position: int) -> None:
         if not (
             0 < launch.blocks < 2**31
-            and 0 < launch.threads <= 1024
+            and 0 < launch.threads * math.prod(launch.threads_yz) <= 1024
             and 0 <= launch.shared_bytes <= self._target.shared_bytes
             and not (launch.overlaps and (position == 0 or self._target.capability < 90))
         ):
@@ -97,9 +99,10 @@ class _EmulatedProgram:
 
     def _launch(self, launch: Launch, sizes: bytes, regions: ctypes.Array[_Region]) -> None:
         entry = ctypes.addressof(ctypes.c_char.in_dll(self._library, f"entry_{launch.kernel}"))
-        grid = (*launch.grid, launch.overlaps)
-        blocks = _random.sample(range(launch.blocks), launch.blocks)
-        for start in range(0, launch.blocks, _BLOCKS_PER_CALL):
+        sizes_3d = (launch.blocks, *launch.blocks_yz), (launch.threads, *launch.threads_yz)
+        grid, count = (*sizes_3d, launch.shared_bytes, launch.overlaps), math.prod(sizes_3d[0])
+        blocks = _random.sample(range(count), count)
+        for start in range(0, count, _BLOCKS_PER_CALL):
             part = blocks[start : start + _BLOCKS_PER_CALL]
             order, seed = (ctypes.c_uint32 * len(part))(*part), _random.getrandbits(63)
             request = _Request(entry, regions, sizes, order, len(order), len(regions), len(sizes), *grid, seed)

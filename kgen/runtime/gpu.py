@@ -16,8 +16,8 @@ from kgen.private import current_raw_stream
 from kgen.runtime.allocation import allocator
 from kgen.runtime.backend import Backend, Program
 from kgen.runtime.compiler import compile_cubin, nvrtc_version
-from kgen.runtime.driver import checked, target_of
-from kgen.runtime.errors import LaunchError
+from kgen.runtime.driver import checked, target_of, unsupported
+from kgen.runtime.errors import LaunchError, UnsupportedGpu
 
 _PLAIN_SHARED_BYTES = 48 * 1024  # a kernel must opt in to more
 
@@ -26,12 +26,10 @@ _current_context, _launch = driver.cuCtxGetCurrent, driver.cuLaunchKernelEx
 
 class Gpu(Backend):
     def __init__(self, index: int) -> None:
-        if torch.version.cuda is None:
-            raise LaunchError("this build of PyTorch has no CUDA")
+        if reason := unsupported(index):
+            raise UnsupportedGpu(reason)
         checked("starting CUDA", driver.cuInit(0))
         self.target = self.plan_target = target_of(index)
-        if self.target.capability < 80:
-            raise LaunchError(f"kgen needs compute capability 8.0 or later, which {self.target.name} lacks")
         self._device = torch.device("cuda", index)
         handle = checked("finding the GPU", driver.cuDeviceGet(index))
         self.context = checked("opening the GPU", driver.cuDevicePrimaryCtxRetain(handle))
@@ -78,9 +76,12 @@ class Gpu(Backend):
 
     def allow_large_shared(self, function: Any) -> None:
         if int(function) not in self._large:
-            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            kinds = driver.CUfunction_attribute
             with self.current():
-                checked("preparing a kernel", driver.cuFuncSetAttribute(function, limit, self.target.shared_bytes))
+                static = driver.cuFuncGetAttribute(kinds.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+                most = self.target.shared_bytes - checked("preparing a kernel", static)
+                limit = kinds.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                checked("preparing a kernel", driver.cuFuncSetAttribute(function, limit, most))
             self._large.add(int(function))
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import stat
 import subprocess
@@ -11,19 +12,24 @@ from functools import cache
 from pathlib import Path
 
 from kgen.generator import Target, standalone
+from kgen.generator.template import USER_PRELUDE
 from kgen.runtime.errors import CompileError
 
 HOST = Path(__file__).with_name("host")
 
 _FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-fno-strict-aliasing", "-fno-exceptions", f"-I{HOST}"]
+_TOOLKIT = f"-I{HOST / 'toolkit'}"  # twins of the toolkit's headers
 _CORE_FLAGS = ["-O3", "-U_FORTIFY_SOURCE", "-fcf-protection=none"]  # both checks would refuse a jump between stacks
 # The sanitizers only insert calls, before every access to memory. host/memory.h answers them.
+# With DWARF 5, addr2line names the wrong file after a #line directive.
 _KERNEL_FLAGS = [
-    *("-O1", "-g1", "-w", "-fwrapv", "-fno-math-errno", "-fno-stack-protector", "-fmax-errors=5", "-nostdlib"),
+    *("-O1", "-gdwarf-4", "-g1", "-w", "-fwrapv", "-fno-math-errno", "-fno-stack-protector", "-fmax-errors=5"),
     *("-fsanitize=kernel-address,alignment,bounds,integer-divide-by-zero", "-fno-sanitize-recover=all"),
     *("--param=asan-instrumentation-with-call-threshold=0", "--param=asan-stack=0", "--param=asan-globals=0"),
-    *("-fno-threadsafe-statics", "-Wl,-Bsymbolic", "-DKGEN_EMULATED"),
+    *("-nostdlib", "-fno-threadsafe-statics", "-Wl,-Bsymbolic", "-DKGEN_EMULATED"),
 ]
+
+_DYNAMIC_SHARED = re.compile(r"\bextern\s+__shared__\b([^;]*\]\s*);|\b__shared__\s+extern\b([^;]*\]\s*);")
 
 
 @cache
@@ -33,9 +39,22 @@ def core_library() -> Path:
 
 def kernel_library(source: str, kernels: tuple[str, ...], target: Target) -> Path:
     """A library with an `entry_NAME` for each of these kernels."""
-    text = standalone(f'#include "intrinsics.h"\n#include "lib/types.cuh"\n{source}', keep=("lib/ptx.cuh",))
+    if is_users := USER_PRELUDE in source:
+        source = f'#include "user_kernels.h"\n{_with_host_shared_memory(source)}'
+    if not is_users or '#include "lib/' in source:  # kgen's names could clash with a user's who did not ask for them
+        source = f'#include "lib/types.cuh"\n{source}'
+    text = standalone(f'#include "intrinsics.h"\n{source}', keep=("lib/ptx.cuh",))
     text += "".join(f"\nKGEN_ENTRY({name})" for name in kernels)
-    return _build(text, [*_KERNEL_FLAGS, f"-D__CUDA_ARCH__={target.capability}0"], [str(core_library()), "-lm"])
+    return _build(
+        text, [*_KERNEL_FLAGS, _TOOLKIT, f"-D__CUDA_ARCH__={target.capability}0"], [str(core_library()), "-lm"]
+    )
+
+
+def _with_host_shared_memory(source: str) -> str:
+    """Rewrites the declarations that the macro `__shared__`, which means static, cannot serve."""
+    source = _DYNAMIC_SHARED.sub(r'extern\1\2 asm("emulator_shared");', source)
+    source = re.sub(r"\bstatic\s+__shared__\b|\b__shared__\s+static\b", "__shared__", source)
+    return re.sub(r"(__shared__\s+)alignas\b", r"\1__align__", source)
 
 
 def source_lines(library: Path, offsets: list[int]) -> list[str]:
@@ -46,8 +65,14 @@ def source_lines(library: Path, offsets: list[int]) -> list[str]:
     command = [addr2line, "--inlines", "--exe", str(library), *map(hex, offsets)]
     places = (line.partition(":") for line in subprocess.run(command, capture_output=True, text=True).stdout.split())
     lines = source.read_text("utf-8").splitlines()
-    numbers = [int(number) for path, _, number in places if path.endswith(source.name) and number.isdigit()]
-    return [lines[number - 1].strip() for number in numbers if not lines[number - 1].startswith("KGEN_ENTRY")]
+    found = [(Path(path).name, int(number)) for path, _, number in places if number.isdigit()]
+    # After a #line directive, as in a user's template, only the place is known.
+    texts = [
+        lines[number - 1].strip() if file == source.name else f"{file}:{number}"
+        for file, number in found
+        if file in (source.name, "template")
+    ]
+    return [text for text in texts if not text.startswith("KGEN_ENTRY")]
 
 
 def _build(text: str, flags: list[str], libraries: list[str]) -> Path:

@@ -159,7 +159,7 @@ def _complete(problem: Problem, shape: Shape, target: Target) -> None:
     """Queues all of a problem's configs, and the choices among them for lengths near this one."""
     _started.add((problem, target))
     chooser = selector(problem, target)
-    if chooser in _completed:
+    if chooser in _completed or not problem.layer.has_formulas:
         return
     _completed.add(chooser)
 

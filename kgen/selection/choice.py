@@ -78,6 +78,8 @@ class Selector:
         """The config is exact only for the size that it was tuned at, and then serves only dense operands."""
         if shape in self._tuned:
             decision = self._tuned[shape] = self._tuned[shape] or self._decide(shape, shape)
+        elif not self.problem.layer.has_formulas:  # its sizes are no batch, channels and lengths to round
+            decision = self._decide(shape, shape)
         else:
             typical = bucket(shape, self._least_sizes)
             decision = self._buckets.get(typical) or self._decide_bucket(typical) or self._decide(shape, shape)

@@ -23,16 +23,17 @@ class KernelSet:
     def __init__(self, chooser: Selector, backend: Backend, cubins: Mapping[str, bytes] | None = None) -> None:
         self.problem, self.backend, self._cubins = chooser.problem, backend, cubins
         self.choose = chooser.choose
-        self.output_shape = compiled_output_shape(self.problem.layer)
+        layer = self.problem.layer
+        self.output_shape = compiled_output_shape(layer) if layer.has_formulas else layer.output_shape
         self._loaded: dict[tuple[object, ...], tuple[Program, Callable[[Call], Geometry]]] = {}
 
     def bind(self, config: Config, call: Call) -> Kernel:
         """For a call that the layer can take, with a batch of at least 1."""
-        if config.exact:
-            if call == Call(call.shape):
-                planned = plan(self.problem, config, self.backend.plan_target, call)
-                return self.backend.bind(planned, partial(self._cubin, planned.source, call))
+        if config.exact and call != Call(call.shape):
             config = replace(config, exact=False)  # the exact one has dense strides built in
+        if config.exact or not self.problem.layer.has_formulas:
+            planned = plan(self.problem, config, self.backend.plan_target, call)
+            return self.backend.bind(planned, partial(self._cubin, planned.source, call))
         key = (config, *[value is None for value in vars(call).values()])
         if (loaded := self._loaded.get(key)) is None:
             loaded = self._loaded[key] = self._load(config, call)

@@ -11,6 +11,7 @@ from kgen import cache
 from kgen.cache import Status, Trial
 from kgen.check.errors import WrongResult
 from kgen.generator import PYTORCH, Config, is_legal
+from kgen.ops.template import KernelError
 from kgen.runtime import CompileError
 from kgen.tuner.compilers import Compiled, Compilers
 from kgen.tuner.errors import TuneError, WorkerHung, WorkerLost
@@ -24,7 +25,12 @@ HOPELESS = 2.0  # a candidate this many times slower than the best is timed only
 POLL_S = 0.05
 MOST_UNSAVED = 8  # trials
 
-_STATUSES = {WrongResult: Status.WRONG, WorkerHung: Status.TIMEOUT, CompileError: Status.COMPILE_ERROR}
+_STATUSES = {
+    KernelError: Status.ILLEGAL,
+    WrongResult: Status.WRONG,
+    WorkerHung: Status.TIMEOUT,
+    CompileError: Status.COMPILE_ERROR,
+}
 
 
 class GpuClient(Protocol):
@@ -140,7 +146,9 @@ class Candidates:
             raise
         except Exception as error:
             if not self._slot.interrupted:  # a second Ctrl-C ends the worker, and that is no fault of the kernel
-                self.record(config, failure_status(error), detail=str(error))
+                self.record(
+                    config, failure_status(error), detail=self._job.entry.problem.layer.explain_error(str(error))
+                )
             self._tell(config, math.inf)
             return False
         if time_us is not None:

@@ -12,6 +12,7 @@ from kgen import cache
 from kgen.cache import Trial, Winner
 from kgen.generator import H100, TARGETS, Target
 from kgen.generator.targets import model_of
+from kgen.ops.template import pack_definition, unpack_definition
 from kgen.tuner.errors import TuneError
 from kgen.tuner.executors import WORKER_MODULE
 from kgen.tuner.jobs import Job, Outcome, Result, measured_winners
@@ -43,8 +44,11 @@ class RemoteTuner:
     def target(self) -> Target:
         return self._executor.target
 
-    def run(self, job: Job, seconds: float, winners: list[Winner], trials: list[Trial]) -> tuple[Result, list[Trial]]:
+    def run(
+        self, job: Job, seconds: float, winners: list[Winner], trials: list[Trial], definition: bytes | None
+    ) -> tuple[Result, list[Trial]]:
         """Starts from what the caller knows, and returns the new trials with the result."""
+        unpack_definition(job.entry.problem.layer, definition)
         cache.merge(winners)
         cache.save_trials(*trials)
         self._scheduler = Scheduler([job], [self._executor], seconds)
@@ -79,7 +83,7 @@ class RayExecutor(Executor):
         slot.start()
         own = [winner for winner in measured_winners(job) if not winner.shipped]
         known = cache.trials(*job.key)
-        running = self.actor.run.remote(job, slot.seconds, own, known)
+        running = self.actor.run.remote(job, slot.seconds, own, known, pack_definition(job.entry.problem.layer))
         try:
             while not self._ray.wait([running], timeout=REFRESH_S)[0]:
                 if slot.interrupted:

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from functools import cache as once
 
 from kgen import cache
-from kgen.generator import Config, Target, plan
-from kgen.problems import Call, Problem, Shape
+from kgen.generator import Config, Target
+from kgen.problems import Problem, Shape
 from kgen.runtime import binary_key, compile_cubin, usable_cores
+from kgen.selection.binaries import Variant
 from kgen.tuner.process import Launcher, Worker
 
 COMPILE_S = 60
@@ -49,7 +50,7 @@ class Compilers:
         if not hasattr(self._local, "worker"):
             self._local.worker = Worker(self._launcher)
         # Rendered here: a user's template comes with Python functions, for which the compiler would have to load torch.
-        source = plan(problem, config, target, Call(shape)).source
+        source = Variant(problem, config, shape).source(target)
         return self._local.worker.call(COMPILE_S, "build", source, target)
 
     def close(self) -> None:

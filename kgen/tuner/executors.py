@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any
@@ -10,13 +10,15 @@ from typing import Any
 from kgen import cache
 from kgen.cache import Winner
 from kgen.check.errors import WrongResult
-from kgen.generator import Target, default_config
+from kgen.generator import Config, Target, default_config, ranked_guesses
 from kgen.generator.sizes import ceil_div
+from kgen.ops.template import KernelError, pack_definition
+from kgen.problems import Shape
 from kgen.problems.files import shape_text
 from kgen.runtime import CompileError, LaunchError
 from kgen.runtime.driver import checked
 from kgen.selection.choice import Choice, choose
-from kgen.tuner.compilers import Compilers
+from kgen.tuner.compilers import Compiled, Compilers
 from kgen.tuner.errors import TuneError, WorkerLost
 from kgen.tuner.jobs import Job, Outcome, Result
 from kgen.tuner.process import START_S, Launcher, Worker
@@ -25,6 +27,7 @@ from kgen.tuner.scheduler import REFRESH_S, Executor, Slot
 
 WORKER_MODULE = "kgen.tuner.worker.gpu"
 HANG_S, HANG_FLOORS = 5.0, 500  # a candidate has this long, plus so many times the layer's floor
+MOST_FALLBACKS = 11  # configs that an estimate tries after its first choice has failed
 SLOW_S = 120.0  # for what loads libraries or computes in float64
 
 
@@ -79,22 +82,28 @@ class GpuExecutor(Executor):
         key = job.entry.problem, job.entry.shape
         with self._turn:
             try:
-                floor_us = self._prepare(key)
-            except RuntimeError as error:
+                floor_us = self._prepare(key, pack_definition(key[0].layer))
+            except (RuntimeError, KernelError) as error:
                 raise TuneError(str(error)) from None
             if method == "prepare":
                 return floor_us
             limit_s = HANG_S + HANG_FLOORS * floor_us / 1e6 if method == "measure" else SLOW_S
             return self._call(limit_s, method, key, *args)
 
-    def _prepare(self, key: object) -> float:
+    def _prepare(self, key: object, definition: bytes | None) -> float:
         try:
-            return self._call(SLOW_S, "prepare", key)
+            return self._call(SLOW_S, "prepare", key, definition)
         except WorkerLost:  # no candidate has run yet, so the cause may lie with an earlier job
-            return self._call(SLOW_S, "prepare", key)
+            return self._call(SLOW_S, "prepare", key, definition)
 
     def _call(self, timeout_s: float, method: str, *args: Any) -> Any:
         return self._worker.call(timeout_s, "on_gpu", self._index, method, *args)
+
+
+def _then_others(first: Config, job: Job) -> Iterator[Config]:
+    yield first
+    guesses = ranked_guesses(job.entry.problem, job.target, job.entry.shape)
+    yield from [config for config in dict.fromkeys(guesses) if config != first][:MOST_FALLBACKS]
 
 
 class EstimateExecutor(Executor):
@@ -114,22 +123,34 @@ class EstimateExecutor(Executor):
         choice = choose(problem, shape, self.target, allow_pytorch=False)
         if choice.origin == "estimate":
             choice = Choice(default_config(problem, self.target, shape), "default")
-        compiling = self._compilers.submit(problem, choice.config, self.target, shape)
-        checking = _in_background(
-            self._worker.call, 10 * SLOW_S, "on_emulator", problem, choice.config, self.target, shape
-        )
-        while wait([compiling, checking], REFRESH_S).not_done:
-            if slot.interrupted:  # there is no best so far to wait for
+        failures: list[str] = []
+        for config in _then_others(choice.config, job):
+            try:
+                found = self._compile_and_check(job, config, slot)
+            except TuneError as error:
+                return Result(job, Outcome.FAILED, note=str(error))
+            except (WrongResult, KernelError, CompileError, LaunchError, WorkerLost) as error:
+                failures.append(problem.layer.explain_error(str(error)))
+                continue
+            if found is None:  # there is no best so far to wait for
                 return Result(job, Outcome.INTERRUPTED)
-        try:
-            reduced, compiled = checking.result(), compiling.result()
-        except (WrongResult, TuneError, CompileError, LaunchError, WorkerLost) as error:
-            return Result(job, Outcome.FAILED, note=str(error))
-        winner = Winner(problem, self.target.name, shape, choice.config)
-        cache.save_binary(compiled.key, compiled.binary)
-        cache.save_winner(winner)
-        source = (
-            "the default heuristic" if choice.winner is None else f"measurements at {shape_text(choice.winner.shape)}"
-        )
-        note = f"picked from {source}; checked on the emulator at {shape_text(reduced)}"
-        return Result(job, Outcome.ESTIMATED, winner, note=note)
+            compiled, checked_at = found
+            winner = Winner(*job.key, config)
+            cache.save_binary(compiled.key, compiled.binary)
+            cache.save_winner(winner)
+            source = f"measurements at {shape_text(choice.winner.shape)}" if choice.winner else "the default heuristic"
+            picked = f"the first choice failed: {failures[0]}" if failures else f"picked from {source}"
+            note = f"{picked}; checked on the emulator at {shape_text(checked_at)}"
+            return Result(job, Outcome.ESTIMATED, winner, rejected=len(failures), note=note)
+        return Result(job, Outcome.FAILED, rejected=len(failures), note=f"no candidate worked: {failures[0]}")
+
+    def _compile_and_check(self, job: Job, config: Config, slot: Slot) -> tuple[Compiled, Shape] | None:
+        """The cubin, and the size that the config was checked at. None after Ctrl-C."""
+        args = (job.entry.problem, config, self.target, job.entry.shape)
+        definition = pack_definition(job.entry.problem.layer)
+        compiling = self._compilers.submit(*args)
+        checking = _in_background(self._worker.call, 10 * SLOW_S, "on_emulator", *args, definition)
+        while wait([compiling, checking], REFRESH_S).not_done:
+            if slot.interrupted:
+                return None
+        return compiling.result(), checking.result()

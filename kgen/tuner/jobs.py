@@ -11,7 +11,7 @@ from kgen.cache import Winner
 from kgen.generator import PYTORCH, Ceilings, Target, is_legal, spaces
 from kgen.problems import Problem, Shape
 from kgen.problems.files import Entry
-from kgen.selection.choice import size_distance
+from kgen.selection.buckets import size_distance
 
 SIMILAR = math.log2(1.5)  # sizes this close share one job
 TYPICAL_S, LARGE_S = 3.5, 11.0  # a job's default time
@@ -129,6 +129,8 @@ def skipped(job: Job, force: bool) -> Result | None:
     shape = job.entry.shape
     if not shape[0]:
         return Result(job, Outcome.SKIPPED, note="the input is empty")
+    if not job.entry.problem.layer.is_defined:
+        return Result(job, Outcome.FAILED, note="its kgen.Kernel is not loaded: name it with --kernel FILE.py:NAME")
     if not spaces(job.entry.problem, job.target):
         return Result(job, Outcome.FAILED, note=f"kgen has no kernel for it on {job.target.name}")
     for winner in () if force else measured_winners(job):

@@ -9,6 +9,8 @@ from functools import partial
 from kgen import cache
 from kgen.cache import Status, Winner
 from kgen.generator import PYTORCH, Config, default_config, is_legal, predicted_us, ranked_guesses, spaces
+from kgen.generator.registry import ALL_STRATEGIES
+from kgen.ops.template import TEMPLATE_OP
 from kgen.selection.choice import choose
 from kgen.tuner.candidates import POLL_S, Candidates, GpuClient, failure_status
 from kgen.tuner.errors import TuneError
@@ -110,13 +112,11 @@ class TuningRun:
         return self._slot.left_s - 1.5 * self._candidates.typical_compile_s - 0.1 - calls_s
 
     def _done(self) -> bool:
-        candidates, problem = self._candidates, self._job.entry.problem
+        candidates = self._candidates
         out_of_time = self._search_left_s() <= 0
         if candidates.best_us == math.inf:
             return len(candidates.trials) >= (FEW_FAILURES if out_of_time else MOST_FAILURES)
-        # The floor of full float32 assumes the plain cores' rate, which tensor cores can beat.
-        floor_is_loose = problem.flops(self._job.entry.shape) and problem.dtype == "float32" and not problem.tf32
-        at_floor = not floor_is_loose and self._floor_us >= FLOOR_BINDS_US and candidates.best_us <= self._floor_us
+        at_floor = _floor_binds(self._job) and self._floor_us >= FLOOR_BINDS_US and candidates.best_us <= self._floor_us
         return self._incumbents <= candidates.times.keys() and (at_floor or out_of_time)
 
     def _try_exact_variants(self) -> None:
@@ -125,7 +125,11 @@ class TuningRun:
         candidates.cancel_waiting()
         if self._slot.interrupted or not self._floor_us:
             return
-        general = [config for config in candidates.ranking() if not config.exact]
+        general = [
+            config
+            for config in candidates.ranking()
+            if not config.exact and ALL_STRATEGIES[config.strategy].has_exact_variant
+        ]
         tries = 0 if self._job.sizes > 1 else EXACT_TRIES if self._slot.left_s > 0 else 1
         for config in general[:tries]:
             exact = replace(config, exact=True)
@@ -195,6 +199,13 @@ class TuningRun:
         statuses = {trial.config: trial.status for trial in self._candidates.trials if trial.config != PYTORCH}
         rejected = sum(status != Status.OK for status in statuses.values())
         return Result(self._job, outcome, winner, len(statuses), rejected, note)
+
+
+def _floor_binds(job: Job) -> bool:
+    """Tensor cores can beat the floor of full float32, and a user's template need not read all of its inputs."""
+    problem = job.entry.problem
+    is_full_float32 = problem.flops(job.entry.shape) and problem.dtype == "float32" and not problem.tf32
+    return not is_full_float32 and problem.layer.op != TEMPLATE_OP.name
 
 
 def _nearby_configs(job: Job) -> list[Config]:

@@ -4,13 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 
 from kgen import cache
-from kgen.generator import H100, Target, spaces
+from kgen.generator import H100, Target
 from kgen.problems.files import Entry
 from kgen.runtime import visible_targets
-from kgen.selection.choice import choose
+from kgen.selection.binaries import Variant, variants
 from kgen.tuner.compilers import Compilers
 from kgen.tuner.errors import TuneError
 from kgen.tuner.executors import WORKER_MODULE, EstimateExecutor, GpuExecutor
@@ -93,18 +92,15 @@ def local_executors(
 
 
 def precompile(entries: Iterable[Entry], target: Target, on_progress: OnProgress | None = None) -> int:
-    """Puts in the cache the binary of every kernel that these calls would run on `target`, and returns how many."""
-    wanted = {}
+    """Puts in the cache every kernel that these layers can run on `target`, at any size, and returns how many."""
+    wanted: dict[Variant, Entry] = {}
     for entry in entries:
-        problem, shape = entry.problem, entry.shape
-        if shape[0] and spaces(problem, target):
-            # Strict and deterministic modes run the kernel even where PyTorch won, and slices run the general variant.
-            config = choose(problem, shape, target, allow_pytorch=False).config
-            for variant in (config, replace(config, exact=False)):
-                wanted[problem, variant, variant.exact and shape] = entry
+        for variant in variants(entry.problem, target):
+            wanted.setdefault(variant, entry)
     with closing(Compilers()) as compilers:
         futures = [
-            compilers.submit(problem, config, target, entry.shape) for (problem, config, _), entry in wanted.items()
+            compilers.submit(each.problem, each.config, target, each.shape or entry.shape)
+            for each, entry in wanted.items()
         ]
         for done, (future, entry) in enumerate(zip(futures, wanted.values(), strict=True), 1):
             cache.save_binary(future.result().key, future.result().binary)

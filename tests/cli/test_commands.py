@@ -150,7 +150,7 @@ def test_no_escape_reaches_the_terminal(kgen, monkeypatch):
 
 def test_compile_warms_the_cache(kgen):
     write_layers("layers.json", [ENTRY])
-    assert kgen("compile --file layers.json --gpu L4").out.startswith("1 kernel for NVIDIA L4")
+    assert kgen("compile --file layers.json --gpu L4").out.startswith("3 kernels for NVIDIA L4")
     target = target_for("L4")
     source = plan(ENTRY.problem, default_config(ENTRY.problem, target, ENTRY.shape), target, Call(ENTRY.shape)).source
     assert cache.binary(binary_key(source, target))

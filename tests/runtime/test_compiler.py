@@ -48,7 +48,7 @@ def test_missing_tools_name_their_extra(monkeypatch):
     monkeypatch.setattr("cuda.pathfinder.find_nvidia_binary_utility", lambda name: None)
     monkeypatch.setattr(sys, "path", [])
     with pytest.raises(CompileError, match=r"\[sass\]: pip install nvidia-cuda-nvdisasm"):
-        disassemble(b"")
+        disassemble(b"\x7fELF")
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     compiler.nvrtc_version.cache_clear()
     compiler._nvrtc.cache_clear()

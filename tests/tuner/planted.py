@@ -57,5 +57,8 @@ gpu.REDUCED_WORK = 1e6
 worker = gpu.GpuWorker(PlantedEmulator())
 
 
+on_emulator = gpu.on_emulator
+
+
 def on_gpu(index, method, *args):
     return getattr(worker, method)(*args)

@@ -1,4 +1,6 @@
+import itertools
 import json
+import math
 import subprocess
 import sys
 from dataclasses import replace
@@ -8,10 +10,12 @@ import torch
 
 from kgen import cache
 from kgen.cache import Status, Winner
-from kgen.generator import H100, PYTORCH, TARGETS, default_config, is_legal, plan, ranked_guesses
+from kgen.generator import H100, PYTORCH, TARGETS, default_config, default_configs, is_legal, plan, ranked_guesses
+from kgen.ops import Expression, FusedOperand, Fusion
 from kgen.problems import Call, Problem, make_layer
 from kgen.problems.files import Entry
 from kgen.runtime import binary_key, visible_targets
+from kgen.selection.choice import choose
 from kgen.tuner import executors, run, session
 from kgen.tuner.errors import TuneError
 from kgen.tuner.jobs import Outcome
@@ -24,12 +28,8 @@ OTHERS = [config for config in ranked_guesses(PROBLEM, H100, SHAPE) if config !=
 
 
 @pytest.fixture
-def plant(monkeypatch):
-    """Makes the emulator stand for a GPU, and limits the search to the default and the configs that are planted."""
-    monkeypatch.setenv("KGEN_SHIPPED", "0")
-    monkeypatch.setattr(session, "WORKER_MODULE", "tests.tuner.planted")
-    monkeypatch.setattr(session, "visible_targets", lambda: [H100])
-    monkeypatch.setattr(executors, "memory_bytes", lambda index: 2**30)
+def plant(emulated_gpu, monkeypatch):
+    """Limits the search to the default and the configs that are planted."""
 
     def plant(behaviours):
         monkeypatch.setenv("PLANTED", json.dumps({str(config): what for config, what in behaviours.items()}))
@@ -85,6 +85,20 @@ def test_pytorchs_op_does_not_win_with_a_wrong_result(plant):
     assert result.outcome == Outcome.TUNED and result.winner.config.knobs == DEFAULT.knobs
     assert result.winner.torch_us < result.winner.time_us and "PyTorch's op was faster, but failed" in result.note
     assert statuses()[PYTORCH] == Status.WRONG and tune([ENTRY])[0].outcome == Outcome.SKIPPED
+
+
+def test_a_fused_layer_is_a_job_of_its_own_that_opens_with_the_unfused_winner(emulated_gpu, monkeypatch):
+    plain, shape = Problem(make_layer("conv1d", {"in_channels": 2, "out_channels": 2, "kernel_size": 3})), (2, 2, 40)
+    residual = Expression((FusedOperand("ncl", "float32"),), (("add", "x", "a0"),), (("v0", "float32"),))
+    fused = replace(plain, fusion=Fusion(epilogue=residual), output_layout="channels_last")
+    default = default_config(fused, H100, shape)
+    unfused = next(each for each in ranked_guesses(fused, H100, shape)[::-1] if each.strategy == default.strategy)
+    cache.save_winner(Winner(plain, H100.name, shape, unfused, 5.0))
+    monkeypatch.setenv("PLANTED", json.dumps({str(unfused): 200, "pytorch": 100}))
+    monkeypatch.setattr(run, "ranked_guesses", lambda *_: [default])
+    monkeypatch.setattr(run, "predicted_us", lambda _, config, **__: 1 if config in (default, unfused) else math.inf)
+    (result,) = tune([Entry(fused, shape)], budget=300)
+    assert (result.winner.problem, result.winner.config, result.winner.runner_up) == (fused, PYTORCH, unfused)
 
 
 def test_the_smallest_budget_hides_no_better_shipped_winner(plant, monkeypatch):
@@ -147,12 +161,14 @@ def test_ctrl_c_during_an_estimate_stores_nothing(monkeypatch):
     assert cache.all_winners() == []
 
 
-def test_precompiling_stores_each_kernel_that_a_list_would_run():
+def test_precompiling_stores_every_kernel_that_a_list_can_run_at_any_size():
     exact = replace(OTHERS[0], exact=True)
     cache.save_winner(Winner(PROBLEM, H100.name, SHAPE, exact, time_us=3.0))
-    assert precompile([ENTRY, replace(ENTRY, shape=(4, 3, 120)), replace(ENTRY, shape=(0, 3, 9))], H100) == 2
-    for config in (exact, OTHERS[0]):
-        assert cache.binary(binary_key(plan(PROBLEM, config, H100, Call(SHAPE)).source, H100))
+    count = precompile([ENTRY, replace(ENTRY, shape=(0, 3, 9))], H100)
+    assert count == len({exact, OTHERS[0], *default_configs(PROBLEM, H100)})
+    for shape in [SHAPE, *itertools.product((1, 4, 300), (3, 512), (3, 101, 5000, 10**5))]:
+        config = choose(PROBLEM, shape, H100).config
+        assert cache.binary(binary_key(plan(PROBLEM, config, H100, Call(shape)).source, H100))
 
 
 @pytest.mark.parametrize("budget", [0, -1, float("nan"), float("inf")])

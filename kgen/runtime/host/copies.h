@@ -69,7 +69,7 @@ void barrier_init(void* address, int arrivals) {
 
 void barrier_arrive(void* address) {
   MemoryBarrier& barrier = open_barrier(address);
-  join(barrier.arriving, clock_of(threadIdx.x / 32));
+  join(barrier.arriving, clock_of(thread_index / 32));
   if (--barrier.pending) return;
   if (barrier.bulk_loads.empty() && barrier.tracked.empty()) end_phase(barrier);
   wake(barrier.waiting);
@@ -84,13 +84,13 @@ void barrier_wait(void* address, int parity) {
   MemoryBarrier& barrier = find_barrier(address);
   while (barrier.phase == parity) {
     if (barrier.pending) {
-      barrier.waiting.push_back(threadIdx.x);
+      barrier.waiting.push_back(thread_index);
       sleep_at("barrier_wait");
     } else {
       end_phase(barrier);
     }
   }
-  join(clocks[threadIdx.x / 32], barrier.passed);
+  join(clocks[thread_index / 32], barrier.passed);
 }
 
 static void check_bulk_size(int bytes) {
@@ -101,14 +101,14 @@ void bulk_load(void* to, const void* from, int bytes, void* address) {
   check_bulk_size(bytes);
   MemoryBarrier& barrier = open_barrier(address);
   barrier.bulk_loads.push_back(start_load(to, from, bytes, bytes, 16));
-  check_async_access("bulk_load", to, bytes, true, clocks[threadIdx.x / 32].fenced);
+  check_async_access("bulk_load", to, bytes, true, clocks[thread_index / 32].fenced);
 }
 
 void bulk_store(void* to, const void* from, int bytes) {
   check_bulk_size(bytes);
   check_shared(from, bytes, 16, false);
   check_global(to, bytes, 16, true);
-  check_async_access("bulk_store", from, bytes, false, clocks[threadIdx.x / 32].fenced);
+  check_async_access("bulk_store", from, bytes, false, clocks[thread_index / 32].fenced);
   self->bulk_stores.issued.push_back({to, from, bytes, bytes});
 }
 void bulk_commit() { self->bulk_stores.commit(); }

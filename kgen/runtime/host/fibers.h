@@ -20,10 +20,10 @@ static Word random_below(Word limit) {
   return (random_state >> 32) * limit >> 32;
 }
 
-static int warp_count() { return (blockDim.x + 31) / 32; }
+static int warp_count() { return (block_threads + 31) / 32; }
 
 void fault(const char* format, ...) {
-  int length = snprintf(message, sizeof message, "block %u, thread %u: ", blockIdx.x, threadIdx.x);
+  int length = snprintf(message, sizeof message, "block %u, thread %u: ", block_index, thread_index);
   va_list values;
   va_start(values, format);
   vsnprintf(message + length, sizeof message - length, format, values);
@@ -38,7 +38,7 @@ void fault(const char* format, ...) {
 
 [[noreturn]] static void enter(int index) {
   self = &threads[index];
-  threadIdx.x = index;
+  thread_index = index, threadIdx = position(index, blockDim);
   bool started = self->started;
   self->started = true;
   _longjmp(started ? self->resume : self->start, 1);
@@ -65,7 +65,7 @@ void fault(const char* format, ...) {
   char others[300] = "";
   int length = 0;
   const char* last = nullptr;
-  for (Word i = 0; i < blockDim.x && length < 240; ++i) {
+  for (Word i = 0; i < block_threads && length < 240; ++i) {
     const char* state = warps[i / 32].live >> i % 32 & 1 ? threads[i].waits_at : "the end";
     if (state != last) length += snprintf(others + length, sizeof others - length, "; from %u at %s", i, state);
     last = state;
@@ -80,7 +80,7 @@ static void yield() {
 
 static void sleep_at(const char* place) {
   self->waits_at = place;
-  warps[threadIdx.x / 32].ready &= ~(1u << threadIdx.x % 32);
+  warps[thread_index / 32].ready &= ~(1u << thread_index % 32);
   yield();
 }
 

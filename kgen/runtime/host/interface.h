@@ -11,12 +11,13 @@ enum class Type { F16, BF16, TF32 };
 struct Entry {
   void (*call)(void** arguments);
   int parameters, sizes_bytes;
-  const char *library_start, *library_end;
+  const char *library_start, *statics_start, *library_end;  // static shared memory lies between the last two
 };
 
 [[noreturn]] void fault(const char* format, ...);
 
 // Threads
+int lane();
 void sync_block(int id, int threads);  // 0 threads: all that have not exited
 int count_block(bool predicate);
 void sync_warp(Word mask);

@@ -140,7 +140,7 @@ inline int __all_sync(unsigned mask, int predicate) { return !emulator::ballot(m
 // A lane whose source is outside its segment of `width` lanes keeps its own value.
 #define KGEN_SHUFFLE(name, source_lane, in_range)                                                  \
   template <class V> auto name(unsigned mask, V value, int n, int width = 32) -> decltype(+value) { \
-    int lane = threadIdx.x % 32, first = lane & -width, source = (n &= 31, source_lane);           \
+    int lane = emulator::lane(), first = lane & -width, source = (n &= 31, source_lane);           \
     union { emulator::Wide bits; decltype(+value) typed; } both = {};                              \
     both.typed = value;                                                                            \
     both.bits = emulator::shuffle(mask, both.bits, in_range ? source : lane);                      \
@@ -153,7 +153,7 @@ KGEN_SHUFFLE(__shfl_xor_sync, lane ^ n, source < first + width)
 
 // ---- Entering a kernel
 
-extern "C" __attribute__((visibility("hidden"))) const char __ehdr_start[], _end[];  // from the linker
+extern "C" __attribute__((visibility("hidden"))) const char __ehdr_start[], __bss_start[], _end[];  // from the linker
 
 namespace emulator {
 template <auto KERNEL> struct Caller;
@@ -163,7 +163,7 @@ template <class... Parameters, void (*KERNEL)(Parameters...)> struct Caller<KERN
   };
   static constexpr Entry entry() {
     return {With<__integer_pack(sizeof...(Parameters))...>::call, sizeof...(Parameters), (sizeof(Parameters), ...),
-            __ehdr_start, _end};
+            __ehdr_start, __bss_start, _end};
   }
 };
 }  // namespace emulator

@@ -12,7 +12,7 @@
 uint3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
-constexpr int MAX_THREADS = 1024, MAX_REGIONS = 512, TRACE_LENGTH = 16;
+constexpr int MAX_THREADS = 1024, MAX_REGIONS = 512, MAX_SIZES_WORDS = 512, TRACE_LENGTH = 16;
 constexpr long STACK_BYTES = 1 << 20, MAX_SHARED_BYTES = 256 << 10;
 constexpr int SHARED_START = 1024;  // the shared address of dynamic shared memory, as on a GPU
 constexpr int POISON = 0xFF;
@@ -30,7 +30,7 @@ struct Request {
   Region* regions;
   const char* sizes;
   const Word* order;
-  long order_length, region_count, sizes_bytes, blocks, threads, shared_bytes, overlaps, seed;
+  long order_length, region_count, sizes_bytes, grid[3], block[3], shared_bytes, overlaps, seed;
   long trace_length, trace[TRACE_LENGTH];
 };
 
@@ -103,13 +103,19 @@ struct MemoryBarrier {
 };
 
 static Request* request;
+static Word thread_index, block_index, block_threads;  // counted along x, then y, then z
 static Thread threads[MAX_THREADS], *self;
 static Warp warps[MAX_THREADS / 32];
 static NamedBarrier named_barriers[16];
 static std::map<void*, MemoryBarrier> memory_barriers;
 static int live_threads;
 static bool awaited_previous_launch;
-alignas(1024) static unsigned char shared[MAX_SHARED_BYTES];
+// The block's dynamic shared memory. A kernel's `extern __shared__` array links to it by this name.
+alignas(1024) unsigned char shared[MAX_SHARED_BYTES] asm("emulator_shared");
+
+static uint3 position(Word index, uint3 sizes) {
+  return {index % sizes.x, index / sizes.x % sizes.y, index / sizes.x / sizes.y};
+}
 
 template <class To, class From> To bit_cast(From from) {
   To to;

@@ -62,6 +62,8 @@ static bool is_constant(const void* p, long bytes) {
 static inline void check_access(const void* p, long bytes, bool write) {
   if (inside(p, bytes, self->stack, STACK_BYTES)) return;
   if (inside(p, bytes, shared, request->shared_bytes)) return note_generic_access(p, bytes, write);
+  const Entry& entry = *request->entry;
+  if (inside(p, bytes, entry.statics_start, entry.library_end - entry.statics_start)) return;
   if (!touch_global(p, bytes, write) && (write || !is_constant(p, bytes))) out_of_bounds(p, bytes, write, "");
 }
 

@@ -28,7 +28,7 @@ static void reset_proxies() {
 
 static long unit_of(const void* p) { return ((const unsigned char*)p - shared) / 16; }
 
-static inline void note_generic_access(const void* p, long bytes, bool write, int warp = threadIdx.x / 32) {
+static inline void note_generic_access(const void* p, long bytes, bool write, int warp = thread_index / 32) {
   for (long unit = unit_of(p), last = unit_of((const char*)p + bytes - 1); unit <= last; ++unit) {
     Accesses& accesses = (write ? generic_writes : generic_reads)[unit];
     accesses.warps |= 1u << warp;
@@ -49,7 +49,7 @@ static Clock& clock_of(int warp) {
 }
 
 void fence_async_proxy() {
-  Clock& clock = clock_of(threadIdx.x / 32);
+  Clock& clock = clock_of(thread_index / 32);
   keep_latest(clock.fenced, clock.ordered);
 }
 

@@ -27,7 +27,7 @@ void sync_block(int id, int count) {
   if (barrier.arrivals && barrier.threads != count) fault("barrier %d is in use by %d threads", id, barrier.threads);
   barrier.threads = count;
   ++barrier.arrivals;
-  barrier.waiting.push_back(threadIdx.x);
+  barrier.waiting.push_back(thread_index);
   if (release_if_complete(barrier)) yield();
   else sleep_at(id ? "a named barrier" : "__syncthreads");
 }
@@ -57,15 +57,15 @@ static bool run_if_met(int index) {
 }
 
 static void meet(const char* name, Word mask, Collective collective, void* argument) {
-  Word lane = 1u << threadIdx.x % 32;
+  Word lane = 1u << thread_index % 32;
   if (!(mask & lane)) fault("the mask %#x of %s leaves out the lane that calls it", mask, name);
   self->collective = collective, self->mask = mask, self->argument = argument;
-  warps[threadIdx.x / 32].meeting |= lane;
-  if (!run_if_met(threadIdx.x)) sleep_at(name);
+  warps[thread_index / 32].meeting |= lane;
+  if (!run_if_met(thread_index)) sleep_at(name);
 }
 
 static void meet_whole_warp(const char* name, Collective collective, void* argument) {
-  if (~warps[threadIdx.x / 32].live) fault("%s needs all 32 lanes", name);
+  if (~warps[thread_index / 32].live) fault("%s needs all 32 lanes", name);
   self->whole_warp = true;
   meet(name, ~0u, collective, argument);
   self->whole_warp = false;
@@ -73,19 +73,21 @@ static void meet_whole_warp(const char* name, Collective collective, void* argum
 
 // Barriers and collectives no longer wait for a thread that has exited.
 [[noreturn]] static void exit_thread() {
-  Warp& warp = warps[threadIdx.x / 32];
-  warp.live &= ~(1u << threadIdx.x % 32);
+  Warp& warp = warps[thread_index / 32];
+  warp.live &= ~(1u << thread_index % 32);
   warp.ready &= warp.live;
   --live_threads;
   release_if_complete(named_barriers[0]);
   for (int lane = 0; lane < 32 && warp.meeting; ++lane) {
-    int index = threadIdx.x / 32 * 32 + lane;
+    int index = thread_index / 32 * 32 + lane;
     if (!(warp.meeting >> lane & 1)) continue;
     if (threads[index].whole_warp) fault("exits while its warp is at %s", threads[index].waits_at);
     run_if_met(index);
   }
   run_next();
 }
+
+int lane() { return thread_index % 32; }
 
 void sync_warp(Word mask) {
   meet("__syncwarp", mask, [](void**) {}, nullptr);

@@ -27,7 +27,7 @@ unsigned short to_bf16(float value) {
 }
 
 void load_matrices(Word* words, const void* row, int count, bool transpose) {
-  if (threadIdx.x % 32 < 8u * count) check_shared(row, 16, 16, false), note_generic_access(row, 16, false);
+  if (thread_index % 32 < 8u * count) check_shared(row, 16, 16, false), note_generic_access(row, 16, false);
   struct Lane { Word* words; const unsigned short* row; int count; bool transpose; };
   Lane mine = {words, (const unsigned short*)row, count, transpose};
   meet_whole_warp("load_matrices", [](void** arguments) {
@@ -118,7 +118,7 @@ static void run_product(Thread* lanes, size_t index) {
     if (first.a_in_registers) {
       tile.set_a_fragment(i, mine.a_words);
     } else {
-      const Word* words = described(first.a, threadIdx.x / 32 % 4 * 16 + i / 2, i % 2, first.fenced);
+      const Word* words = described(first.a, thread_index / 32 % 4 * 16 + i / 2, i % 2, first.fenced);
       for (int word = 0; word < 4; ++word) tile.set_a(i / 2, i % 2 * 4 + word, words[word]);
     }
   }
@@ -132,8 +132,8 @@ static void run_product(Thread* lanes, size_t index) {
 }
 
 void wgmma(Type type, int columns, float* d, const Word* a_words, Wide a, Wide b, bool accumulate) {
-  if ((threadIdx.x | 127) >= blockDim.x) fault("wgmma needs four whole warps");
-  Product product = {type, columns, accumulate, a_words != nullptr, d, {}, a, b, clocks[threadIdx.x / 32].fenced};
+  if ((thread_index | 127) >= block_threads) fault("wgmma needs four whole warps");
+  Product product = {type, columns, accumulate, a_words != nullptr, d, {}, a, b, clocks[thread_index / 32].fenced};
   if (a_words) memcpy(product.a_words, a_words, sizeof product.a_words);
   self->products.issued.push_back(product);
 }
@@ -145,7 +145,7 @@ void wgmma_wait(int pending) {
   size_t end = self->products.end_leaving(pending);
   meet_whole_warp("wgmma_wait", [](void** arguments) {
     size_t **ends = (size_t**)arguments, end = *ends[0];
-    Thread* lanes = &threads[threadIdx.x / 32 * 32];
+    Thread* lanes = &threads[thread_index / 32 * 32];
     for (int i = 0; i < 32; ++i)
       if (*ends[i] != end) fault("the lanes of a warp have started different numbers of wgmmas");
     for (size_t index = lanes[0].products.done; index < end; ++index) run_product(lanes, index);

@@ -11,12 +11,13 @@ from kgen.check.checker import USUAL_FILLS, Checker, check
 from kgen.check.errors import WrongResult
 from kgen.check.operands import Operands
 from kgen.generator import Config, Target, plan
+from kgen.ops.template import unpack_definition
 from kgen.problems import Problem, Shape
 from kgen.runtime import Backend, Emulator, backend_for
 from kgen.tuner.errors import TuneError, WorkerLost
 from kgen.tuner.jobs import RaceTimes
 from kgen.tuner.worker.ceilings import ceilings
-from kgen.tuner.worker.harness import KernelHarness
+from kgen.tuner.worker.harness import KernelHarness, usual_fills
 from kgen.tuner.worker.memory import free_bytes, needed_bytes, require_memory
 from kgen.tuner.worker.peers import has_matmul_peer
 from kgen.tuner.worker.timing import interleaved_us
@@ -24,13 +25,14 @@ from kgen.tuner.worker.timing import interleaved_us
 Key = tuple[Problem, Shape]
 
 FILLS = (*USUAL_FILLS, "special")
+EMULATED_BYTES = 2**25  # of a call that has no reduced size
 REDUCED_WORK, EMULATED_WORK = 2e10, 1e8  # operations in one check at the reduced size
 
 
 @dataclass
 class _Prepared:
     full: KernelHarness
-    reduced: Checker
+    reduced: Checker | None  # None: every candidate is checked at the full size
 
 
 class GpuWorker:
@@ -44,8 +46,9 @@ class GpuWorker:
         ceilings(self.backend)
         torch.zeros(1, device=self.backend.device)
 
-    def prepare(self, key: Key) -> float:
+    def prepare(self, key: Key, definition: bytes | None) -> float:
         """Allocates the job's data unless it is there, and returns the floor. Raises TuneError if it cannot fit."""
+        unpack_definition(key[0].layer, definition)
         floor_us = ceilings(self.backend).floor_us(*key)
         with self._translating_errors():
             self._prepared[key] = self._prepared.pop(key) if key in self._prepared else self._allocate(*key)
@@ -56,6 +59,10 @@ class GpuWorker:
         while self._prepared and nbytes + problem.nbytes(shape) > free_bytes(device):
             self.release(next(iter(self._prepared)))
         require_memory(nbytes, device)
+        if not problem.layer.has_reduced_shape:
+            full = KernelHarness(problem, shape, self.backend, keep=True)
+            full.prepare_checks()
+            return _Prepared(full, None)
         small = problem.layer.reduced_shape(shape, problem.channels_last, REDUCED_WORK)
         # Only the input is misaligned, so that the other operands take their fast paths. The full size is aligned.
         misalign = [int(index == 0) for index in range(len(problem.operands(small)))]
@@ -72,10 +79,13 @@ class GpuWorker:
         """Checks a candidate at the reduced size and times it at the full one. An exact one runs only at the latter."""
         prepared = self._prepared[key]
         with self._translating_errors():
-            if not config.exact:
+            kernel = prepared.full.bind(config, cubin)
+            if prepared.reduced is None:
+                prepared.full.check(kernel)
+            elif not config.exact:
                 planned = plan(key[0], config, self.backend.plan_target, prepared.reduced.operands.call)
                 prepared.reduced.check(self.backend.bind(planned, lambda: cubin), FILLS)
-            return prepared.full.time(prepared.full.bind(config, cubin), hopeless_us)
+            return prepared.full.time(kernel, hopeless_us)
 
     def race(self, key: Key, finalists: Sequence[tuple[Config, bytes]]) -> RaceTimes:
         """Times the finalists and their peers in turns."""
@@ -129,9 +139,13 @@ def on_gpu(index: int, method: str, *args: object) -> object:
     return getattr(_workers[index], method)(*args)
 
 
-def on_emulator(problem: Problem, config: Config, target: Target, shape: Shape) -> Shape:
+def on_emulator(problem: Problem, config: Config, target: Target, shape: Shape, definition: bytes | None) -> Shape:
     """Checks a config with no GPU, and returns the size that it was checked at."""
     torch.set_num_threads(1)
+    unpack_definition(problem.layer, definition)
     reduced = problem.layer.reduced_shape(shape, problem.channels_last, EMULATED_WORK)
-    check(problem, replace(config, exact=False), reduced, Emulator(target))
+    if not problem.layer.has_reduced_shape and (nbytes := problem.nbytes(shape)) > EMULATED_BYTES:
+        limit = f"the limit is {EMULATED_BYTES >> 20} MiB"
+        raise TuneError(f"its tensors take {nbytes >> 20} MiB, too much to check with no GPU: {limit}")
+    check(problem, replace(config, exact=False), reduced, Emulator(target), fills=usual_fills(problem))
     return reduced

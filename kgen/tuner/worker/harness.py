@@ -10,6 +10,7 @@ from kgen.check.checker import USUAL_FILLS, Checker, Kernel, default_backend
 from kgen.check.operands import Operands
 from kgen.generator import Ceilings, Config, plan
 from kgen.ops.pytorch import pytorch_call
+from kgen.ops.template import TEMPLATE_OP
 from kgen.problems import Problem, Shape
 from kgen.runtime import Backend
 from kgen.tuner.worker.peers import matmul_call, matmul_precision, peer_precision
@@ -18,6 +19,11 @@ from kgen.tuner.worker.timing import MOST_CALLS, Replay, Run, Stopwatch, copies_
 STATIONARY = ("w", "bias")  # these stay where they are, as they do in a module. Every other operand is rotated.
 ROUGH_US = 200  # below this, too much of a single call's time is its launch to judge a kernel by it
 LONGEST_REPLAY_US = 3000
+
+
+def usual_fills(problem: Problem) -> Sequence[str]:
+    """Small integers prove nothing of a user's template, whose arithmetic is unknown."""
+    return ("normal",) if problem.layer.op == TEMPLATE_OP.name else USUAL_FILLS
 
 
 class KernelHarness:
@@ -34,10 +40,15 @@ class KernelHarness:
         planned = plan(self.problem, config, self.backend.plan_target, self.operands.call)
         return self.backend.bind(planned, None if cubin is None else lambda: cubin)
 
-    def check(self, kernel: Kernel, fills: Sequence[str] = USUAL_FILLS) -> None:
+    def prepare_checks(self) -> None:
+        """Computes the references now, so that no candidate is blamed for their time or their faults."""
+        self._fill = None
+        self._checker.prepare(usual_fills(self.problem))
+
+    def check(self, kernel: Kernel) -> None:
         """Raises WrongResult unless the kernel is right."""
         self._fill = None
-        self._checker.check(kernel, fills)
+        self._checker.check(kernel, usual_fills(self.problem))
 
     def check_pytorch(self) -> None:
         """Raises WrongResult unless PyTorch's op is right."""
