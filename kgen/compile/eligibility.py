@@ -15,7 +15,8 @@ from kgen.nn.settings import Settings, allows_tf32
 from kgen.ops import LayerError
 from kgen.problems import Problem
 from kgen.runtime import backend_for
-from kgen.selection.choice import choose, winners_of
+from kgen.selection.choice import choose
+from kgen.selection.winners import winners_of
 
 
 def kgen_should_run(site: Site, x: Node) -> bool:

@@ -20,6 +20,8 @@ _threads: set[threading.Thread] = set()
 
 def submit(tasks: Iterable[Task], soon: bool) -> None:
     """Tasks start in order, but those that are needed `soon` go before all others. Their errors are dropped."""
+    if not threading.main_thread().is_alive():  # Python may refuse new threads by then
+        return
     listed = list(tasks)
     with _lock:
         (_soon if soon else _later).extend(listed)

@@ -11,9 +11,7 @@ from kgen.generator.targets import capability_of
 from kgen.problems import Call, LayerError, Problem, Shape, make_layer
 from kgen.problems.files import shape_text
 from kgen.selection.buckets import bucket, size_distance
-from kgen.selection.winners import load_winners, refresh, version, winners_of
-
-__all__ = ["Choice", "Selector", "choose", "load_winners", "refresh", "selector", "size_distance", "winners_of"]
+from kgen.selection.winners import version, winners_of
 
 # Distances between sizes, in doublings. Beyond NEAR, the cost model must also find a winner no worse than the default.
 NEAR = 3.0
