@@ -41,7 +41,10 @@ def prologue_us(site: Site, input_: Node, prologue: Expression) -> float:
     """The time that its arithmetic adds to the layer's kernel."""
     layer = site.layer
     assert isinstance(layer, Conv)
-    tiles = math.ceil((layer.group_out if site.pass_ == "forward" else layer.group_in) / TILE_CHANNELS)
+    readers = layer.group_in if site.pass_ == "grad_input" else layer.group_out
+    if site.pass_ == "grad_weight" and layer.transposed:  # each tap of dy has its own rows in a tile
+        readers *= layer.row.kernel_size
+    tiles = math.ceil(readers / TILE_CHANNELS)
     loads = sum("l" in operand.axes for operand in prologue.operands)
     own = tiles * elements(input_) * (prologue.instructions + LOAD_INSTRUCTIONS * loads) / INSTRUCTIONS_PER_US
     multiplying = layer.flops(site.example_shape) / TENSOR_FLOPS_PER_US[site.dtype] if layer.family == "dense" else 0

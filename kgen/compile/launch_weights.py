@@ -13,6 +13,7 @@ from kgen.compile.launch import CompiledLayer, Run, SizeCache, Sizes
 from kgen.generator import Geometry
 from kgen.generator.conv.derived_weights import DerivedWeight, DeriveWeights
 from kgen.generator.conv.tensor.packing import MOST_LAYERS, PackedWeights, PackLayers
+from kgen.generator.conv.weight_grad.norm_gradients import NormGradients
 from kgen.generator.sizes import round_up
 from kgen.nn.observers import observers
 from kgen.nn.passes import KernelWarning, Results, StrictError
@@ -30,7 +31,7 @@ PACKED_ALIGNMENT = 512  # as PyTorch's allocator gives
 class _Kernel:
     """A kernel that is no layer's. It starts to compile at once, and loads on first use."""
 
-    def __init__(self, kernel: DeriveWeights | PackLayers, device: torch.device) -> None:
+    def __init__(self, kernel: DeriveWeights | NormGradients | PackLayers, device: torch.device) -> None:
         self._kernel, self._device, self._name = kernel, device, kernel.launches[0].kernel
         self._program: Program | None = None
         self._has_failed = False
@@ -100,6 +101,26 @@ def _derive_in_pytorch(parameter: Tensor, gains: Tensor | None, result: Tensor, 
     if gains is not None:
         norms.copy_(torch.linalg.vector_norm(parameter.flatten(1), dim=1, dtype=torch.float32).view_as(norms))
     result.copy_(parameter if gains is None else parameter * (gains.view_as(norms) / norms))
+
+
+class WeightNormBackward:
+    """`shapes` are those of each weight's directions and gains, in turn."""
+
+    def __init__(self, shapes: Sequence[Shape], dtype: str, device: str) -> None:
+        described = NormGradients(tuple(shapes[0::2]), dtype)
+        self._kernel, self._geometry = _Kernel(described, torch.device(device)), described.geometry
+        self._empty = allocator(torch.device(device))
+        self._kinds = [(shape, dense_strides(shape, "contiguous"), getattr(torch, dtype)) for shape in shapes]
+
+    def run(self, *tensors: Tensor) -> list[Tensor]:
+        """Takes each weight's gradient, directions, gains and norms. Gives the gradients of the middle two."""
+        if not self._kernel.load():
+            backward = torch.ops.aten._weight_norm_interface_backward
+            return [each for start in range(0, len(tensors), 4) for each in backward(*tensors[start : start + 4], 0)]
+        empty = self._empty
+        results = [empty(*kind) for kind in self._kinds]
+        self._kernel.launch(self._geometry, [*tensors, *results])
+        return results
 
 
 @dataclass(frozen=True)

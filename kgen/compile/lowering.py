@@ -65,7 +65,8 @@ def _call(site: Site, layer: Definition, sizes: Any, tensors: list[Buffer]) -> P
 def _like_input(site: Site) -> list[int]:
     """The positions of the first input and of the prologue's full-size operands, which share their strides."""
     operands = site.fusion.prologue.operands if site.fusion.prologue else ()
-    return [0, *(3 + index for index, operand in enumerate(operands) if operand.is_full)]
+    first = 2 if site.pass_ == "grad_weight" else 3  # after x and dy, or after the input, the weight and the bias
+    return [0, *(first + index for index, operand in enumerate(operands) if operand.is_full)]
 
 
 def _arrange_input(node: Node, site: Site, tensors: list[Buffer]) -> tuple[str, Sizes | None]:

@@ -17,6 +17,7 @@ from kgen.compile.nodes import aten, emit, fake, is_ordinary
 from kgen.compile.padding import fold_margins
 from kgen.compile.prologue import fuse_bias_cast, fuse_prologue
 from kgen.compile.sites import replace, sites_in
+from kgen.compile.weight_gradients import fuse_result_casts, join_norm_gradients
 from kgen.compile.weights import derive_weights, share_packing
 
 
@@ -59,12 +60,17 @@ def rewrite(graph: torch.fx.Graph) -> None:
         site.awaits_fusion = site.can_fuse and node < barrier and may_fuse
     _split_gates(graph)
     for node, site in sites:
-        if site.awaits_fusion:
+        if site.awaits_fusion and site.pass_ == "grad_weight":
+            fuse_prologue(node, site)
+            site.awaits_fusion = False
+            fuse_result_casts(node, site)
+        elif site.awaits_fusion:
             fuse_bias_cast(node, site)
             fuse_prologue(node, site)
             site.awaits_fusion = False
             fuse_epilogue(node, site, barrier)
     derive_weights(graph, barrier)
+    join_norm_gradients(graph, barrier)
     share_packing(graph, barrier)
     graph.lint()
 

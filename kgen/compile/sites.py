@@ -44,7 +44,7 @@ class Site:
     @property
     def can_fuse(self) -> bool:
         """Whether its kernels take a Fusion."""
-        return isinstance(self.layer, Conv) and self.layer.rank == 1 and self.pass_ != "grad_weight"
+        return isinstance(self.layer, Conv) and self.layer.rank == 1
 
     def __str__(self) -> str:
         return f"{label(self.layer)} {self.pass_}" + f": {self.fusion}" * bool(self.fusion)
