@@ -7,6 +7,7 @@ import pytest
 from kgen import cache
 from kgen.generator import H100, STRATEGIES, AddedKnob, Config, RenamedKnob, is_legal, migrate, plans
 from kgen.generator.conv.direct.frames import Frames, FramesKnobs
+from kgen.generator.registry import ALL_STRATEGIES
 from kgen.selection.choice import choose
 
 SAMPLE = Path(__file__).parent.parent / "cache/version_1_tuned"
@@ -42,7 +43,12 @@ def upgrade(monkeypatch):
         for function in (plans.spaces, plans.instantiate, cache.formats._config):
             function.cache_clear()
 
-    yield lambda: (monkeypatch.setitem(STRATEGIES, Frames.name, LaterFrames), forget())
+    def install():
+        for table in (STRATEGIES, ALL_STRATEGIES):
+            monkeypatch.setitem(table, Frames.name, LaterFrames)
+        forget()
+
+    yield install
     forget()
 
 

@@ -13,6 +13,7 @@ from kgen.generator.targets import Target
 __all__ = ["compact", "readable"]
 
 _HALF_TYPES = ("f16", "bf16")
+_COMPILE_NOTE = "// Compile it with nvcc -std=c++17, or with NVRTC and -std=c++17 -default-device."
 _KERNEL_NOTE = "// C++ needs its helpers first, so the kernel is a macro here, and is expanded after them."
 _HELPERS_NOTE = "// ======== The helpers that it uses, from the lowest level up"
 
@@ -29,6 +30,7 @@ def readable(source: str, target: Target) -> str:
     definition = as_macro(macro, main.nodes)
     main.nodes = [Node(macro, "\n\n")]
     constants, helpers = (_text(part) for part in (found[:opening], found[opening:]))
+    constants = constants.replace("\n\n", f"\n{_COMPILE_NOTE}\n\n", 1)
     above = "\n".join(filter(None, [comment, "//" * bool(comment), _KERNEL_NOTE]))
     return f"{constants}\n\n{above}\n{definition}\n\n{_HELPERS_NOTE}\n\n{helpers}\n"
 
