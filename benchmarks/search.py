@@ -59,6 +59,10 @@ def table_configs(entry: Entry, target: Target, most: int) -> list[Config]:
 def record(most: int, output: Path) -> None:
     listed = {entry.name: entry for entry in read_layers(HERE / "workloads/held_out.json")}
     entries = [Entry(*listed[name].problem.for_pass(pass_, listed[name].shape), name) for name, pass_ in LAYERS]
+    output.write_text(json_list(record_tables(entries, most)) + "\n", "utf-8")
+
+
+def record_tables(entries: list[Entry], most: int) -> list[dict[str, Any]]:
     gpus = local_gpus(None, [0])
     if not gpus:
         raise SystemExit("recording needs a GPU")
@@ -71,8 +75,7 @@ def record(most: int, output: Path) -> None:
             }
             for entry in entries
         }
-        tables = [measure_table(executor, entry, futures) for entry, futures in compiling.items()]
-    output.write_text(json_list(tables) + "\n", "utf-8")
+        return [measure_table(executor, entry, futures) for entry, futures in compiling.items()]
 
 
 def measure_table(executor: GpuExecutor, entry: Entry, futures: dict[Config, Any]) -> dict[str, Any]:
@@ -93,7 +96,7 @@ def measure_table(executor: GpuExecutor, entry: Entry, futures: dict[Config, Any
     return {"name": f"{entry}, {problem.pass_}", "gpu": target.name, "spaces": spaces(problem, target), "rows": rows}
 
 
-def searched(table: dict[str, Any], seed: int) -> list[float]:
+def searched(table: dict[str, Any], seed: int, in_flight: int = IN_FLIGHT) -> list[float]:
     """The table's times in the order that the search meets them. What it never asks for follows at random."""
     options = {name: {knob: tuple(values) for knob, values in space.items()} for name, space in table["spaces"].items()}
     rows = {
@@ -103,7 +106,7 @@ def searched(table: dict[str, Any], seed: int) -> list[float]:
     guesses = sorted((config for config in rows if rows[config][0]), key=lambda config: rows[config][1])
     search = Search(options, lambda config: rows[config][1] if config in rows else math.inf, [*rows][:1], guesses, seed)
     pending: list[Config] = []
-    while pending := [*pending, *itertools.islice(iter(search.ask, None), IN_FLIGHT - len(pending))]:
+    while pending := [*pending, *itertools.islice(iter(search.ask, None), in_flight - len(pending))]:
         search.tell(pending[0], rows[pending.pop(0)][2])
     rest = [row[2] for config, row in rows.items() if config not in search.times]
     return [*search.times.values(), *random.Random(seed).sample(rest, len(rest))]

@@ -123,14 +123,15 @@ class Kernel:
     def entry(self, *inputs: Tensor, **keywords: Any) -> Entry:
         """The call as the tuner and the cache know it. The tensors may be meta tensors."""
         constants = {name: json.dumps(value) for name, value in json.loads(self._encode(keywords)).items()}
-        tensors = {"dtypes": [dtype_name(x) for x in inputs], "ranks": [x.dim() for x in inputs]}
+        dtypes = [dtype_name(x) for x in inputs]
+        tensors = {"dtypes": dtypes, "ranks": [x.dim() for x in inputs]}
         args = {"name": self.name, "digest": self.definition.digest, **tensors, "constants": constants}
         try:
             layer = make_layer(TEMPLATE_OP.name, args)
         except LayerError as error:
             raise KernelError(f"{self.name}: {error}") from None
-        dtype = next((dtype for dtype in tensors["dtypes"] if dtype in DTYPES), "float32")
-        return Entry(Problem(layer, str(dtype)), tuple(size for x in inputs for size in x.shape or (1,)))
+        dtype = next((dtype for dtype in dtypes if dtype in DTYPES), "float32")
+        return Entry(Problem(layer, dtype), tuple(size for x in inputs for size in x.shape or (1,)))
 
     def run(self, inputs: Sequence[Tensor], keywords: dict[str, Any]) -> Sequence[Tensor]:
         """The outputs, without autograd."""

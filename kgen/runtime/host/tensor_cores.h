@@ -109,6 +109,10 @@ static void run_product(Thread* lanes, size_t index) {
   const Product& first = lanes[0].products.issued[index];
   Tile tile;
   tile.type = first.type;
+  Times fenced = first.fenced;  // as the earliest lane saw it: one lane may reach a later fence before another starts
+  for (int i = 0; i < 32; ++i)
+    for (size_t warp = 0; warp < fenced.size(); ++warp)
+      fenced[warp] = std::min(fenced[warp], lanes[i].products.issued[index].fenced[warp]);
   float* d[32];
   for (int i = 0; i < 32; ++i) {
     const Product& mine = lanes[i].products.issued[index];
@@ -118,13 +122,13 @@ static void run_product(Thread* lanes, size_t index) {
     if (first.a_in_registers) {
       tile.set_a_fragment(i, mine.a_words);
     } else {
-      const Word* words = described(first.a, thread_index / 32 % 4 * 16 + i / 2, i % 2, first.fenced);
+      const Word* words = described(first.a, thread_index / 32 % 4 * 16 + i / 2, i % 2, fenced);
       for (int word = 0; word < 4; ++word) tile.set_a(i / 2, i % 2 * 4 + word, words[word]);
     }
   }
   for (int column = 0; column < first.columns; column += 8) {
     for (int i = 0; i < 16; ++i) {
-      const Word* words = described(first.b, column + i / 2, i % 2, first.fenced);
+      const Word* words = described(first.b, column + i / 2, i % 2, fenced);
       for (int word = 0; word < 4; ++word) tile.set_b(i / 2, i % 2 * 4 + word, words[word]);
     }
     tile.multiply(d, column / 2, first.accumulate);
