@@ -8,6 +8,7 @@ import torch
 from kgen.compile import inductor
 from kgen.compile.hyperparameters import fix_float_attributes, forget_values
 from kgen.compile.rewrite import KgenPass
+from kgen.nn.custom_ops import restore_pytorch_calls
 
 _PASS = "post_grad_custom_post_pass"
 
@@ -16,6 +17,7 @@ def backend(
     graph: torch.fx.GraphModule, inputs: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Any:
     """Compiles with Inductor, which takes `mode` and `options`, and gives convolutions and pools to kgen."""
+    restore_pytorch_calls(graph)  # a converted model has put kgen's own ops there
     fix_float_attributes(graph.graph)
     patches = inductor.config_patches(mode, options)
     patches[_PASS] = KgenPass(patches.get(_PASS, getattr(inductor.config, _PASS)))

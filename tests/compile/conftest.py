@@ -1,0 +1,14 @@
+import pytest
+import torch
+
+from kgen.ops.pytorch import tf32_allowed
+
+
+@pytest.fixture(autouse=True)
+def fresh_graphs():
+    """Every test compiles its own graphs, and convolves float32 in full precision."""
+    torch.compiler.reset()
+    caches_off = {"fx_graph_cache": False, "compile_threads": 1}
+    with torch._inductor.config.patch(caches_off), tf32_allowed(False):
+        yield
+    torch.compiler.reset()

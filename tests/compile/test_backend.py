@@ -1,0 +1,235 @@
+"""torch.compile(backend="kgen") from end to end, with Inductor's real program and kgen's real kernels."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+import kgen
+import kgen.compile
+from kgen import cache
+from kgen.compile.launch import MAX_SIZES, SizeCache
+from kgen.compile.rewrite import KgenPass
+from kgen.generator import PYTORCH
+from kgen.ops.pytorch import tf32_allowed
+from kgen.runtime import backend_for
+from tests.compile.support import Model, assert_as_accurate_as_eager, observed_calls, rewritten
+
+
+def compiled(model, **options):
+    return torch.compile(model, backend="kgen", **{"fullgraph": True, **options})
+
+
+def small_model(device):
+    return nn.Sequential(nn.Conv1d(3, 4, 3, padding=1, padding_mode="reflect"), nn.LeakyReLU(0.2)).to(device)
+
+
+def checked_calls(function, model, *inputs, backward=False):
+    """Checks the results, and gives the passes that kernels ran."""
+    with observed_calls() as calls:
+        assert_as_accurate_as_eager(function, model, *inputs, backward=backward)
+    return [call for call in calls if not call.fallback_reason]
+
+
+@pytest.fixture
+def x(device):
+    return torch.randn(2, 3, 20, device=device)
+
+
+def test_one_graph_serves_every_size(device):
+    def block(x, first, second):
+        x = x.transpose(1, 2)
+        gated = F.glu(first(F.pad(F.leaky_relu(x, 0.1), (2, 0), "reflect")), 1)
+        return x + torch.sin(second(gated)[..., : x.shape[2]]) ** 2
+
+    model = Model(block, nn.Conv1d(4, 8, 3), nn.Conv1d(4, 4, 3, padding=2, groups=4)).to(device)
+    function = compiled(model, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for batch, length in ((2, 21), (3, 5), (5, 300), (2, 21)):
+            calls = checked_calls(function, model, torch.randn(batch, length, 4, device=device))
+            assert [call.shape for call in calls] == [(batch, 4, length)] * 2
+
+
+def test_a_float_attribute_is_a_constant_until_it_changes(device, x):
+    model = small_model(device)
+    function = compiled(model, dynamic=True)
+    (call,) = checked_calls(function, model, x)
+    assert not call.problem.fusion.epilogue.operands
+    model[1].negative_slope = 0.3
+    checked_calls(function, model, x)
+    model[1].negative_slope = 0.4
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        (call,) = checked_calls(function, model, x)
+    assert [operand.axes for operand in call.problem.fusion.epilogue.operands] == [""]
+
+
+def test_a_converted_model_is_fused_too(device, x):
+    model = kgen.convert(small_model(device))
+    with torch.no_grad(), observed_calls() as calls:
+        got = compiled(model)(x)
+    assert [(call.problem.layer.padding_mode, bool(call.problem.fusion)) for call in calls] == [("reflect", True)]
+    torch.testing.assert_close(got, model(x))
+
+
+@torch.no_grad()
+def test_results_have_eager_modes_strides_and_share_no_memory(device, x):
+    def copies(x, layer):
+        y = layer(x)
+        return y, y.clone(), y.relu(), y.relu(), y.transpose(1, 2).contiguous(), y.as_strided((4, 5), (1, 7))
+
+    model = Model(copies, nn.Conv1d(3, 4, 3, device=device))
+    got, expected = compiled(model)(x), model(x)
+    torch.testing.assert_close(got, expected, check_stride=True)
+    assert len({each.data_ptr() for each in got[:5]}) == 5
+
+
+@torch.no_grad()
+def test_a_mutated_input_is_read_before_it_changes(device, x):
+    def streaming(x, state, first, second):
+        y = first(x + state)
+        state.copy_(x)
+        first.weight.mul_(2)
+        return second(y) + state
+
+    models = [Model(streaming, nn.Conv1d(3, 3, 3, padding=1), nn.Conv1d(3, 3, 1)).to(device) for _ in range(2)]
+    models[1].load_state_dict(models[0].state_dict())
+    states = [torch.ones_like(x) for _ in models]
+    for function, state in zip((compiled(models[0]), models[1]), states, strict=True):
+        state += function(x, state) + function(x * 2, state)
+    torch.testing.assert_close(*states)
+
+
+@torch.no_grad()
+def test_layers_in_a_branch_run(device, x):
+    model = Model(lambda x, layer: torch.cond(x[0, 0, 0] > 0, layer, lambda x: -layer(x), (x,)), small_model(device))
+    function = compiled(model)
+    for signed in (x, -x):
+        with observed_calls() as calls:
+            got = function(signed)
+        assert len(calls) == 1
+        torch.testing.assert_close(got, model.layers[0](signed) * signed[0, 0, 0].sign())
+
+
+@pytest.mark.parametrize("view", [lambda x: x[:, :, 2:-3], lambda x: x[:, :, ::2], lambda x: x[:1].expand(3, -1, -1)])
+def test_an_input_may_have_any_strides(device, x, view):
+    model = small_model(device)
+    assert len(checked_calls(compiled(model), model, view(x))) == 1
+
+
+def test_what_kgen_has_no_kernel_for_stays_with_inductor(device, x):
+    assert not rewritten(small_model(device).double(), x.double()).sites
+    assert not rewritten(nn.Conv3d(3, 2, 1, device=device), x[..., None, None]).sites
+    assert not rewritten(small_model(device), x[:0]).sites
+
+
+@torch.no_grad()
+def test_settings_are_read_in_each_call(device, monkeypatch):
+    model, x = nn.Conv1d(16, 16, 1, device=device), torch.randn(2, 16, 9, device=device)
+    function = compiled(model)
+    with observed_calls() as calls:
+        function(x)
+        with tf32_allowed(True):
+            function(x)
+        monkeypatch.setenv("KGEN_DISABLE", "1")
+        torch.testing.assert_close(function(x), model(x))
+    assert [(call.problem.tf32, bool(call.fallback_reason)) for call in calls] == [(0, 0), (1, 0), (0, 1)]
+
+
+def test_pytorch_keeps_a_layer_that_it_won_and_the_cache_key_changes(device, x):
+    model, key = small_model(device), KgenPass().uuid()
+    (call,) = checked_calls(compiled(model[0]), model[0], x)
+    plain = replace(call.problem, layer=replace(call.problem.layer, padding_mode="zeros"))
+    cache.save_winner(cache.Winner(plain, backend_for(x.device).target.name, call.shape, PYTORCH, 1.0, 1.0))
+    layer = nn.Conv1d(3, 4, 3, padding=1, device=device)
+    assert "convolution" in rewritten(layer, x).left
+    assert rewritten(layer, x, dynamic=True).sites
+    assert KgenPass().uuid() != key
+
+
+def test_options_reach_inductor_and_a_users_pass_runs_first(device, x):
+    class Counting(CustomGraphPass):
+        def __call__(self, graph):
+            seen.extend(graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default))
+
+        def uuid(self):
+            return None
+
+    model, seen = small_model(device), []
+    assert checked_calls(compiled(model, options={"post_grad_custom_post_pass": Counting()}), model, x)
+    assert len(seen) == 1
+    assert KgenPass(Counting()).uuid() is None
+    torch.compiler.reset()
+    with pytest.raises(Exception, match="Unexpected optimization option no_such"):
+        compiled(model, options={"no_such": True})(x)
+
+
+def test_explain_names_the_fused_layer(device, x):
+    text = kgen.explain(compiled(small_model(device)), x)
+    assert "0: Conv1d(3, 4, 3, padding=1, padding_mode='reflect')" in text
+    assert "fused layer >" in text
+
+
+def dense_block(device):
+    layers = [nn.utils.parametrizations.weight_norm(nn.Conv1d(128, 128, 7, padding=3)) for _ in range(2)]
+    return Model(lambda x, first, second: second(first(x).relu()) + x, *layers).to(device, torch.bfloat16)
+
+
+@torch.no_grad()
+def test_weights_are_prepared_together_and_again_in_each_call(device):
+    model, x = dense_block(device), torch.randn(1, 128, 24, device=device).bfloat16()
+    function = compiled(model)
+    function(x)
+    for parameter in model.parameters():
+        parameter.data.mul_(torch.rand_like(parameter) + 0.5)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        assert_as_accurate_as_eager(function, model, x)
+    names = [event.name.split("(")[0] for event in profiler.events() if event.name.startswith("kgen::")]
+    assert names == ["kgen::derive_weights", "kgen::pack_layers", "kgen::Conv1d", "kgen::Conv1d"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backward", [False, True])
+def test_cuda_graphs_replay_it(backward):
+    model = dense_block("cuda")
+    function = compiled(model, mode="reduce-overhead")
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        x = torch.randn(2, 128, 200, device="cuda").bfloat16()
+        with observed_calls() as calls:
+            assert_as_accurate_as_eager(function, model, x, backward=backward)
+    assert not calls  # a replay runs no Python
+
+
+CACHED_RUN = """
+import torch, kgen.compile
+from torch._dynamo.utils import counters
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Conv1d(3, 4, 3), torch.nn.ReLU()).to("{device}")
+x = torch.randn(2, 3, 20, device="{device}")
+with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+    torch.testing.assert_close(torch.compile(model, backend="kgen")(x), model(x), atol=2e-3, rtol=0)
+print(counters["inductor"]["fxgraph_cache_hit"], sum(e.name.startswith("kgen::Conv1d") for e in profiler.events()))
+"""
+
+
+def test_a_new_process_finds_the_program_in_inductors_cache(device, tmp_path):
+    environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    command = [sys.executable, "-c", CACHED_RUN.format(device=device)]
+    runs = [subprocess.run(command, env=environment, capture_output=True, text=True) for _ in range(2)]
+    assert [run.stdout.split() for run in runs] == [["0", "1"], ["1", "1"]], runs[-1].stderr
+
+
+def test_only_sizes_that_repeat_are_kept():
+    kept = SizeCache()
+    for size in (1, 2, 3, 3):
+        assert kept.offer(size, -size) == -size
+    assert kept == {1: -1, 3: -3}
+    for size in range(4 * MAX_SIZES):
+        kept.offer(size // 2, None)
+    assert len(kept) <= MAX_SIZES

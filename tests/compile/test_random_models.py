@@ -1,0 +1,41 @@
+"""Random models agree with float64: many through the rewritten graph alone, and some through the real kernels."""
+
+import math
+import random
+
+import pytest
+import torch
+
+from kgen.compile import backend
+from tests.compile.programs import Program
+from tests.compile.support import assert_as_accurate_as_eager, observed_calls, rewritten
+from tests.support import SCALE
+
+
+def program_for(seed, device, backward, **options):
+    torch.manual_seed(seed)
+    program = Program(random.Random(seed), device, **options)
+    print(program.source, [(tuple(each.shape), each.stride()) for each in program.inputs])
+    for each in program.inputs:
+        each.requires_grad_(backward)
+    return program
+
+
+@pytest.mark.parametrize("seed", range(math.ceil(24 * SCALE)))
+def test_rewriting_keeps_results_and_gradients(device, seed):
+    backward = seed % 3 == 0
+    program = program_for(seed, device, backward, convolutions=1 + seed % 4)
+    graphs = rewritten(program.function, *program.inputs, backward=backward)
+    assert graphs.sites
+    assert not {"convolution", "convolution_backward"} & set(graphs.left)
+
+
+@pytest.mark.parametrize("seed", range(1000, 1000 + math.ceil(4 * SCALE)))
+def test_kernels_give_eager_modes_results(device, seed):
+    backward, dtype = seed % 4 == 0, [torch.float32, torch.bfloat16, torch.float32, torch.float16][seed % 4]
+    program = program_for(seed, device, backward, dtype=dtype)
+    compiled = torch.compile(program.function, backend=backend, fullgraph=True, dynamic=False)
+    with observed_calls() as calls:
+        assert_as_accurate_as_eager(compiled, program.function, *program.inputs, backward=backward)
+    assert calls
+    assert not any(call.fallback_reason for call in calls)
