@@ -6,6 +6,7 @@ import random
 import statistics
 import tempfile
 import time
+import warnings
 from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
@@ -15,6 +16,7 @@ from whole_models import CASES
 
 import kgen
 import kgen.compile  # registers the backend where kgen is not installed
+from kgen.nn.passes import KernelWarning
 from kgen.ops.pytorch import tf32_allowed
 from kgen.selection import background
 
@@ -29,6 +31,7 @@ class Job:
         self.case, self.way, self.device, self.tiny = CASES[name], way, device, tiny
         self.trains = name.endswith("train")
         self.dtype = torch.float32 if self.trains else getattr(torch, name.split()[-1])
+        warnings.simplefilter("error", KernelWarning)  # PyTorch's op must not be timed in a failed kernel's place
         torch.manual_seed(0)
         self.model = self.case.build().to(device, self.dtype).train(self.trains)
         self.parameters = list(self.model.parameters())
@@ -81,6 +84,7 @@ class Job:
         del exact, expected, output
         self.run()
         background.finish()  # kernels for other sizes would compile while it is timed
+        facts["ready_s"] = round(time.perf_counter() - start, 1)
         if self.device == "cuda":
             torch.cuda.empty_cache()  # the other jobs share the GPU
         return facts
@@ -136,7 +140,7 @@ class Job:
     def start_profiler(self):
         """Its first use takes seconds, which all jobs can spend at once."""
         with torch.profiler.profile():
-            self.run()
+            torch.ones(1, device=self.device)
         return {}
 
     def profile(self, count):

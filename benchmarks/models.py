@@ -97,7 +97,9 @@ def measure(workers, options):
             if options.json:
                 options.json.write_text("[\n" + ",\n".join(json.dumps(each.row) for each in workers) + "\n]\n")
 
+    start = time.monotonic()
     ask(workers, options.timeout, "prepare")
+    print(f"built and compiled in {time.monotonic() - start:.0f} s", flush=True)
     in_turn(workers, TURN_SECONDS, "time")
     ours = [worker for worker in workers if worker.row["way"] in KGEN_WAYS]
     if options.tune:

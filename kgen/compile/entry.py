@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kgen.compile import inductor
-from kgen.compile.hyperparameters import fix_float_attributes, forget_values
+from kgen.compile.hyperparameters import float_attributes_fixed, forget_values
 from kgen.compile.rewrite import KgenPass
 from kgen.nn.custom_ops import restore_pytorch_calls
 
@@ -18,10 +18,10 @@ def backend(
 ) -> Any:
     """Compiles with Inductor, which takes `mode` and `options`, and gives convolutions and pools to kgen."""
     restore_pytorch_calls(graph)  # a converted model has put kgen's own ops there
-    fix_float_attributes(graph.graph)
     patches = inductor.config_patches(mode, options)
     patches[_PASS] = KgenPass(patches.get(_PASS, getattr(inductor.config, _PASS)))
-    return inductor.compile_fx(graph, inputs, config_patches=patches)
+    with float_attributes_fixed(graph.graph):
+        return inductor.compile_fx(graph, inputs, config_patches=patches)
 
 
 def _reset() -> None:

@@ -4,7 +4,8 @@ torch.compile does that by default, until it sees one change. With `dynamic=True
 instead, which would cost a kernel for each use.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_float
@@ -12,13 +13,23 @@ from torch.fx.experimental.symbolic_shapes import guard_float
 from kgen.compile import inductor
 
 _first_values: dict[Hashable, float] = {}
+_fixed_symbols: set[str] = set()
 
 
-def fix_float_attributes(graph: torch.fx.Graph) -> None:
-    """Of Dynamo's graph. One that has changed stays variable, so it causes only one more compilation."""
+@contextmanager
+def float_attributes_fixed(graph: torch.fx.Graph) -> Iterator[None]:
+    """Around the compilation of Dynamo's graph. One that has changed stays variable, so it recompiles only once.
+
+    The guard makes Dynamo trace the frame again, with that symbol as a constant. It would then do so in every later
+    compilation, so the symbol is released once this one has succeeded.
+    """
     for attribute, number, value in inductor.float_attributes(graph):
         if _first_values.setdefault(attribute, value) == value:
+            _fixed_symbols.add(str(number))
             guard_float(number)
+    yield
+    inductor.release_float_symbols(_fixed_symbols)
+    _fixed_symbols.clear()
 
 
 def forget_values() -> None:

@@ -1,16 +1,19 @@
 """Every private name of Dynamo and Inductor that the backend uses."""
 
+import functools
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint
 from typing import Any
+from weakref import WeakValueDictionary
 
 import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends import registry
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch._inductor import config, ir
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -23,6 +26,9 @@ from torch.utils._pytree import tree_leaves
 __all__ = ["CustomGraphPass", "OpOverload", "compile_fx", "config", "real_tensors", "stable_topological_sort"]
 
 Buffer = Any  # a tensor in Inductor's IR. Its sizes and strides are SymPy expressions.
+
+_targets: set[Callable[..., Any]] = set()
+_linked_nodes: WeakValueDictionary[int, torch.fx.Node] = WeakValueDictionary()
 
 
 def announce_backend(name: str, location: str) -> None:
@@ -51,6 +57,10 @@ def float_attributes(graph: torch.fx.Graph) -> Iterator[tuple[Hashable, torch.Sy
         is_float = isinstance(number, torch.SymFloat) and number.node.hint is not None
         if is_float and compile_id and argument and "." in argument.source.name:
             yield (compile_id.frame_id, argument.source.name), number, number.node.hint
+
+
+def release_float_symbols(names: set[str]) -> None:
+    TensorifyState.force_specializations -= names
 
 
 @contextmanager
@@ -83,9 +93,28 @@ def declared_arguments(op: Any) -> dict[str, Any]:
 
 
 def lowering(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Marks a function as a node's target that Inductor calls with IR tensors, and never with fake ones."""
-    function._inductor_lowering_function = True  # type: ignore[attr-defined]
-    return function
+    """Makes a node's target of a function that takes and gives tensors of Inductor's IR. Call `link_lowerings` last.
+
+    Inductor also runs the body of `torch.cond` or of a loop on fake tensors. The target then gives the node's own.
+    """
+
+    @functools.wraps(function)
+    def target(*tensors: Any, node_id: int) -> Any:
+        if not any(isinstance(each, torch.Tensor) for each in tensors):
+            return function(*tensors)
+        return [None if each is None else torch.empty_like(each) for each in _linked_nodes[node_id].meta["val"]]
+
+    target._inductor_lowering_function = True  # type: ignore[attr-defined]
+    _targets.add(target)
+    return target
+
+
+def link_lowerings(graph: torch.fx.Graph) -> None:
+    """Tells each such target which node it is."""
+    for node in graph.nodes:
+        if node.target in _targets:
+            _linked_nodes[id(node)] = node
+            node.kwargs = {"node_id": id(node)}
 
 
 def node_being_lowered() -> torch.fx.Node:

@@ -13,9 +13,10 @@ from kgen.compile.depthwise import join_depthwise_chains
 from kgen.compile.eligibility import decisions_key
 from kgen.compile.epilogue import fuse_epilogue
 from kgen.compile.lowering import lower
-from kgen.compile.nodes import aten, emit, fake, is_ordinary
+from kgen.compile.nodes import aten, emit, erase_unused, fake, is_ordinary
 from kgen.compile.padding import fold_margins
 from kgen.compile.prologue import fuse_bias_cast, fuse_prologue
+from kgen.compile.readers import is_inlined, is_view
 from kgen.compile.sites import replace, sites_in
 from kgen.compile.weight_gradients import fuse_result_casts, join_norm_gradients
 from kgen.compile.weights import derive_weights, share_packing
@@ -42,9 +43,10 @@ def rewrite(graph: torch.fx.Graph) -> None:
     inductor.stable_topological_sort(graph)
     find_convolutions(graph)
     inductor.stable_topological_sort(graph)
-    sites = sites_in(graph)
-    if not sites:
+    if not sites_in(graph):
         return
+    erase_unused(*(node for node in graph.nodes if is_view(node) or is_inlined(node)))  # they would count as readers
+    sites = sites_in(graph)
     # Work must not move across a write to a tensor that it reads. Writes nearly always come last in the graph.
     barrier = next(node for node in graph.nodes if node.op == "output" or inductor.is_mutation(node))
     for node, site in sites:
@@ -72,6 +74,7 @@ def rewrite(graph: torch.fx.Graph) -> None:
     derive_weights(graph, barrier)
     join_norm_gradients(graph, barrier)
     share_packing(graph, barrier)
+    inductor.link_lowerings(graph)
     graph.lint()
 
 

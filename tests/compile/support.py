@@ -12,12 +12,13 @@ from torch._inductor.fx_passes.post_grad import post_grad_passes, view_to_reshap
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
-from kgen.compile.hyperparameters import fix_float_attributes
-from kgen.compile.launch_weights import DerivedWeights
+from kgen.compile.hyperparameters import float_attributes_fixed
+from kgen.compile.launch_weights import DerivedWeights, WeightNormBackward
 from kgen.compile.nodes import dtype_name, example_shape, fake
 from kgen.compile.readers import is_view
 from kgen.compile.rewrite import KgenPass
 from kgen.compile.sites import site_of, sites_in
+from kgen.compile.weight_gradients import kgen_norm_gradients
 from kgen.compile.weights import kgen_weights
 from kgen.nn.observers import observed_by
 from kgen.ops.pytorch import pytorch_call
@@ -34,6 +35,10 @@ class _Interpreter(torch.fx.Interpreter):
             described = [(example_shape(w.shape), n is not None) for w, n in zip(weights, norms, strict=True)]
             dtypes = dtype_name(node.args[0]), str(weights[0].dtype).removeprefix("torch.")
             return DerivedWeights(described, *dtypes, str(inputs[0].device)).run(*inputs)
+        if node.target is kgen_norm_gradients:
+            shapes = [example_shape(each.shape) for each in fake(node)]
+            backward = WeightNormBackward(shapes, dtype_name(node.args[0]), str(inputs[0].device))
+            return backward.run(*(each.contiguous() for each in inputs))
         if site is None:
             return super().run_node(node)
         problem = Problem(site.layer, site.dtype, pass_=site.pass_, fusion=site.fusion)
@@ -58,9 +63,9 @@ class Rewriting:
     graphs: list = field(default_factory=list)
 
     def __call__(self, module, inputs):
-        fix_float_attributes(module.graph)
         patches = {"post_grad_custom_post_pass": KgenPass(), **self.options}
-        return compile_fx(module, inputs, inner_compile=self._rewrite, config_patches=patches)
+        with float_attributes_fixed(module.graph):
+            return compile_fx(module, inputs, inner_compile=self._rewrite, config_patches=patches)
 
     def _rewrite(self, module, inputs, is_inference=False, **_):
         view_to_reshape(module)
@@ -121,22 +126,26 @@ def assert_as_accurate_as_eager(compiled, model, *inputs, backward=False):
     return got
 
 
-class _Watcher(list):
+class _Watcher:
     dry_run = False
+
+    def __init__(self):
+        self.calls = []
 
     def sees_this_thread(self):
         return True
 
     def watch(self, call):
-        self.append(call)
+        if call.problem is not None:
+            self.calls.append(call)
         return contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def observed_calls():
-    """Collects an `ObservedCall` for each pass that kgen is asked to run."""
+    """Collects an `ObservedCall` for each pass that comes to kgen. Weights are then not packed together."""
     with observed_by(watcher := _Watcher()):
-        yield watcher
+        yield watcher.calls
 
 
 class Model(torch.nn.Module):

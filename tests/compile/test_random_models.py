@@ -8,7 +8,7 @@ import torch
 
 from kgen.compile import backend
 from tests.compile.programs import Program
-from tests.compile.support import assert_as_accurate_as_eager, observed_calls, rewritten
+from tests.compile.support import assert_as_accurate_as_eager, observed_calls, results_of, rewritten
 from tests.support import SCALE
 
 
@@ -35,7 +35,8 @@ def test_kernels_give_eager_modes_results(device, seed):
     backward, dtype = seed % 4 == 0, [torch.float32, torch.bfloat16, torch.float32, torch.float16][seed % 4]
     program = program_for(seed, device, backward, dtype=dtype)
     compiled = torch.compile(program.function, backend=backend, fullgraph=True, dynamic=False)
+    assert_as_accurate_as_eager(compiled, program.function, *program.inputs, backward=backward)
     with observed_calls() as calls:
-        assert_as_accurate_as_eager(compiled, program.function, *program.inputs, backward=backward)
+        results_of(compiled, None, program.inputs, backward)
     assert calls
     assert not any(call.fallback_reason for call in calls)

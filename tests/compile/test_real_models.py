@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from kgen.compile import backend
-from tests.compile.support import assert_as_accurate_as_eager, observed_calls, rewritten
+from tests.compile.support import assert_as_accurate_as_eager, observed_calls, results_of, rewritten
 
 transformers = pytest.importorskip("transformers")
 
@@ -57,7 +57,9 @@ def test_hifigan_leaves_inductor_nothing_to_compute(device):
 )
 def test_the_kernels_give_the_gradients(device, model_type):
     model, x = build(model_type, device)
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    assert_as_accurate_as_eager(compiled, model, x, backward=True)
     with observed_calls() as calls:
-        assert_as_accurate_as_eager(torch.compile(model, backend=backend, fullgraph=True), model, x, backward=True)
+        results_of(compiled, model, [x], backward=True)
     assert {call.problem.pass_ for call in calls} == {"forward", "grad_input", "grad_weight"}
     assert not any(call.fallback_reason for call in calls)
