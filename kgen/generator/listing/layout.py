@@ -5,7 +5,8 @@ from itertools import pairwise
 
 from kgen.generator.listing.tokens import Node, to_text, walk
 
-WIDTH = 120
+MACRO_WIDTH = 120
+WIDTH = 136  # of squeezed code: the templates' own lines run about this long
 
 _SIMPLE_STATEMENT = re.compile(r"( *+)(?!(?:if|else|for|while|template|struct|enum|_Pragma)\b|[#}]).*;")
 
@@ -18,7 +19,7 @@ def as_macro(name: str, nodes: list[Node]) -> str:
     for node in walk(nodes):
         node.before, node.after = as_block_comment(node.before), as_block_comment(node.after)
     lines = [f"#define {name}", *to_text(nodes).split("\n")]
-    width = min(max(map(len, lines)), WIDTH - 2)
+    width = min(max(map(len, lines)), MACRO_WIDTH - 2)
     return "\n".join([*(f"{line:{width}} \\" for line in lines[:-1]), lines[-1]])
 
 
