@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from torch.fx import Node
 
+from kgen.compile.frames import layout_of
 from kgen.compile.nodes import example_shape, fake
 from kgen.compile.sites import Site
 from kgen.ops import Conv, Expression
@@ -20,6 +21,7 @@ TILE_CHANNELS = 128  # a prologue is computed again for each such tile of output
 HIDING_SHARE = 0.5  # of the tensor cores' time, during which a prologue runs for free
 LEAST_VISIBLE_SHARE = 0.3  # of a prologue's own time
 LOAD_INSTRUCTIONS = 2  # for an operand that changes along a row
+HELD_ROW = 4096  # the longest row that a norm's kernel finds again in registers or in the L1 cache
 QUICK_FULL_OPERANDS = 2  # more of them shrink an epilogue's tile
 
 
@@ -45,7 +47,8 @@ def prologue_us(site: Site, input_: Node, prologue: Expression) -> float:
     if site.pass_ == "grad_weight" and layer.transposed:  # each tap of dy has its own rows in a tile
         readers *= layer.row.kernel_size
     tiles = math.ceil(readers / TILE_CHANNELS)
-    loads = sum("l" in operand.axes for operand in prologue.operands)
+    inner_axis = "c" if layout_of(input_) == "channels_last" else "l"
+    loads = sum(inner_axis in operand.axes or "l" in operand.axes for operand in prologue.operands)
     own = tiles * elements(input_) * (prologue.instructions + LOAD_INSTRUCTIONS * loads) / INSTRUCTIONS_PER_US
     multiplying = layer.flops(site.example_shape) / TENSOR_FLOPS_PER_US[site.dtype] if layer.family == "dense" else 0
     return max(own - HIDING_SHARE * multiplying, LEAST_VISIBLE_SHARE * own)

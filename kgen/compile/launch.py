@@ -79,27 +79,32 @@ class CompiledLayer:
             self._packed_layouts: dict[Config, PackedWeights | None] = {}
             self._runs, self._settings = SizeCache(), settings
 
-    def packed_run(self, sizes: Sizes) -> tuple[Run, PackedWeights] | None:
-        """The launch that takes packed weights in place of `w`, and their layout, if it has a kernel that does."""
-        call = self._call(sizes, packed=1)
-        prepared = call and self._prepare(call)
-        if not prepared or prepared.fallback_reason or not prepared.choice:
-            return None
-        config, winner = prepared.choice.config, prepared.choice.winner
-        if winner and winner.config.exact and winner.shape == sizes[0] and (winner.time_us or 0) > LONG_EXACT_US:
-            return None
-        if config not in self._packed_layouts:
+    def planned(self, sizes: Sizes) -> tuple[Run, PackedWeights | None]:
+        """Its launch for these sizes. With a layout, that takes packed weights in place of `w`."""
+        call = self._call(sizes)
+        if call is None:
+            return self._new_run(sizes), None
+        prepared = self._prepare(call)
+        choice = prepared.choice
+        if prepared.fallback_reason or not choice:
+            return prepared.run, None
+        packed_call = Call(call.shape, call.x_strides, call.weight_stride, packed=1)
+        if choice.config.exact:
+            if choice.winner and (choice.winner.time_us or 0) > LONG_EXACT_US:
+                return prepared.run, None
+            choice = choice.for_call(packed_call)
+        if (config := choice.config) not in self._packed_layouts:
             layout = packed_weights(self._layer_pass.problem, config, backend_for(self.device).plan_target)
             # A kernel that fails to load leaves the work to PyTorch, which needs the real weights.
-            has_failed = layout and isinstance(self._layer_pass.load(config, prepared.call), str)
+            has_failed = layout and isinstance(self._layer_pass.load(config, packed_call), str)
             self._packed_layouts[config] = None if has_failed else layout
         layout = self._packed_layouts[config]
-        return layout and (prepared.run, layout)
+        return (PreparedPass(self._layer_pass, packed_call, None, choice, "") if layout else prepared).run, layout
 
     def _prepare(self, call: Call) -> PreparedPass:
         return self._layer_pass.prepare(call, allow_pytorch=self._allows_pytorch)
 
-    def _call(self, sizes: Sizes, packed: int | None = None) -> Call | None:
+    def _call(self, sizes: Sizes) -> Call | None:
         """None if no kernel can read such strides."""
         (shape, x_strides, first_stride), layout, weight_stride = sizes, self._problem.layout, None
         if x_strides and layouts.same_order(shape, x_strides, dense_strides(shape, layout)):
@@ -113,7 +118,7 @@ class CompiledLayer:
             is_readable, weight_stride = layouts.conv_weight(weight.shape, (*first_stride, *weight.strides[1:]))
             if not is_readable:
                 return None
-        return Call(shape, x_strides, weight_stride, packed)
+        return Call(shape, x_strides, weight_stride)
 
     def _new_run(self, sizes: Sizes) -> Run:
         if call := self._call(sizes):

@@ -170,8 +170,11 @@ class PackedLayers:
         packing = _Packing([partial(layer.run, each) for layer, each in layers], [], [], [])
         kinds: dict[tuple[str, int], list[tuple[int, Run, PackedWeights]]] = defaultdict(list)
         for index, (layer, each) in enumerate(layers):
-            if found := layer.packed_run(each):
-                kinds[found[1].dtype, found[1].parts].append((index, *found))
+            run, layout = layer.planned(each)
+            if layout:
+                kinds[layout.dtype, layout.parts].append((index, run, layout))
+            else:
+                packing.runs[index] = run
         for kind, members in kinds.items():
             described = PackLayers(*kind, MOST_LAYERS)
             if kind not in self._kernels:

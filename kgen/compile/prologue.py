@@ -1,5 +1,6 @@
 """Moves the elementwise work before a convolution into its kernel."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
@@ -8,7 +9,7 @@ from torch.fx import Node
 from kgen.compile import costs
 from kgen.compile.chain import Chain, Source, as_operand
 from kgen.compile.frames import long_dims, memory_order
-from kgen.compile.nodes import CAST, dtype_name, erase_unused, fake
+from kgen.compile.nodes import CAST, dtype_name, erase_unused, example_shape, fake
 from kgen.compile.readers import is_in_memory, is_reduction, readers
 from kgen.compile.sites import Site, set_input
 from kgen.ops import DTYPES, Expression, LayerError
@@ -51,9 +52,9 @@ def fuse_prologue(node: Node, site: Site) -> None:
     plan = plan_prologue(node, site)
     if plan is None:
         return
-    # A norm's kernel has read its input already, and would only have to write.
-    unread = [each for each in plan.full_size if not _is_reduced(each)]
-    if plan.us > costs.traffic_us(unread) + costs.own_pass_us(input_):
+    # A norm's kernel runs anyway. Where it holds its input in registers, it would only have to write.
+    unread = [each for each in plan.full_size if not _is_held_by_norm(each)]
+    if plan.us > costs.traffic_us(unread) + costs.own_pass_us(input_) - costs.LAUNCH_US * (not unread):
         return
     x, *operands = (as_operand(node, source, fake(input_).device) for source in (plan.x, *plan.operands))
     is_cast = plan.expression.results[0][0] == "x" and not operands
@@ -71,5 +72,14 @@ def fuse_bias_cast(node: Node, site: Site) -> None:
         set_input(node, 2, source)
 
 
-def _is_reduced(node: Node) -> bool:
-    return any(is_reduction(each) or (each.target is CAST and _is_reduced(each)) for each, _ in readers(node))
+def _is_held_by_norm(node: Node) -> bool:
+    """Whether a reduction of short rows reads it. Inductor reads a long row again to normalise it."""
+    for reader, _ in readers(node):
+        if is_reduction(reader):
+            first = fake(reader)[0] if isinstance(fake(reader), tuple | list) else fake(reader)
+            rows = math.prod(example_shape(first.shape))
+            if costs.elements(node) <= rows * costs.HELD_ROW:
+                return True
+        elif reader.target is CAST and _is_held_by_norm(reader):
+            return True
+    return False
