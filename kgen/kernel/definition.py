@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -26,6 +27,8 @@ from kgen.ops.template import KernelError, TemplateLayer
 MAX_OUTPUTS = 8
 
 Function = Callable[..., Any]
+
+_pickling = threading.Lock()  # cloudpickle has one registry for all threads
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -61,18 +64,18 @@ class Definition:
         names = {
             each.__module__ for each in self._functions if isinstance(each, FunctionType) and not is_pytorchs(each)
         }
-        modules = [
-            sys.modules[name] for name in names - cloudpickle.list_registry_pickle_by_value() & sys.modules.keys()
-        ]
-        for module in modules:
-            cloudpickle.register_pickle_by_value(module)
-        try:
-            return cloudpickle.dumps(self)
-        except Exception as error:
-            raise KernelError(f"{self.name}: its functions cannot be sent to the tuner's worker: {error}") from None
-        finally:
+        with _pickling:
+            unregistered = names - cloudpickle.list_registry_pickle_by_value()
+            modules = [sys.modules[name] for name in unregistered if name in sys.modules]
             for module in modules:
-                cloudpickle.unregister_pickle_by_value(module)
+                cloudpickle.register_pickle_by_value(module)
+            try:
+                return cloudpickle.dumps(self)
+            except Exception as error:
+                raise KernelError(f"{self.name}: its functions cannot be sent to the tuner's worker: {error}") from None
+            finally:
+                for module in modules:
+                    cloudpickle.unregister_pickle_by_value(module)
 
     def run_reference(self, inputs: Sequence[Tensor], keywords: Mapping[str, Any]) -> list[Tensor]:
         result = self.reference(*inputs, **keywords)

@@ -26,15 +26,13 @@ from kgen.nn.passes import LayerPass, PreparedPass
 from kgen.nn.settings import settings_key
 from kgen.ops import DTYPES, LayerError, make_layer
 from kgen.ops.template import DEFINITIONS, NAME, TEMPLATE_OP, KernelError
-from kgen.private import transforming
+from kgen.private import is_ordinary, transforming
 from kgen.problems import Call, Problem
 from kgen.problems.files import Entry, one_line
 from kgen.runtime import CompileError, LaunchError
 
 ALIGNMENT = 16  # bytes, of every pointer that a kernel gets
 MAX_PREPARED = 4096  # calls that one kernel remembers
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 class Kernel:
@@ -108,15 +106,17 @@ class Kernel:
         """Runs the winner for this size or the nearest one, or else the first value of each knob. It never tunes."""
         if torch.compiler.is_compiling():
             return self._call_operator(inputs, keywords)
-        if transforming():
+        if transforming():  # these know only PyTorch's own ops
             return _unpacked(self.definition.run_reference(inputs, keywords))
         is_plain, grad_enabled = not has_torch_function(inputs), torch.is_grad_enabled()
         for x in inputs:
+            if isinstance(x, torch.fx.Proxy):
+                return self.definition.reference(*inputs, **keywords)
             if not isinstance(x, Tensor):
                 raise KernelError(
                     f"{self.name} takes tensors, and then keyword arguments; it got {x!r:.40} by position"
                 )
-            if type(x) not in _PLAIN_TYPES or (grad_enabled and x.requires_grad):
+            if not is_ordinary(x) or (grad_enabled and x.requires_grad):
                 is_plain = False
         return _unpacked(self.run(inputs, keywords)) if is_plain else self._call_operator(inputs, keywords)
 

@@ -20,6 +20,7 @@ MOST_MESSAGE_LINES = 12
 
 # Marks in rendered text. A line's end carries its number in the template, and a float is followed by its suffix.
 _LINE, _SUFFIX = "\0", "\1"
+_MARK = re.compile(rf"{_LINE}(\d+){_LINE}")
 _INCLUDE = re.compile(r'\s*#\s*include\s*"([^"]+\.cuh)"')
 # How NVRTC, g++ and the emulator name a line, and what they say of it.
 _PLACE = re.compile(r"\btemplate(?:\((\d+)\)|:(\d+)(?::\d+)?)(?:: (?:catastrophic |fatal )?error[^:]*: (.*))?")
@@ -31,7 +32,7 @@ class _LineNumbers(Extension):
         for token in stream:
             if token.type == "data":
                 *lines, rest = token.value.split("\n")
-                marked = (f"{line}{_LINE}{token.lineno + index}\n" for index, line in enumerate(lines))
+                marked = (f"{line}{_LINE}{token.lineno + index}{_LINE}\n" for index, line in enumerate(lines))
                 token = Token(token.lineno, "data", "".join(marked) + rest)
             yield token
 
@@ -91,8 +92,8 @@ class SourceTemplate:
     def _numbered(self, text: str) -> Iterator[str]:
         expected, continued = 0, False
         for marked in text.split("\n"):
-            line, _, mark = marked.partition(_LINE)
-            number = int(mark) if mark.isdigit() else expected
+            line, marks = _MARK.sub("", marked), _MARK.findall(marked)
+            number = int(marks[-1]) if marks else expected
             if not line.strip() and number != expected and not continued:
                 continue
             if (include := _INCLUDE.match(line)) and not continued:

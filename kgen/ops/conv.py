@@ -200,11 +200,18 @@ class Conv(Channels, Layer):
         """Unless the padding is zeros, "grad_input" gives the gradient of the padded input, for the caller to fold."""
         if pass_ != "grad_input":
             return self, shape
-        if self.padding_mode == "zeros":
-            return replace(self, bias=False), shape
-        padded = (size + sum(axis.padding) for axis, size in zip(self.axes, shape[2:], strict=False))
-        axes = tuple(replace(axis, padding=(0, 0)) for axis in self.axes)
-        return replace(self, bias=False, padding_mode="zeros", axes=axes), (*shape[:2], *padded)
+        layer, shape = (self, shape) if self.padding_mode == "zeros" else self.in_training(shape)
+        return replace(layer, bias=False), shape
+
+    def in_training(self, shape: Shape) -> tuple[Self, Shape]:
+        """PyTorch's own convolution pads only with zeros, and equally on both sides."""
+        if self.transposed:
+            return self, shape
+        kept = [min(axis.padding) * (self.padding_mode == "zeros") for axis in self.axes]
+        axes = tuple(replace(axis, padding=(each, each)) for axis, each in zip(self.axes, kept, strict=True))
+        copied = (sum(axis.padding) - 2 * each for axis, each in zip(self.axes, kept, strict=True))
+        sizes = (size + added for size, added in zip(shape[2:], copied, strict=False))
+        return replace(self, padding_mode="zeros", axes=axes), (*shape[:2], *sizes)
 
 
 def _same_padding(window: int) -> tuple[int, int]:

@@ -126,6 +126,10 @@ class Layer(ABC):
         """The layer and the input shape that a pass is computed at, without the arguments that it ignores."""
         return self, shape
 
+    def in_training(self, shape: Shape) -> tuple[Self, Shape]:
+        """The layer and the input shape that an eager training step runs, where PyTorch first pads by a copy."""
+        return self, shape
+
     def check_input(self, shape: Shape) -> None:
         if len(shape) != self.rank + 2:
             reason = f"{self.op} takes {self.rank + 2} sizes, batch and channels first, not {len(shape)}"

@@ -60,7 +60,10 @@ class Entry:
         """The passes of a training step through a forward entry. Any other pass stands for itself."""
         if self.problem.pass_ != "forward":
             return [self]
-        passes = self.problem.training_passes(self.shape)
+        problem, (layer, shape) = self.problem, self.problem.layer.in_training(self.shape)
+        if layer != problem.layer and problem == problem.plain:  # else a compiled graph pads in the kernel
+            problem = replace(problem, layer=layer, layout="contiguous")
+        passes = problem.training_passes(shape if problem.layer == layer else self.shape)
         return [replace(self, problem=problem, shape=shape) for problem, shape in passes]
 
 

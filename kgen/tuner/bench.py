@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 import kgen.nn
 from kgen.generator import PYTORCH, Ceilings
-from kgen.nn.inspection import explain
+from kgen.nn.observers import ObservedCall
+from kgen.nn.probe import Probe
 from kgen.ops import OPS, op_of
 from kgen.problems import Operand, Problem
 from kgen.problems.files import Entry
@@ -145,17 +146,19 @@ def _measure(row: Row, backward: bool, compile: bool, other_thread: ThreadPoolEx
     ours, theirs = (make_module(package, entry, device) for package in (kgen.nn, nn))
     calls = _Calls(entry, backward, device, floor_us)
     row = replace(row, floor_us=floor_us, kgen_us=calls.time(ours), kgen_peak_bytes=calls.peak_bytes(ours))
-    wanted = {str(each.problem): each.problem.pass_ for each in passes}
-    ran = [
-        step for step in explain(ours, calls.inputs[0], backward=backward).rows if step.what in wanted or not backward
-    ]
-    row = replace(
-        row, kernels=tuple(Kernel(wanted.get(step.what, "forward"), str(step.config), step.why) for step in ran)
-    )
+    ran = Probe(ours, calls.inputs[:1], {}, backward).run(dry_run=False)
+    row = replace(row, kernels=tuple(dict.fromkeys(map(_kernel_of, ran))))
     try:
         return _with_peers(row, calls, theirs, compile, other_thread)
     except RuntimeError as error:
         return replace(row, error=f"PyTorch's own op failed: {_first_line(error)}")
+
+
+def _kernel_of(call: ObservedCall) -> Kernel:
+    pass_ = call.problem.pass_ if call.problem else "forward"
+    if call.fallback_reason or call.choice is None:
+        return Kernel(pass_, str(PYTORCH), str(call.fallback_reason))
+    return Kernel(pass_, str(call.choice.config), call.choice.provenance)
 
 
 def _first_line(error: Exception) -> str:

@@ -65,6 +65,13 @@ def test_keyword_arguments_are_c_literals(device, factor):
     assert torch.equal(elementwise("if (i < n) y[i] = x[i] * {{ factor }};")(x, factor=factor), x * float(factor))
 
 
+def test_jinja_macros_and_continued_lines_survive_the_line_numbers(device):
+    head = "{% macro twice(v) %}\n{{ v }} +\n{{ v }}\n{% endmacro %}\n#define SUM(v) \\\n"
+    head += "{% for k in range(2) %} v + \\\n{% endfor %} 0"
+    kernel = elementwise("if (i < n) y[i] = ({{ twice('x[i]') | trim }}) * 10 + SUM(x[i]);", head=head)
+    assert kernel(torch.ones(1, device=device)) == 22
+
+
 def test_a_float_may_have_its_suffix_in_the_template_and_differs_from_an_equal_int(device):
     x = torch.ones(1, device=device)
     assert elementwise("y[0] = {{ factor }}f;")(x, factor=2.5) == 2.5
@@ -92,7 +99,14 @@ def test_the_toolkits_half_precision_headers(device, dtype, header, name):
 def test_inputs_arrive_contiguous_and_aligned_and_empty_ones_launch_nothing(device):
     kernel = elementwise("if (i < n) y[i] = x[i] * 2 + (unsigned long long)x % 16;")
     x = torch.randn(6, 7, device=device)
-    for view in (x.T, x.flatten()[1:], x[:, :1].expand(6, 3), x[0, 0], x[:0]):
+    for view in (
+        x.T,
+        x.flatten()[1:],
+        x[:, :1].expand(6, 3),
+        x[0, 0],
+        x[:0],
+        torch.complex(x[0, :1], x[1, :1]).conj().imag,
+    ):
         y = kernel(view)
         assert torch.equal(y, view * 2) and y.is_contiguous()
 
@@ -140,6 +154,17 @@ def test_source_explain_and_the_profiler_see_the_call(device):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         copy.deepcopy(kernel)(x, factor=3.0)
     assert sum(event.name.startswith("kgen::Kernel(telling") for event in profile.events()) == 1
+
+
+def test_tracers_that_know_only_pytorchs_ops_get_the_reference_and_export_keeps_the_kernel(device):
+    kernel, x = elementwise(TELLING), torch.ones(3, device=device)
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return kernel(x)
+
+    assert torch.fx.symbolic_trace(Model())(x)[0] == torch.vmap(kernel)(x[None])[0, 0] == 2
+    assert torch.export.export(Model(), (x,)).module()(x)[0] == 64
 
 
 def product(**options):

@@ -99,6 +99,15 @@ def test_the_check_names_the_first_wrong_element_at_any_scale():
             checked(wrong, torch.ones(9, 9), scale=scale)
 
 
+def test_an_output_with_no_axes_and_an_integer_one():
+    signature = "const float* x, float* total, long long* count, long long n"
+    body = "if (i == 0) { *total = 0, *count = %s; for (int j = 0; j < n; ++j) *total += x[j], *count += x[j] > 0; }"
+    options = {"signature": signature, "reference": lambda x: (x.sum(), (x > 0).sum())}
+    checked(elementwise(body % 0, **options), torch.ones(5000))
+    with pytest.raises(WrongResult, match="output1.* exactly"):
+        checked(elementwise(body % 1, **options), torch.ones(5000))
+
+
 def test_the_author_may_state_the_tolerance():
     rough = "if (i < n) y[i] = x[i] * 2.002f;"
     checked(elementwise(rough, rtol=2e-3), torch.ones(99))

@@ -2,11 +2,14 @@
 
 import json
 import os
+import runpy
 import signal
 import socket
 import subprocess
 import sys
 from pathlib import Path
+
+import torch
 
 from kgen.problems import Problem, make_layer
 from kgen.problems.files import Entry
@@ -35,5 +38,7 @@ def kill_one_busy_worker(_):
 
 
 entries = [Entry(Problem(make_layer("avg_pool1d", {"kernel_size": size})), (2, 3, 50)) for size in (2, 3, 4)]
+scale = runpy.run_path(str(Path(__file__).parents[2] / "examples/scale.py"))["scale"]
+entries.append(scale.entry(torch.empty(99), factor=2.0))
 results = tune(entries, ray=ADDRESS, on_progress=kill_one_busy_worker)
 print(json.dumps({"killed": len(killed), "outcomes": [result.outcome for result in results]}))

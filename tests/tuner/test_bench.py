@@ -1,12 +1,14 @@
 import pytest
 import torch
 
+import kgen.nn
 from kgen import cache
 from kgen.cache import Winner
 from kgen.generator import PYTORCH, Ceilings
-from kgen.problems import Problem, make_layer
+from kgen.nn.inspection import layer_calls
+from kgen.problems import Problem, dense_strides, make_layer
 from kgen.problems.files import Entry
-from kgen.tuner.bench import bench, step_floor_us
+from kgen.tuner.bench import bench, make_module, step_floor_us
 from kgen.tuner.errors import TuneError
 from kgen.tuner.worker.ceilings import measure_ceilings
 
@@ -52,3 +54,16 @@ def test_measuring_the_ceilings_leaves_pytorchs_precision_as_it_was():
     rates = measure_ceilings(torch.device("cuda"))
     assert min(rates.bytes_per_s, rates.half, rates.tf32, rates.float32, rates.launch_us) > 0
     assert torch.backends.cuda.matmul.fp32_precision == before
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("padding", [{"padding": 1}, {"padding": "same"}, {"padding": 2, "padding_mode": "reflect"}])
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_the_passes_that_backward_tunes_are_those_that_training_runs(device, padding, layout):
+    layer = make_layer("conv1d", {"in_channels": 2, "out_channels": 3, "kernel_size": 4} | padding)
+    entry = Entry(Problem(layer, "float16", layout), (2, 2, 20))
+    x = torch.empty_strided(entry.shape, dense_strides(entry.shape, layout), dtype=torch.float16, device=device)
+    ran = layer_calls(make_module(kgen.nn, entry, x.device), x.normal_().requires_grad_(), backward=True)
+    assert {(each.problem, each.shape) for each in ran} == {
+        (each.problem, each.shape) for each in entry.training_passes()
+    }

@@ -43,6 +43,6 @@ def test_a_cluster_survives_a_lost_worker_and_the_caller_gets_every_winner():
         command = [*ISOLATED, sys.executable, Path(__file__).with_name("on_cluster.py"), folder]
         environment = os.environ | QUIET | {"TMPDIR": folder, "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True, timeout=300).stdout
-    assert json.loads(output.splitlines()[-1]) == {"killed": 1, "outcomes": ["estimated"] * 3}
-    found = {(winner.problem.layer.kernel_size, winner.gpu) for winner in cache.all_winners()}
-    assert found == {((size,), H100.name) for size in (2, 3, 4)}
+    assert json.loads(output.splitlines()[-1]) == {"killed": 1, "outcomes": ["estimated"] * 4}
+    found = {(winner.problem.layer.args().get("kernel_size"), winner.gpu) for winner in cache.all_winners()}
+    assert found == {(size, H100.name) for size in ((2,), (3,), (4,), None)}  # the last is a user's kernel

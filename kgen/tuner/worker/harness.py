@@ -14,11 +14,12 @@ from kgen.ops.template import TEMPLATE_OP
 from kgen.problems import Problem, Shape
 from kgen.runtime import Backend
 from kgen.tuner.worker.peers import matmul_call, matmul_precision, peer_precision
-from kgen.tuner.worker.timing import MOST_CALLS, Replay, Run, Stopwatch, copies_to_rotate, median_us, once_us
+from kgen.tuner.worker.timing import MOST_CALLS, REPLAY_US, Replay, Run, Stopwatch, copies_to_rotate, median_us, once_us
 
 STATIONARY = ("w", "bias")  # these stay where they are, as they do in a module. Every other operand is rotated.
 ROUGH_US = 200  # below this, too much of a single call's time is its launch to judge a kernel by it
 LONGEST_REPLAY_US = 3000
+LAUNCH_US = 20  # the most that its launch adds to the time of a single call
 
 
 def usual_fills(problem: Problem) -> Sequence[str]:
@@ -61,7 +62,9 @@ class KernelHarness:
         rough = once_us(partial(kernel, *self.operands.arguments))
         if rough > max(hopeless_us, ROUGH_US):
             return rough
-        return median_us(self.record(kernel, most_calls=math.ceil(LONGEST_REPLAY_US / rough)))
+        # A kernel far above its floor needs fewer calls to fill a replay, but still one on each copy.
+        enough = max(len(self._copies), math.ceil(2 * REPLAY_US / max(rough - LAUNCH_US, 1)))
+        return median_us(self.record(kernel, most_calls=min(enough, math.ceil(LONGEST_REPLAY_US / rough))))
 
     def record(self, kernel: Kernel, most_calls: int = MOST_CALLS) -> Replay:
         described = self.operands.described
