@@ -18,6 +18,12 @@ def find_convolutions(graph: torch.fx.Graph) -> None:
         _take_backward(node)
 
 
+def weight_gradient_site(node: Node) -> Site | None:
+    """For a `convolution_backward` node, if kgen would run that pass. The site is not added to the graph."""
+    given = arguments_of(node)
+    return _site(given, "grad_weight", False, [given["input"], given["weight"], given["grad_output"]])
+
+
 def _take_forward(node: Node) -> None:
     given = arguments_of(node)
     x, w, bias = given["input"], given["weight"], given["bias"]

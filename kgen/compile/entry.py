@@ -7,10 +7,8 @@ import torch
 
 from kgen.compile import inductor
 from kgen.compile.hyperparameters import float_attributes_fixed, forget_values
-from kgen.compile.rewrite import KgenPass
+from kgen.compile.rewrite import with_passes
 from kgen.nn.custom_ops import restore_pytorch_calls
-
-_PASS = "post_grad_custom_post_pass"
 
 
 def backend(
@@ -18,8 +16,7 @@ def backend(
 ) -> Any:
     """Compiles with Inductor, which takes `mode` and `options`, and gives convolutions and pools to kgen."""
     restore_pytorch_calls(graph)  # a converted model has put kgen's own ops there
-    patches = inductor.config_patches(mode, options)
-    patches[_PASS] = KgenPass(patches.get(_PASS, getattr(inductor.config, _PASS)))
+    patches = with_passes(inductor.config_patches(mode, options))
     with float_attributes_fixed(graph.graph):
         return inductor.compile_fx(graph, inputs, config_patches=patches)
 

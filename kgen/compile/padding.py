@@ -35,7 +35,7 @@ def _fold_padding(node: Node, site: Site, index: int, role: str) -> bool:
     found = padding_of(padded)
     if found is None or not is_ordinary(found.source) or any(map(is_exposed, (padded, *casts))):
         return False
-    if not (_shrink_input(site, found, fake(found.source).shape) if role == "x" else _shrink_output(site, found)):
+    if not (shrink_input(site, found, fake(found.source).shape) if role == "x" else _shrink_output(site, found)):
         return False
     source = found.source
     for cast in reversed(casts):
@@ -54,7 +54,7 @@ def _fold_cropping(node: Node, site: Site) -> bool:
     if not cropped or not found or not is_ordinary(cropped) or is_exposed(cropped):
         return False
     shape = fake(cropped).shape
-    if not (_shrink_output(site, found) if site.pass_ == "forward" else _shrink_input(site, found, shape)):
+    if not (_shrink_output(site, found) if site.pass_ == "forward" else shrink_input(site, found, shape)):
         return False
     with inductor.fake_tensors():
         node.meta["val"] = [fake(path[0]).new_empty(shape)]
@@ -73,7 +73,7 @@ def _is_same_along_row(node: Node, source: Node) -> bool:
     return all(example_shape(length) in ((), (1,)) for length in others)
 
 
-def _shrink_input(site: Site, margins: Margins, shape: Any) -> bool:
+def shrink_input(site: Site, margins: Margins, shape: Any) -> bool:
     """The layer takes the margins of its input as its own padding."""
     layer = site.layer
     assert isinstance(layer, Conv)

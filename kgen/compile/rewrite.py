@@ -1,6 +1,7 @@
 """The pass that Inductor runs on each forward and backward graph, after it has decomposed PyTorch's ops."""
 
 import hashlib
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from kgen.compile.nodes import aten, emit, erase_unused, fake, is_ordinary
 from kgen.compile.padding import fold_margins
 from kgen.compile.prologue import fuse_bias_cast, fuse_prologue
 from kgen.compile.readers import is_inlined, is_view
+from kgen.compile.saved import save_inputs_unpadded
 from kgen.compile.sites import replace, sites_in
 from kgen.compile.weight_gradients import fuse_result_casts, join_norm_gradients
 from kgen.compile.weights import derive_weights, share_packing
@@ -25,18 +27,26 @@ from kgen.compile.weights import derive_weights, share_packing
 class KgenPass(inductor.CustomGraphPass):
     """`earlier` is the user's own pass or passes, if any. They see the graph first."""
 
-    def __init__(self, earlier: Any = None) -> None:
+    def __init__(self, own: Callable[[torch.fx.Graph], None], earlier: Any = None) -> None:
+        self._own = own
         self._earlier = list(earlier) if isinstance(earlier, list | tuple) else [earlier] if earlier else []
 
     def __call__(self, graph: torch.fx.Graph) -> None:
         for earlier in self._earlier:
             earlier(graph)
-        rewrite(graph)
+        self._own(graph)
 
     def uuid(self) -> str | None:
         """For Inductor's cache. None turns that off, as Inductor itself does for a pass that has no such key."""
         keys = [each.uuid() if isinstance(each, inductor.CustomGraphPass) else None for each in self._earlier]
         return None if None in keys else repr((_code_digest(), decisions_key(), keys))
+
+
+def with_passes(patches: Mapping[str, Any]) -> dict[str, Any]:
+    """Inductor's options, with kgen's passes after any that the user has set."""
+    hooks = {"joint_custom_post_pass": save_inputs_unpadded, "post_grad_custom_post_pass": rewrite}
+    passes = {name: KgenPass(own, patches.get(name, getattr(inductor.config, name))) for name, own in hooks.items()}
+    return {**patches, **passes}
 
 
 def rewrite(graph: torch.fx.Graph) -> None:

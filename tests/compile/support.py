@@ -16,7 +16,7 @@ from kgen.compile.hyperparameters import float_attributes_fixed
 from kgen.compile.launch_weights import DerivedWeights, WeightNormBackward
 from kgen.compile.nodes import dtype_name, example_shape, fake
 from kgen.compile.readers import is_view
-from kgen.compile.rewrite import KgenPass
+from kgen.compile.rewrite import with_passes
 from kgen.compile.sites import site_of, sites_in
 from kgen.compile.weight_gradients import kgen_norm_gradients
 from kgen.compile.weights import kgen_weights
@@ -63,7 +63,7 @@ class Rewriting:
     graphs: list = field(default_factory=list)
 
     def __call__(self, module, inputs):
-        patches = {"post_grad_custom_post_pass": KgenPass(), **self.options}
+        patches = with_passes(self.options)
         with float_attributes_fixed(module.graph):
             return compile_fx(module, inputs, inner_compile=self._rewrite, config_patches=patches)
 

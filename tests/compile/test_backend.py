@@ -15,7 +15,7 @@ import kgen
 import kgen.compile
 from kgen import cache
 from kgen.compile.launch import MAX_SIZES, SizeCache
-from kgen.compile.rewrite import KgenPass
+from kgen.compile.rewrite import KgenPass, rewrite
 from kgen.generator import PYTORCH
 from kgen.ops.pytorch import tf32_allowed
 from kgen.runtime import backend_for
@@ -142,14 +142,14 @@ def test_settings_are_read_in_each_call(device, monkeypatch):
 
 
 def test_pytorch_keeps_a_layer_that_it_won_and_the_cache_key_changes(device, x):
-    model, key = small_model(device), KgenPass().uuid()
+    model, key = small_model(device), KgenPass(rewrite).uuid()
     (call,) = checked_calls(compiled(model[0]), model[0], x)
     plain = replace(call.problem, layer=replace(call.problem.layer, padding_mode="zeros"))
     cache.save_winner(cache.Winner(plain, backend_for(x.device).target.name, call.shape, PYTORCH, 1.0, 1.0))
     layer = nn.Conv1d(3, 4, 3, padding=1, device=device)
     assert "convolution" in rewritten(layer, x).left
     assert rewritten(layer, x, dynamic=True).sites
-    assert KgenPass().uuid() != key
+    assert KgenPass(rewrite).uuid() != key
 
 
 def test_options_reach_inductor_and_a_users_pass_runs_first(device, x):
@@ -163,7 +163,7 @@ def test_options_reach_inductor_and_a_users_pass_runs_first(device, x):
     model, seen = small_model(device), []
     assert checked_calls(compiled(model, options={"post_grad_custom_post_pass": Counting()}), model, x)
     assert len(seen) == 1
-    assert KgenPass(Counting()).uuid() is None
+    assert KgenPass(rewrite, Counting()).uuid() is None
     torch.compiler.reset()
     with pytest.raises(Exception, match="Unexpected optimization option no_such"):
         compiled(model, options={"no_such": True})(x)
