@@ -1,10 +1,12 @@
-"""Every private name of PyTorch's that kgen uses. tests/test_private.py checks what kgen assumes of each.
+"""The private names of PyTorch's that kgen uses. tests/test_private.py checks what kgen assumes of each.
 
 A name that this PyTorch lacks is listed in `missing`. kgen then warns once, and leaves every call to PyTorch.
+The torch.compile backend keeps Inductor's names apart, in compile/inductor.py, since they take seconds to import.
 """
 
 import operator
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from functools import cache, reduce
@@ -18,13 +20,13 @@ missing: list[str] = []
 
 
 def _find(path: str, *, cuda: bool = False) -> Any:
-    """torch.<path>, or None. A `cuda` name exists only in builds of PyTorch for CUDA."""
+    """torch.<path>, or a function that does nothing. A `cuda` name exists only in builds of PyTorch for CUDA."""
     try:
         return operator.attrgetter(path)(torch)
     except AttributeError:
         if torch.version.cuda is not None or not cuda:
             missing.append(f"torch.{path}")
-        return None
+        return lambda *_: None
 
 
 @cache
@@ -56,10 +58,12 @@ profiler_range = _find("_C._profiler._RecordFunctionFast")
 # The node that autograd is running in this thread, or None outside a backward pass.
 current_autograd_node = _find("_C._current_autograd_node")
 next_sequence_number = _find("_C._autograd._get_sequence_nr")  # of the next node that this thread makes
-sequence_number = _find("_C._FunctionBase._sequence_nr") and operator.methodcaller("_sequence_nr")
+_find("_C._FunctionBase._sequence_nr")
+sequence_number = operator.methodcaller("_sequence_nr")
 saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 set_versions = _find("_C._autograd._unsafe_set_version_counter")
-version = _find("Tensor._version") and operator.attrgetter("_version")
+_find("Tensor._version")
+version = operator.attrgetter("_version")
 
 # What stands between a call and its backend kernel.
 dispatch_mode_count = _find("_C._len_torch_dispatch_stack")
@@ -74,7 +78,7 @@ _find("autograd.forward_ad._current_level")
 
 def transforming() -> bool:
     """Under jit.trace, torch.func or forward-mode AD, which know only PyTorch's ops."""
-    return jit_tracing() or functorch_active() or torch.autograd.forward_ad._current_level >= 0
+    return bool(missing) or jit_tracing() or functorch_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
@@ -99,6 +103,7 @@ CALL_METHOD = "_call_impl"
 _find("nn.Module._call_impl")
 _has_global_hooks = _find("nn.modules.module._has_any_global_hook")
 _find("nn.modules.conv._ConvTransposeNd._output_padding")
+single = _find("nn.modules.utils._single")
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
@@ -144,6 +149,10 @@ _find("library.get_kernel")
 _set_frame_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy")
 _FrameStrategy = _find("_C._dynamo.eval_frame._FrameExecStrategy")
 _FrameAction = _find("_C._dynamo.eval_frame._FrameAction")
+
+
+def dynamo_imported() -> bool:
+    return "torch._dynamo" in sys.modules
 
 
 def never_compiled(function: Function, *, nor_its_calls: bool = True) -> Function:

@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import kgen
+
 settings.register_profile(
     "kgen", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
@@ -21,13 +23,17 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def cache_dir(monkeypatch, tmp_path_factory):
-    """Every test starts with an empty cache, none of the user's KGEN_ settings, and the same random state."""
+    """Every test starts with an empty cache, none of the user's KGEN_ settings, and the same random state.
+
+    It ends with kgen off.
+    """
     for name in [name for name in os.environ if name.startswith("KGEN_")]:
         monkeypatch.delenv(name)
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("KGEN_CACHE_DIR", str(folder))
     torch.manual_seed(0)
-    return folder
+    yield folder
+    kgen.disable()
 
 
 @pytest.fixture

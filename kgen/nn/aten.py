@@ -5,6 +5,7 @@ life of the process, because removing a kernel is not safe while another thread 
 """
 
 import contextlib
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -21,7 +22,7 @@ from kgen.nn.conv_plan import conv_plan
 from kgen.nn.observers import current_observer, observers
 from kgen.nn.pool_plan import pool_plan
 from kgen.nn.scope import FALLING_BACK, NOT_ENABLED, forward_reason, gradient_reason, this_thread
-from kgen.nn.settings import wants_cpu_calls
+from kgen.nn.settings import DTYPE_NAMES, wants_cpu_calls
 from kgen.ops import OPS, Op
 
 # Takes why the call is not kgen's (or ""), PyTorch's kernel, and the op's arguments.
@@ -48,7 +49,8 @@ def _install(backend: str) -> None:
     with _installing:
         if backend not in _libraries:
             library = torch.library.Library("aten", "IMPL")
-            if private.usable() and (backend != "CUDA" or torch.version.cuda is not None):  # ROCm has none
+            may_run = backend != "CUDA" or (torch.version.cuda is not None and sys.platform == "linux")  # not ROCm
+            if private.usable() and may_run:
                 _register(library, backend)
             _libraries[backend] = library
 
@@ -112,6 +114,8 @@ def _kernel(
         if has_torch_function(args[:3]):  # a subclass or a mode would be asked for every size that kgen reads
             with private.no_torch_function():
                 return kernel(keys, *args)
+        if args[0].dtype not in DTYPE_NAMES and not observers:
+            return original(keys, *args)
         result = handler(reason, partial(original, keys), *args)
         if not (reason or is_gradient) and state.unmarked is None:
             scope.mark_later(state, result[0] if isinstance(result, tuple) else result)

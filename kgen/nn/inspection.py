@@ -58,7 +58,7 @@ class Explanation(str):
         return str(self)
 
 
-def explain(model: Any, /, *inputs: Any, backward: bool = False, **keywords: Any) -> Explanation:
+def explain(model: Any, *inputs: Any, backward: bool = False, **keywords: Any) -> Explanation:
     """Runs a step of the model, and lists each convolution and pool: what ran it, why, and for how long."""
     step = profiled_step(Probe(model, inputs, keywords, backward))
     rows = _rows(step)
@@ -98,10 +98,14 @@ def _summary(step: Step, rows: list[Row]) -> Iterable[str]:
             f"and {others:.0%} in PyTorch's convolutions and pools."
         )
     on_kernels = sum(row.config != PYTORCH for row in rows)
-    yield f"{on_kernels} of {len(rows)} on generated kernels" if rows else "No convolution or pool was called."
+    yield (
+        f"{on_kernels} of {len(rows)} on generated kernels"
+        if rows
+        else "No convolution, pool or kgen.Kernel was called."
+    )
 
 
-def layer_calls(model: Any, /, *inputs: Any, backward: bool = False, **keywords: Any) -> list[Entry]:
+def layer_calls(model: Any, *inputs: Any, backward: bool = False, **keywords: Any) -> list[Entry]:
     """Each distinct pass and size that a step runs with kgen enabled, with its count. It compiles no kernel."""
     return entries_of(Probe(model, inputs, keywords, backward).run(dry_run=True))
 
@@ -117,20 +121,17 @@ def entries_of(calls: Iterable[ObservedCall]) -> list[Entry]:
     return [replace(entry, name=names[entry], count=count) for entry, count in counts.items()]
 
 
-def source(layer: Any, /, *inputs: Any, pass_: str = "forward", gpu: str | None = None, **keywords: Any) -> str:
-    """The CUDA that `layer(*inputs)` runs, headers included. It is for `gpu`, or the GPU at hand, or else an H100.
+def source(layer: Any, x: Any, *others: Any, pass_: str = "forward", gpu: str | None = None, **keywords: Any) -> str:
+    """The CUDA that `layer(x, *others, **keywords)` runs. It is for `gpu`, or the GPU at hand, or else an H100.
 
-    `pass_` and `gpu` may also follow the inputs by position, and a single input may be passed as `x`.
+    After a single input, `pass_` and `gpu` may also be given by position.
     """
-    inputs = inputs or ((keywords.pop("x"),) if "x" in keywords else ())
-    words = (
-        [each for each in inputs if isinstance(each, str | None)] if isinstance(inputs[1:2] and inputs[1], str) else []
-    )
-    inputs, (pass_, gpu) = inputs[: len(inputs) - len(words)], (*words, *(pass_, gpu)[len(words) :])
-    probe = Probe(layer, inputs, keywords, backward=False)
+    if others and isinstance(others[0], str):
+        others, pass_, gpu = others[2:], others[0], others[1] if others[1:] else gpu
+    probe = Probe(layer, (x, *others), keywords, backward=False)
     found = probe.run(dry_run=True)
     if len(found) != 1:
-        raise ValueError(f"kgen.source takes one convolution or pool, and this calls {len(found)}")
+        raise ValueError(f"kgen.source takes one convolution, pool or kgen.Kernel, and this calls {len(found)}")
     (observed,) = found
     if observed.problem is None or observed.call is None:
         raise ValueError(f"this call has no kernel: {observed.fallback_reason}")

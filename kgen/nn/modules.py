@@ -6,12 +6,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F  # noqa: F401  (see `_scripted_as`)
 from torch import Tensor, nn
-from torch.nn.modules.utils import _single  # noqa: F401
 
 from kgen import private
 from kgen.nn.calls import FUNCTIONS, Args, layer_of
 from kgen.nn.dispatch import dispatch
 from kgen.ops import OPS, Layer, LayerError, Op
+from kgen.private import single as _single  # noqa: F401  (see `_scripted_as`)
 from kgen.selection import binaries
 from kgen.selection.winners import load_winners
 
@@ -74,8 +74,8 @@ def _conv_methods(op: Op, base: Any) -> dict[str, Method]:
 
 def _conv_transpose_methods(op: Op, base: Any) -> dict[str, Method]:
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        if self.padding_mode != "zeros" or not isinstance(self.padding, tuple):
-            return base.forward(self, input, output_size)  # which raises
+        if self.padding_mode != "zeros" or not isinstance(self.padding, tuple) or private.missing:
+            return base.forward(self, input, output_size)  # which raises for the first two
         args = call_arguments(op, self)
         if output_size is not None:
             args = (*args[:2], private.output_padding(self, input, output_size), *args[3:])

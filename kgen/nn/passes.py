@@ -158,9 +158,12 @@ class PreparedPass:
 
         Where PyTorch must run, `pytorch()` is returned if it is given, and otherwise the same results by PyTorch's ops.
         """
-        if not self._quick or observers or profiler_enabled():
-            return self._run_with_care(inputs, pytorch)
-        return self._run_kernel(inputs)
+        if not observers:
+            if self._quick and not profiler_enabled():
+                return self._run_kernel(inputs)
+            if pytorch and self.fallback_reason and not self.layer_pass.settings.record:
+                return pytorch()
+        return self._run_with_care(inputs, pytorch)
 
     def _run_kernel(self, inputs: tuple[Tensor | None, ...]) -> Results:
         empty, kinds = self.layer_pass.empty, self._kinds

@@ -127,6 +127,8 @@ class CallPlan:
     def leave(self, reason: str, passes: tuple[str, ...], pytorch: Callable[[], Any]) -> Any:
         """Runs a call that has no passes, or that is not kgen's for this `reason`. `explain` still lists it."""
         observer = current_observer()
+        if observer is None and not self.forbidden:
+            return pytorch()
         with contextlib.ExitStack() as stack:
             for pass_ in passes if observer else ():
                 assert observer is not None

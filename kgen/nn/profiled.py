@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +30,7 @@ def profiled_step(probe: Probe) -> Step:
     on_gpu = any(device.type == "cuda" for device in probe.devices)
     if private.profiler_enabled():
         return Step([(call, None) for call in probe.run(dry_run=False)], None, complete=False)
-    if on_gpu or "torch._dynamo" in sys.modules:
+    if on_gpu or private.dynamo_imported():
         probe.run(dry_run=False)  # so that neither cuDNN's trials nor the compiler's tracing are in the profile
     modules = [module for module in probe.eager_modules() if op_of(module) is None]
     profile = torch.autograd.profiler.profile(

@@ -11,7 +11,7 @@ import torch
 from kgen.cache import generation
 from kgen.nn.observers import Reason
 from kgen.private import cudnn_enabled, deterministic, encoded_environment, fp32_precision, usable
-from kgen.runtime.driver import unsupported
+from kgen.runtime import LaunchError, unsupported
 
 DTYPE_NAMES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
@@ -84,5 +84,8 @@ class Settings:
 
 @cache
 def _unsupported(gpu: int) -> str:
-    reason = unsupported(gpu)
+    try:
+        reason = unsupported(gpu)
+    except (ImportError, LaunchError):  # the first kernel will fail for the same cause, and report it
+        return ""
     return reason and Reason(reason, "use an NVIDIA GPU from Ampere on, under Linux")

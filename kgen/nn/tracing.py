@@ -36,9 +36,14 @@ def traced_call(op: str, args: Args, x: Tensor, w: Tensor | None, b: Tensor | No
         return (results[0], results[1]) if _returns_indices(op, args) else results[0]
     if training:  # as in eager mode, so that both run the same passes
         args, x = pad_first(args, x)
-    x, w, b = x.to(dtype), w.to(_autocast_dtype(w)), None if b is None else b.to(_autocast_dtype(b))
+    x, w, b = _autocast(x), _autocast(w), None if b is None else _autocast(b)
     y = kernels.conv(_call_text(op, args), x.unsqueeze(0) if unbatched else x, w, b)
     return _without_batch(y) if unbatched else y
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    dtype = _autocast_dtype(tensor)
+    return tensor if dtype == tensor.dtype else tensor.to(dtype)
 
 
 def _autocast_dtype(tensor: Tensor) -> torch.dtype:

@@ -36,7 +36,7 @@ def _cells(result: Result) -> list[str]:
 
 
 def tune_model(
-    model: Any, /, *inputs: Any, backward: bool = False, budget: float | None = None, **keywords: Any
+    model: Any, *inputs: Any, backward: bool = False, budget: float | None = None, **keywords: Any
 ) -> Results:
     """Tunes each distinct convolution and pool of `model(*inputs, **keywords)`. Live modules use the winners at once.
 
@@ -56,7 +56,8 @@ def tune_model(
         raise KeyboardInterrupt
     for result in results:
         if result.outcome == Outcome.FAILED:
-            warnings.warn(one_line(f"kgen could not tune {result.entry}: {result.note}"), stacklevel=2)
+            note = "\n".join(map(one_line, result.note.splitlines()))
+            warnings.warn(f"kgen could not tune {one_line(str(result.entry))}: {note}", stacklevel=2)
     if any(result.outcome == Outcome.ESTIMATED for result in results):
         warnings.warn("kgen found no GPU, so it measured nothing and stored estimates for an H100", stacklevel=2)
     return results

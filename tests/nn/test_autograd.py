@@ -105,8 +105,9 @@ def test_checkpointing(strict, x, reentrant):
     assert_close([p.grad for p in model.parameters()], [p.grad for p in reference.parameters()])
 
 
-def test_deterministic_mode_repeats_bit_for_bit(device):
-    model = nn.Sequential(nn.Conv1d(4, 2, 4, padding="same", padding_mode="replicate"), nn.Unflatten(2, (4, 4, 4)))
+@pytest.mark.parametrize("mode", ["replicate", "reflect"])
+def test_deterministic_mode_repeats_bit_for_bit(device, mode):
+    model = nn.Sequential(nn.Conv1d(4, 2, 4, padding="same", padding_mode=mode), nn.Unflatten(2, (4, 4, 4)))
     model, reference = pair(model.append(nn.AvgPool3d(2)), device)
     x = torch.randn(2, 4, 64, device=device)
     torch.use_deterministic_algorithms(True)
@@ -173,3 +174,30 @@ def test_saved_tensors_that_come_back_changed_are_refused(strict, x, index, crea
             y = layer(x.requires_grad_())
         with pytest.raises(RuntimeError):
             torch.autograd.grad(y.sum(), x, create_graph=create_graph)
+
+
+@pytest.mark.parametrize("index", [0, 2, 4])
+def test_a_missing_gradient_stays_missing(strict, x, index):
+    layer = kgen.convert(network()[index]).to(strict)
+    other = torch.ones((), device=strict, requires_grad=True)
+    checkpoint(lambda used, unused: used * 2, other, layer(x.requires_grad_()), use_reentrant=True).backward()
+    assert [each.grad for each in (x, *layer.parameters())] == [None] * (3 if index == 0 else 1)
+
+
+@pytest.mark.parametrize("name", ["AvgPool1d", "MaxPool1d"])
+def test_a_pools_second_gradient_is_zeros(strict, x, name):
+    y = getattr(kgen.nn, name)(3, 2, 1)(x.requires_grad_())
+    (first,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    assert torch.equal(torch.autograd.grad(first.square().sum(), x)[0], torch.zeros_like(x))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("changes", [{"padding": "same"}, {"padding": "same", "padding_mode": "circular"}])
+def test_an_input_that_pytorch_pads_first_may_be_modified(strict, x, changes):
+    def gradient(layer, x):
+        h = x.requires_grad_() * 1
+        h += layer(h)
+        return torch.autograd.grad(h.sin().sum(), x)
+
+    layer, reference = pair(nn.Conv1d(4, 4, 4, **changes), strict)
+    assert_close(gradient(layer, x), gradient(reference, exact(x)))

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import kgen
+from kgen.nn.custom_ops import restore_pytorch_calls
 from tests.nn.layers import assert_close, assert_same_training, conv, exact, network, pair, passes
 from tests.nn.test_conversion import SUBCLASSES
 
@@ -198,3 +199,55 @@ def test_a_training_step_with_graph_breaks(strict, x, launched):
     model, reference = pair(network(), strict)
     assert_close(torch.compile(step, backend="eager")(model, x), step(reference, exact(x)))
     assert len(launched) == 9
+
+
+class Breaking(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.conv, self.inner = conv(), inner
+
+    def forward(self, x):
+        x = self.conv(x)
+        torch._dynamo.graph_break()
+        return self.inner(x)
+
+
+def test_graph_breaks_in_a_converted_model_cause_no_recompilation(strict, x, launched):
+    class Other(nn.Module):
+        def forward(self, x):
+            return x.sin()
+
+    model, reference = pair(Breaking(Breaking(Other())), strict)
+    targets = []
+
+    def backend(graph, inputs):
+        targets.extend(str(node.target) for node in graph.graph.nodes if node.op.startswith("call"))
+        return graph
+
+    assert_same_training(torch.compile(model, backend=backend), reference, x)
+    assert (set(targets), len(launched)) == ({"kgen.conv", "sin"}, 6)
+
+
+def test_a_converted_model_compiles_in_place_and_with_hooks(strict, x, launched):
+    model, reference = pair(network(), strict)
+    for each in (model, reference):
+        each[0].register_forward_hook(lambda module, args, y: 2 * y)
+    model.compile(backend="aot_eager", fullgraph=True)
+    assert_same_training(model, reference, x)
+    assert len(launched) == 10
+
+
+def test_a_backend_can_have_pytorchs_calls_back(strict, x, launched):
+    def backend(graph, inputs):
+        restore_pytorch_calls(graph)
+        return graph
+
+    def run(x):
+        with torch.no_grad():
+            padded = layer(x)
+        return model(x), padded, *kgen.nn.functional.max_pool1d(x, 2, return_indices=True)
+
+    model, layer = kgen.convert(network().to(strict)), conv(kgen.nn, device=strict, padding_mode="circular")
+    got = compiled(run, backend=backend)(x.requires_grad_())
+    assert not launched
+    assert_close(got, run(x))

@@ -1,15 +1,21 @@
 import copy
+import gc
 import io
 import pickle
+import subprocess
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
+from torch.utils.checkpoint import checkpoint
 
 import kgen
-from tests.nn.layers import assert_close, assert_same_training, conv, exact, network, pair
+from tests.nn.layers import assert_close, assert_same_training, conv, exact, network, pair, passes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
 
@@ -182,3 +188,62 @@ def test_other_modes_do_not_stop_kernels_and_see_every_call(strict, x, launched)
     with torch.device(strict), Names():
         layer(x), layer(double)
     assert (len(launched), names) == (1, ["avg_pool1d"] * 2)
+
+
+class Filter(nn.Module):
+    """Calls only functions, and changes their results in place."""
+
+    def __init__(self, checkpointed=None):
+        super().__init__()
+        self.weight, self.checkpointed = nn.Parameter(torch.randn(4, 4, 3)), checkpointed
+
+    def smooth(self, x):
+        return F.avg_pool1d(F.conv1d(x, self.weight, padding=1).relu_(), 3, 2, 1).mul_(2)
+
+    def forward(self, x):
+        return (
+            self.smooth(x) if self.checkpointed is None else checkpoint(self.smooth, x, use_reentrant=self.checkpointed)
+        )
+
+
+@pytest.mark.parametrize("checkpointed", [None, False, True])
+def test_functions_are_converted_but_not_those_of_a_copy(strict, x, launched, checkpointed):
+    plain = Filter(checkpointed).to(strict)
+    converted = kgen.convert(copy.deepcopy(plain))
+    (plain(x.requires_grad_()).sin() + converted(x).sin() + plain(x).sin()).sum().backward()
+    assert_close(2 * converted.weight.grad, plain.weight.grad)
+    assert sorted(passes(launched))[-3:] == ["grad_input", "grad_input", "grad_weight"]
+    assert len(launched) == {None: 5, False: 6, True: 7}[checkpointed]
+
+
+def test_a_copy_in_another_thread_is_not_converted(strict, x, launched):
+    plain = network().to(strict)
+    losses = []
+    for model in (kgen.convert(copy.deepcopy(plain)), plain):  # two new threads number their nodes alike
+        with ThreadPoolExecutor(1) as pool:
+            losses.append(pool.submit(model, x).result().sum())
+    sum(losses).backward()
+    assert len(launched) == 9
+
+
+def test_a_converted_model_is_freed_without_the_garbage_collector(strict, x):
+    model = kgen.convert(network().to(strict))
+    model(x).sum().backward()
+    weight = weakref.ref(model[0].weight)
+    gc.disable()
+    try:
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_a_pickled_model_runs_kernels_in_a_new_process(strict, tmp_path):
+    torch.save(kgen.convert(network().to(strict)), tmp_path / "model.pt")
+    program = f"""
+import sys, torch
+with torch.profiler.profile() as profile:
+    torch.load(sys.argv[1], weights_only=False)(torch.randn(2, 4, 19, device="{strict}"))
+assert sum(event.name.startswith("kgen::") for event in profile.events()) == 4
+"""
+    subprocess.run([sys.executable, "-c", program, tmp_path / "model.pt"], check=True)

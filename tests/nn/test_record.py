@@ -96,3 +96,12 @@ def test_the_writer_saves_what_it_holds_when_its_program_is_gone(file):
     batch = pickle.dumps([(problem, (1, 1, 8), "", 2)])
     recording.serve(str(file), io.BytesIO(3 * batch + batch[:-9]))
     assert recorded(file) == {("avg_pool1d", "forward", 8): 6}
+
+
+def test_layers_keep_their_modules_names(device, x, file):
+    model = torch.nn.Sequential(network()).to(device)
+    with kgen.enabled():
+        model(x).sum().backward()
+    record.flush()
+    names = {(each.problem.layer.op, each.name) for each in read_layers(file)}
+    assert names == {("conv1d", "0.0"), ("max_pool1d", "0.2"), ("conv_transpose1d", "0.3"), ("avg_pool1d", "0.4")}

@@ -1,0 +1,195 @@
+"""What kgen assumes of each private name of PyTorch's."""
+
+import contextlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+import kgen
+from kgen import private
+from kgen.ops.pytorch import tf32_allowed
+
+
+def test_every_name_is_found():
+    assert private.missing == [] and private.usable()
+
+
+def test_no_other_file_names_a_private_module_of_pytorchs():
+    root = Path(kgen.__file__).parent
+    pattern = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|from torch\S* import _")
+    found = {
+        path.relative_to(root).as_posix() for path in root.rglob("*.py") if pattern.search(path.read_text("utf-8"))
+    }
+    assert found == {"private.py", "compile/inductor.py"}
+
+
+WITHOUT_NAMES = """
+import operator, warnings, torch
+real = operator.attrgetter
+operator.attrgetter = lambda path: real("no_such_name")  # which is how kgen.private looks every name up
+import kgen.private
+operator.attrgetter = real
+with warnings.catch_warnings(record=True) as caught, torch.profiler.profile() as profile:
+    warnings.simplefilter("always")
+    kgen.enable()
+    model = torch.nn.Sequential(kgen.nn.Conv1d(2, 2, 3), kgen.nn.ConvTranspose1d(2, 2, 3), torch.nn.MaxPool1d(2))
+    with kgen.enabled():
+        kgen.convert(model)(torch.ones(1, 2, 8)).sum().backward()
+    with torch.no_grad():
+        assert kgen.nn.functional.avg_pool1d(torch.ones(1, 1, 4), 2).tolist() == [[[1, 1]]]
+assert [str(each.message)[:30] for each in caught if "kgen" in str(each.message)] == ["kgen: PyTorch runs every layer"]
+assert model[1].bias.grad.tolist() == [4, 4] and not any("kgen" in event.name for event in profile.events())
+"""
+
+
+def test_missing_names_cost_one_warning(monkeypatch):
+    monkeypatch.setenv("KGEN_EMULATE", "1")
+    subprocess.run([sys.executable, "-c", WITHOUT_NAMES], check=True)
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@contextlib.contextmanager
+def without_cudnn():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.backends.cudnn, "enabled", False)
+        yield
+
+
+STATES = {
+    "cudnn_enabled": (without_cudnn, lambda: not private.cudnn_enabled()),
+    "deterministic": (deterministic, private.deterministic),
+    "fp32_precision": (lambda: tf32_allowed(False), lambda: private.fp32_precision("cuda", "conv") != "tf32"),
+    "profiler_enabled": (torch.profiler.profile, private.profiler_enabled),
+    "dispatch_mode_count": (lambda: FlopCounterMode(display=False), private.dispatch_mode_count),
+    "autocast_enabled": (lambda: torch.autocast("cpu"), private.autocast_enabled),
+    "transforming": (forward_ad.dual_level, private.transforming),
+    "saved_tensor_hooks": (torch.autograd.graph.save_on_cpu, lambda: private.saved_tensor_hooks(True)),
+    "has_hooks": (lambda: nn.modules.module.register_module_forward_hook(print), lambda: private.has_hooks(nn.ReLU())),
+}
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_a_query_follows_the_public_switch(name):
+    switch, query = STATES[name]
+    with switch():
+        assert query()
+    assert not query()
+
+
+def test_the_precision_setters_keep_the_older_flag_readable():
+    with tf32_allowed(False):
+        assert torch.backends.cudnn.conv.fp32_precision == "ieee" and not torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_transforms_and_tracing_are_seen():
+    seen = []
+
+    def look(x):
+        seen.append((private.functorch_active(), private.jit_tracing(), private.transforming()))
+        return x + 1
+
+    torch.vmap(look)(torch.ones(1))
+    assert seen == [(True, False, True)]
+    if hasattr(torch.jit, "trace"):
+        torch.jit.trace(look, torch.ones(1), check_trace=False)
+        assert seen[1] == (False, True, True)
+        assert private.script_attributes(torch.jit.script(nn.BatchNorm1d(1))).keys() >= {"training", "running_mean"}
+
+
+def test_the_allocators_give_what_is_asked(device):
+    tensor = getattr(private, f"empty_strided_{device}")((2, 3), (1, 2), torch.half)
+    assert (tensor.shape, tensor.stride(), tensor.dtype, tensor.device.type) == ((2, 3), (1, 2), torch.half, device)
+
+
+@pytest.mark.gpu
+def test_the_current_gpu_and_stream():
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert private.current_raw_stream(private.current_gpu()) == stream.cuda_stream
+
+
+def test_a_profiler_range_is_one_event():
+    with torch.profiler.profile() as profile, private.profiler_range("a range"):
+        pass
+    assert [event.name for event in profile.events()].count("a range") == 1
+
+
+def test_autograds_nodes():
+    number, seen = private.next_sequence_number(), []
+    y = torch.ones((), requires_grad=True).sin()
+    y.grad_fn.register_prehook(lambda _: seen.append(private.sequence_number(private.current_autograd_node())))
+    y.backward()
+    assert seen == [number] and private.current_autograd_node() is None
+
+
+def test_a_version_can_be_put_back():
+    x = torch.ones((), requires_grad=True) * 1
+    y, before = x.sin(), private.version(x)
+    x.detach().mul_(1)
+    assert private.version(x) > before
+    private.set_versions((x,), (before,))
+    y.backward()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_which_tensors_are_ordinary(device):
+    x = torch.ones(2, 2, device=device)
+    with torch.inference_mode():
+        assert all(map(private.is_ordinary, (x, x + 1, nn.Parameter(x), x.mT)))
+    others = (torch._neg_view(x), x.to_sparse(), torch._subclasses.FakeTensorMode().from_tensor(x))
+    assert not any(map(private.is_ordinary, (*others, torch.nested.nested_tensor([x]))))
+
+
+def test_torch_functions_can_be_switched_off():
+    with torch.device("meta"), private.no_torch_function():
+        assert torch.empty(1).is_cpu
+
+
+def test_a_module_is_called_through_its_instances_method():
+    module = nn.ReLU()
+    setattr(module, private.CALL_METHOD, lambda x: "mine")
+    assert module(None) == "mine"
+
+
+def test_what_modules_hold():
+    conv = nn.Conv1d(1, 1, 4, padding="same", padding_mode="reflect", bias=False)
+    assert (list(private.pad_argument(conv)), private.has_bias(conv), private.single(3)) == ([1, 2], False, (3,))
+    assert list(private.output_padding(nn.ConvTranspose1d(1, 1, 3, 2), torch.ones(1, 1, 4), [10])) == [1]
+    assert private.is_compiled(torch.compile(conv)) and private.dynamo_imported() and not private.is_compiled(conv)
+    conv.compile()
+    assert private.is_compiled(conv)
+
+
+def test_a_library_can_be_unregistered():
+    library = torch.library.Library("kgen_test", "FRAGMENT")
+    library.define("nothing() -> ()")
+    private.unregister(library)
+    assert not hasattr(torch.ops.kgen_test, "nothing")
+
+
+def test_dynamo_obeys_the_marks():
+    @private.constant_when_compiled
+    def constant():
+        return len(Path.cwd().parts) * 0  # which Dynamo cannot trace
+
+    @private.never_compiled
+    def skipped(x):
+        return x.sin(), torch.compiler.is_dynamo_compiling()
+
+    assert torch.compile(lambda x: x + constant(), backend="eager", fullgraph=True)(torch.ones(())) == 1
+    assert not torch.compile(skipped, backend="eager")(torch.ones(()))[1]
