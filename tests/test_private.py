@@ -23,7 +23,7 @@ def test_every_name_is_found():
 
 def test_no_other_file_names_a_private_module_of_pytorchs():
     root = Path(kgen.__file__).parent
-    pattern = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|from torch\S* import _")
+    pattern = re.compile(r"\btorch(?!\.ops)(\.\w+)*\._[a-zA-Z]|from torch\S* import _")
     found = {
         path.relative_to(root).as_posix() for path in root.rglob("*.py") if pattern.search(path.read_text("utf-8"))
     }

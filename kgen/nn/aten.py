@@ -83,8 +83,8 @@ def _register(library: torch.library.Library, backend: str) -> None:
         elif op.kind == "avg_pool":
             handlers = {"": _avg_pool, "_backward": _avg_pool_backward}
         for suffix, handler in handlers.items() if op.rank > 1 else ():  # PyTorch pools a row as a plane
-            make = partial(_kernel, partial(handler, op), is_gradient=suffix.endswith("backward"))
-            table.append((op.name + suffix, backend, make))
+            inner = partial(_kernel, partial(handler, op), is_gradient=suffix.endswith("backward"))
+            table.append((op.name + suffix, backend, inner))
     originals = [torch.library.get_kernel(f"aten::{name}", key).call_boxed for name, key, _ in table]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Warning only once for all operators")  # that a kernel is overridden

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -91,11 +90,11 @@ class ConvPlan(CallPlan):
                 return pytorch(list(wanted))
         dense, dx, dw, db = dy.contiguous(), None, None, None
         if for_x:
-            by_pytorch: Any = pytorch and (lambda: pytorch([True, False, False])[:1])
+            by_pytorch = (lambda: pytorch([True, False, False])[:1]) if pytorch else None
             (dx,) = for_x.run(dense, w.contiguous() if self.copies_w else w, None, pytorch=by_pytorch)
         if for_w:
-            by_pytorch = pytorch and (lambda: pytorch([False, True, wanted[2]])[1:])
-            dw, db = for_w.run(x.contiguous() if self.copies_x else x, dense, pytorch=by_pytorch)
+            both = (lambda: pytorch([False, True, wanted[2]])[1:]) if pytorch else None
+            dw, db = for_w.run(x.contiguous() if self.copies_x else x, dense, pytorch=both)
             if self.result_layout == "channels_last" and not for_w.fallback_reason:
                 dw = layouts.with_strides(dw, dense_strides(dw.shape, "channels_last"))
         elif wanted[2]:

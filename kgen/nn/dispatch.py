@@ -56,6 +56,6 @@ def _nothing_intercepts(tensors: tuple[Any, ...]) -> bool:
     return not (private.autocast_enabled() or private.dispatch_mode_count() or private.transforming())
 
 
-def _pool_by_pytorch(op: str, args: Args, x: Tensor) -> tuple[Tensor, Tensor | None, None]:
+def _pool_by_pytorch(op: str, args: Args, x: Tensor) -> tuple[Any, ...]:
     result = left_to_pytorch(pytorch_function, op, args, x)
     return (*result, None) if isinstance(result, tuple) else (result, None, None)

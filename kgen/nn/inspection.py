@@ -74,8 +74,9 @@ def _rows(step: Step) -> list[Row]:
     rows = []
     for row, each in times.items():
         measured = [time_us for time_us in each if time_us is not None]
-        timing = {"time_us": sum(measured), "share": sum(measured) / step.gpu_us} if measured and step.gpu_us else {}
-        rows.append(replace(row, count=len(each), **timing))
+        if measured and step.gpu_us:
+            row = replace(row, time_us=sum(measured), share=sum(measured) / step.gpu_us)
+        rows.append(replace(row, count=len(each)))
     return rows
 
 

@@ -91,7 +91,7 @@ class PoolPlan(CallPlan):
     @cached_property
     def offset_dtype(self) -> torch.dtype | None:
         saved = self._layer_pass("grad_input").problem.operands(self.shape)[1]
-        return saved and getattr(torch, saved.dtype)
+        return getattr(torch, saved.dtype) if saved else None
 
     def grad_input(self, dy: Tensor, offsets: Tensor | None, pytorch: Callable[[], Tensor] | None = None) -> Tensor:
         prepared = self.prepared("grad_input")

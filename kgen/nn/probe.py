@@ -123,7 +123,7 @@ def _differentiate(output: Any, tensors: list[Tensor]) -> None:
         if (node := pending.pop()) is not None and node not in nodes:
             nodes.add(node)
             pending += [each for each, _ in node.next_functions]
-    leaves = [node.variable for node in nodes if hasattr(node, "variable")]  # type: ignore[attr-defined]
+    leaves = [node.variable for node in nodes if hasattr(node, "variable")]
     gradients = [torch.ones_like(tensor) for tensor in outputs]
     if not any("Checkpoint" in node.name() for node in nodes):
         if leaves:  # this accumulates nothing, so no optimiser's or DistributedDataParallel's hook runs

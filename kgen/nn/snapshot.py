@@ -146,7 +146,8 @@ def _leaf_restorer(value: Any) -> Callable[[], object] | None:
     if isinstance(value, numpy.ndarray) and value.flags.writeable and not isinstance(value, numpy.memmap):
         return functools.partial(numpy.copyto, value, value.copy())
     if isinstance(value, torch.Generator | numpy.random.RandomState):
-        return functools.partial(value.set_state, value.get_state())
+        generator: Any = value
+        return functools.partial(generator.set_state, generator.get_state())
     if isinstance(value, numpy.random.Generator):
         return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
     if type(value) is random.Random:
@@ -187,7 +188,7 @@ def _memory(tensor: Tensor) -> Tensor:
         return torch.empty(0, device="cpu")
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     item, span = tensor.element_size(), torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return span.set_(tensor.untyped_storage(), int(tensor.storage_offset()) * item, ((last + 1) * item,))
+    return span.set_(tensor.untyped_storage(), int(tensor.storage_offset()) * item, ((last + 1) * item,), (1,))
 
 
 def _restore_memory(span: Tensor, copy: Tensor) -> None:
