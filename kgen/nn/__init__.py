@@ -1,9 +1,23 @@
 """Drop-in torch.nn modules and functions, one for each op. They are imported on first use."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kgen.ops import OPS
+
+if TYPE_CHECKING:  # their interface is PyTorch's
+    from torch.nn import (  # noqa: F401
+        AvgPool1d,
+        AvgPool2d,
+        AvgPool3d,
+        Conv1d,
+        ConvTranspose1d,
+        MaxPool1d,
+        MaxPool2d,
+        MaxPool3d,
+    )
+
+    from kgen.nn import functional
 
 __all__ = [
     *sorted(op.module for op in OPS.values() if op.kind in ("conv", "conv_transpose", "avg_pool", "max_pool")),

@@ -33,7 +33,7 @@ def convert(model: Model) -> Model:
         raise TypeError(f"kgen.convert takes a torch.nn.Module, not {type(model).__name__}")
     if private.usable():
         for module in model.modules():
-            if _may_call_layers(module):
+            if module is model or _may_call_layers(module):
                 convert_module(module)
                 preload_winners(module)
     return model
@@ -46,11 +46,12 @@ def convert_module(module: nn.Module) -> None:
 
 def _may_call_layers(module: nn.Module) -> bool:
     """torch.nn's activations, norms and the like make no such call, so they are spared the scope's microsecond."""
-    if isinstance(module, KgenModule) and type(module).__module__ == KgenModule.__module__:
-        return False
     home = type(module).__module__
-    is_torchs = home.startswith("torch.nn.modules.")
-    return not is_torchs or home.endswith((".conv", ".pooling")) or next(module.children(), None) is not None
+    if home == KgenModule.__module__:
+        return False
+    if op_of(module) or not home.startswith("torch.nn.") or home.endswith(".pooling"):
+        return True
+    return any(map(_may_call_layers, module.children()))
 
 
 class ConvertedCall(ScopedCall):

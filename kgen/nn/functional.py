@@ -1,13 +1,25 @@
 """torch.nn.functional's convolutions and pools, with the same signatures, on generated kernels."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from kgen.nn.calls import FUNCTIONS
 from kgen.nn.dispatch import dispatch
 from kgen.ops import OPS
+
+if TYPE_CHECKING:  # they are made below, from the op table
+    from torch.nn.functional import (  # noqa: F401
+        avg_pool1d,
+        avg_pool2d,
+        avg_pool3d,
+        conv1d,
+        conv_transpose1d,
+        max_pool1d,
+        max_pool2d,
+        max_pool3d,
+    )
 
 __all__ = sorted(FUNCTIONS)
 

@@ -113,7 +113,9 @@ def _called_by(model: Any, depth: int = 3) -> Iterator[Any]:
 def _holds_model_state(value: Any) -> bool:
     """Not so for code, nor for the standard library's locks, queues and files, which other threads may be using."""
     home = type(value).__module__ or ""
-    is_machinery = home.partition(".")[0] in sys.stdlib_module_names or home.startswith(("torch._", "kgen."))
+    is_machinery = home.partition(".")[0] in sys.stdlib_module_names or home.startswith(
+        ("torch._", "torch.distributed.", "kgen.")
+    )
     has_attributes = isinstance(getattr(value, "__dict__", None), dict)
     return isinstance(value, types.SimpleNamespace) or (has_attributes and not is_machinery)
 
@@ -201,7 +203,8 @@ def _restore_memory(span: Tensor, copy: Tensor) -> None:
 def restored(snapshot: Snapshot) -> Iterator[None]:
     """Afterwards the snapshot and the global random generators are as before, and autocast has forgotten its casts."""
     pythons, numpys = random.getstate(), numpy.random.get_state()
-    gpus = sorted({tensor.get_device() for tensor in snapshot.tensors if tensor.is_cuda})
+    current = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    gpus = sorted({*current, *(tensor.get_device() for tensor in snapshot.tensors if tensor.is_cuda)})
     try:
         with torch.random.fork_rng(gpus, device_type="cuda"):
             yield

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from kgen.nn import scope
 from kgen.nn.aten import install
 from kgen.nn.mode import CustomOpsMode
-from kgen.nn.scope import everywhere, this_thread
+from kgen.nn.scope import ThreadState, everywhere, this_thread
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -29,19 +29,19 @@ class Enabled:
     """`enable()` for the length of a block, or of each call of a function. Blocks may nest, and overlap in threads."""
 
     def __init__(self) -> None:
-        self._tokens: list[object] = []
+        self._open: list[tuple[object, ThreadState]] = []  # a generator's block may end in another thread
 
     def __enter__(self) -> "Enabled":
         install()
-        token = object()
-        self._tokens.append(token)
+        token, state = object(), this_thread.state
+        self._open.append((token, state))
         everywhere.add(token)
-        this_thread.state.depth += 1
+        state.depth += 1
         return self
 
     def __exit__(self, *_: object) -> None:
-        everywhere.discard(self._tokens.pop())
-        state = this_thread.state
+        token, state = self._open.pop()
+        everywhere.discard(token)
         state.depth -= 1
         if state.unmarked is not None:
             scope.mark(state)
