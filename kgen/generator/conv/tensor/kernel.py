@@ -106,7 +106,12 @@ class TensorKernel(Strategy[Knobs]):
         split_chunks = ceil_div(tiling.chunks, wanted)
         splits = ceil_div(tiling.chunks, split_chunks)
         return TensorSizes(
-            *vars(sizes).values(), item_columns, tiles * splits, splits, split_chunks, int(call.packed is not None)
+            **vars(sizes),
+            item_columns=item_columns,
+            tiles=tiles * splits,
+            splits=splits,
+            split_chunks=split_chunks,
+            packed=int(call.packed is not None),
         )
 
     @property
