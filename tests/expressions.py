@@ -28,9 +28,9 @@ def parse_steps(text):
 
 
 def expression(text, *operands, dtype="float32", results=None):
-    """Its result is the last step's value, unless `results` are given. An operand is "axes" or "axes dtype"."""
+    """Its result is the last step's value, unless `results` are given. An operand is "axes [dtype [layout]]"."""
     steps = parse_steps(text)
-    described = tuple(FusedOperand(*[*operand.split(" "), "float32"][:2]) for operand in operands)
+    described = tuple(FusedOperand(*(each if " " in each else f"{each} float32").split(" ")) for each in operands)
     return Expression(described, steps, results or ((f"v{len(steps) - 1}" if steps else "x", dtype),))
 
 
@@ -63,16 +63,17 @@ def random_expression(random, dtypes, layouts=LAYOUTS[:1], axes=(*AXES, "c", "c"
 
 
 def random_fusion(random, problem):
-    """For any pass of a convolution. Now and then it fuses nothing."""
+    """For any pass of a convolution or a pool. Now and then it fuses nothing."""
     dtype = problem.dtype
     others = [other for other in DTYPES if other != dtype]
     results = [random.choice([dtype, dtype, *FUSED_DTYPES]) for _ in range(random.choice([1, 1, 1, 2, 3]))]
     layouts = LAYOUTS
     if problem.pass_ == "grad_weight":
         results, layouts = [random.choice(DTYPES)], LAYOUTS[:1]
+    takes_prologue = problem.layer.family != "pool" or problem.pass_ != "grad_input"
     return Fusion(
-        random_expression(random, [dtype]) if random.random() < 0.55 else None,
+        random_expression(random, [dtype]) if takes_prologue and random.random() < 0.55 else None,
         random_expression(random, results, layouts) if random.random() < 0.75 else None,
-        random.choice(others) if random.random() < 0.2 else None,
-        random.choice(others) if problem.layer.bias and random.random() < 0.2 else None,
+        random.choice(others) if takes_prologue and random.random() < 0.2 else None,
+        random.choice(others) if problem.layer.args().get("bias") and random.random() < 0.2 else None,
     )

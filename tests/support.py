@@ -118,12 +118,10 @@ def random_call(random):
 
 
 def random_fused_call(random):
-    """Any pass of a convolution, with any fusion and either output layout."""
-    while True:
-        problem, shape = random_call(random)
-        if problem.layer.op in CONV_OPS:
-            layout = random.choice([problem.layout, *LAYOUTS])
-            return replace(problem, output_layout=layout, fusion=random_fusion(random, problem)), shape
+    """Any pass of any op, with any fusion that it takes. A convolution has either output layout."""
+    problem, shape = random_call(random)
+    layout = random.choice([problem.layout, *LAYOUTS])
+    return replace(problem, output_layout=layout, fusion=random_fusion(random, problem)), shape
 
 
 def random_case(random, strategy, target, fused=None):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kgen.check.intervals import Interval, exactly
+from kgen.check.intervals import Interval, evaluate, exactly
 from kgen.check.pieces import Index
 from kgen.problems import Problem, Shape
 
@@ -48,6 +48,27 @@ class Reference(ABC):
 
         With `for_pytorch`, they also admit the coarser arithmetic of PyTorch's own op.
         """
+
+    def names(self, written: bool) -> list[str]:
+        """Of the outputs, or of the inputs."""
+        return [each.name for each in self.problem.operands(self.shape) if each and each.written == written]
+
+    def after_prologue(self, index: Index) -> Interval:
+        """What the layer reads for this part of its first input, in the problem's dtype."""
+        prologue, value = self.problem.fusion.prologue, exactly(self.tensors[self.names(written=False)[0]][index])
+        if prologue:
+            operands = [exactly(part_of(operand, index)) for operand in prologue.pick(self.tensors, "p")]
+            (value,) = evaluate(prologue, value, operands)
+        return value.rounded(getattr(torch, self.problem.dtype))
+
+    def after_epilogue(self, index: Index, sums: Interval) -> Iterator[Limits]:
+        """For this part of the first output and of the epilogue's other results, from the layer's unrounded values."""
+        epilogue, values = self.problem.fusion.epilogue, [sums]
+        if epilogue:
+            operands = [exactly(part_of(operand, index)) for operand in epilogue.pick(self.tensors, "e")]
+            values = evaluate(epilogue, sums, operands)
+        for name, value in zip(self.names(written=True), values, strict=False):
+            yield limits_of(name, index, value, self.tensors[name].dtype)
 
     @property
     def special_input(self) -> str | None:

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from kgen.check.intervals import FLOAT32_MAX, FLOAT32_TINY, Interval, evaluate, exactly
+from kgen.check.intervals import FLOAT32_MAX, FLOAT32_TINY, Interval
 from kgen.check.pieces import Index, Piece, Widen, blocks
-from kgen.check.reference import ADDITION, SPARE_ADDITIONS, Limits, Reference, limits_of, part_of, within
+from kgen.check.reference import ADDITION, SPARE_ADDITIONS, Limits, Reference, limits_of, within
 from kgen.ops import RowConv
 from kgen.problems import Conv
 
@@ -34,22 +34,17 @@ class ConvReference(Reference):
         return "dy" if self.problem.pass_ == "grad_weight" and self.layer.transposed else None
 
     def limits(self, integers: bool, for_pytorch: bool = False) -> Iterator[Limits]:
-        epilogue, written = self.problem.fusion.epilogue, self._names(written=True)
+        written = self.names(written=True)
         for name, index, sums in self._sums(integers, for_pytorch):
-            if epilogue and name == written[0]:
-                operands = [exactly(part_of(operand, index)) for operand in epilogue.pick(self.tensors, "e")]
-                results = list(zip(written[: len(epilogue.results)], evaluate(epilogue, sums, operands), strict=True))
-            else:
-                results = [(name, sums)] if name in written else []
-            yield from (limits_of(name, index, value, self.tensors[name].dtype) for name, value in results)
-
-    def _names(self, written: bool) -> list[str]:
-        return [each.name for each in self.problem.operands(self.shape) if each and each.written == written]
+            if name == written[0]:
+                yield from self.after_epilogue(index, sums)
+            elif name in written:
+                yield limits_of(name, index, sums, self.tensors[name].dtype)
 
     def _sums(self, integers: bool, for_pytorch: bool) -> Iterator[tuple[str, Index, Interval]]:
         """The range of each float32 sum, with its bias."""
         problem, layer, tensors = self.problem, self.layer, dict(self.tensors)
-        source, radius = self._names(written=False)[0], None
+        source, radius = self.names(written=False)[0], None
         if problem.fusion.prologue or problem.fusion.input_dtype:
             tensors[source], radius = self._after_prologue(tensors[source])
             whole = tensors[source].round().clamp_(-LARGEST_EXACT_INPUT, LARGEST_EXACT_INPUT)
@@ -66,15 +61,10 @@ class ConvReference(Reference):
 
     def _after_prologue(self, source: Tensor) -> tuple[Tensor, Tensor]:
         """The centre and the radius of each element that the layer reads."""
-        prologue, dtype = self.problem.fusion.prologue, getattr(torch, self.problem.dtype)
         centre, radius = (source.new_empty(source.shape, dtype=torch.float32) for _ in range(2))
         for items, span in blocks(len(source), source.shape[2], self.piece_elements // source.shape[1]):
             index = (items, slice(0, None), span)
-            value = exactly(source[index])
-            if prologue:
-                operands = [exactly(part_of(operand, index)) for operand in prologue.pick(self.tensors, "p")]
-                (value,) = evaluate(prologue, value, operands)
-            centre[index], radius[index] = value.rounded(dtype).centre_and_radius()
+            centre[index], radius[index] = self.after_prologue(index).centre_and_radius()
         return centre, radius
 
     def _widened_for_pytorch(self, sums: Interval) -> Interval:

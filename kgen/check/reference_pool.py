@@ -1,13 +1,15 @@
 """Pools and their gradients in float64, through PyTorch's ops on contiguous planes."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from kgen.check.intervals import FLOAT32_MAX, FLOAT32_TINY, Interval, exactly
 from kgen.check.pieces import Index, blocks
-from kgen.check.reference import ADDITION, SPARE_ADDITIONS, Limits, Reference, limits_of, within
+from kgen.check.reference import ADDITION, SPARE_ADDITIONS, Limits, Reference, within
 from kgen.ops.pytorch import indices_from_offsets, offsets_from_indices
 from kgen.problems import Pool, Shape
 
@@ -19,16 +21,44 @@ class PoolReference(Reference):
         return self.problem.layer
 
     def limits(self, integers: bool, for_pytorch: bool = False) -> Iterator[Limits]:
-        layer, tensors = self.layer, self.tensors
-        source, output = ("dy", "dx") if self.problem.pass_ == "grad_input" else ("x", "y")
-        share, dtype = self._round_off(integers, for_pytorch), tensors[output].dtype
-        for index in plane_blocks(layer, self.shape, self.piece_elements):
-            planes = tensors[source][index].double().contiguous()
-            if layer.is_max and output == "y":
-                yield from _maxima(layer, planes, index, tensors)
-                continue
+        layer, fusion, dtype = self.layer, self.problem.fusion, getattr(torch, self.problem.dtype)
+        share = self._round_off(integers and not fusion.prologue, for_pytorch)
+        # An uncertain maximum is found from each tap of each window.
+        repeats = layer.taps // math.prod(layer.stride) + 1 if layer.is_max and fusion.prologue else 1
+        for index in plane_blocks(layer, self.shape, self.piece_elements // repeats):
+            source = self.after_prologue(index)
+            if layer.is_max and self.problem.pass_ != "grad_input":
+                value, *winners = _maxima(layer, source)
+                yield from self._winners(index, *winners)
+            else:
+                value = self._sum_range(source, index, share)
+            # PyTorch rounds the pool's result before an epilogue reads it.
+            yield from self.after_epilogue(index, value.hull(value.rounded(dtype)) if for_pytorch else value)
+
+    def _sum_range(self, source: Interval, index: Index, share: float) -> Interval:
+        """`share` is from `_round_off`."""
+        if not self.problem.fusion.prologue:
+            planes = source.low.double().contiguous()
             error = self._sums(planes.abs(), index).abs_().mul_(share) if share else None
-            yield limits_of(output, index, within(self._sums(planes, index), error), dtype)
+            return within(self._sums(planes, index), error)
+        centre, radius = (part.double().contiguous() for part in source.centre_and_radius())
+        # An infinity or a NaN that is certain shows in the value. One that is not leaves the sum open.
+        size = centre.abs().nan_to_num_(0, 0).add_(radius).add_(radius, alpha=1 / share)
+        magnitude = self._sums(size, index).abs_()
+        may_overflow = ~(magnitude * abs(self.layer.divisor_override or self.layer.taps) < FLOAT32_MAX / 2)
+        return within(self._sums(centre, index), magnitude * share + FLOAT32_TINY).open_where(may_overflow)
+
+    def _winners(self, index: Index, first: Tensor, last: Tensor) -> Iterator[Limits]:
+        """From the indices of the first and the last element that may win each window."""
+        layer, tensors = self.layer, self.tensors
+        if "indices" in tensors:
+            yield Limits("indices", index, first, last)
+        if "offsets" in tensors:
+            empty = torch.zeros((), dtype=torch.bool, device=first.device)  # any tap may win a window of only padding
+            for _, count in taps_inside(layer, self.shape, first.device):
+                empty = empty | (count == 0)
+            low, high = (offsets_from_indices(layer, self.shape, e).to(tensors["offsets"].dtype) for e in (first, last))
+            yield Limits("offsets", index, low.masked_fill(empty, 0), high.masked_fill(empty, layer.taps - 1))
 
     def _sums(self, planes: Tensor, index: Index) -> Tensor:
         layer = self.layer
@@ -122,21 +152,42 @@ def _spread(layer: Pool, shape: Shape, dy: Tensor) -> Tensor:
     return _restore(op(_planes(dy), _planes(x), *_average_arguments(layer)), dy)
 
 
-def _maxima(layer: Pool, x: Tensor, index: Index, tensors: Mapping[str, Tensor]) -> Iterator[Limits]:
+def _max_pool(layer: Pool, x: Tensor) -> tuple[Tensor, Tensor]:
     """The first of equal values wins, and the last NaN."""
-    op = getattr(torch.ops.aten, f"max_pool{max(layer.rank, 2)}d_with_indices")
-    results = op(_planes(x), *_window_arguments(layer), _lifted(layer.dilation, 1), layer.ceil_mode)
-    y, indices = (_restore(result, x) for result in results)
-    y = y.to(tensors["y"].dtype)
-    yield Limits("y", index, y, y)
-    if "indices" in tensors:
-        yield Limits("indices", index, indices, indices)
-    if "offsets" in tensors:
-        empty = torch.zeros((), dtype=torch.bool, device=x.device)  # any tap may win a window of only padding
-        for _, count in taps_inside(layer, tuple(x.shape), x.device):
-            empty = empty | (count == 0)
-        offsets = offsets_from_indices(layer, tuple(x.shape), indices).to(tensors["offsets"].dtype)
-        yield Limits("offsets", index, offsets.masked_fill(empty, 0), offsets.masked_fill(empty, layer.taps - 1))
+    op, planes = getattr(torch.ops.aten, f"max_pool{max(layer.rank, 2)}d_with_indices"), x.double().contiguous()
+    y, indices = op(_planes(planes), *_window_arguments(layer), _lifted(layer.dilation, 1), layer.ceil_mode)
+    return _restore(y, x), _restore(indices, x)
+
+
+def _maxima(layer: Pool, x: Interval) -> tuple[Interval, Tensor, Tensor]:
+    """The range of each window's maximum, and the indices of the first and the last element that may win it."""
+    low, winner = _max_pool(layer, x.low)
+    if x.high is x.low:
+        return exactly(low), winner, winner
+    high, may_be_nan = _max_pool(layer, x.high)[0], _max_pool(layer, x.may_be_nan)[0] > 0
+    is_open = _max_pool(layer, x.may_be_nan & ~x.low.isnan())[0] > 0
+    # An element before the winner of the least values wins if it reaches that value, and a later one if it passes it.
+    volume, tap_axes = math.prod(x.low.shape[2:]), tuple(range(-layer.rank, 0))
+    numbers = torch.arange(volume, dtype=torch.int32, device=low.device).view(1, 1, *x.low.shape[2:])
+    indices, highs = _windows(layer, numbers, -1), _windows(layer, x.high, -math.inf)
+    least, anything = (each[(..., *[None] * layer.rank)] for each in (low.to(highs.dtype), is_open))
+    first = torch.where((anything | (highs >= least)) & (indices >= 0), indices, volume).amin(tap_axes)
+    last = torch.where(anything | (highs > least), indices, -1).amax(tap_axes)
+    first, last = torch.where(first < volume, winner.minimum(first), winner), winner.maximum(last)
+    return Interval(low, high, may_be_nan), first, last
+
+
+def _windows(layer: Pool, x: Tensor, padding: float) -> Tensor:
+    """A view of a padded copy, by output and then by tap."""
+    outputs = layer.output_sizes(tuple(x.shape[2:]))
+    for axis, (count, size) in enumerate(zip(outputs, x.shape[2:], strict=True)):
+        before, window, stride = layer.padding[axis], layer.window[axis], layer.stride[axis]
+        after = (count - 1) * stride + window - before - size
+        x = F.pad(x, [0, 0] * (layer.rank - 1 - axis) + [before, max(after, 0)], value=padding)
+    for axis, count in enumerate(outputs):
+        x = x.unfold(2 + axis, layer.window[axis], layer.stride[axis]).narrow(2 + axis, 0, count)
+        x = x[..., :: layer.dilation[axis]]
+    return x
 
 
 def _route(layer: Pool, shape: Shape, dy: Tensor, offsets: Tensor) -> Tensor:

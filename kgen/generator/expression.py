@@ -41,6 +41,20 @@ class ExpressionCode:
         """Roughly how many it takes for each element, the loads of its operands included."""
         return self.expression.instructions + 2 * len(self.streams)
 
+    @property
+    def row_registers(self) -> int:
+        """How many of a row's values the code for each element reads."""
+        axes, expression = self.expression.axes_of, self.expression
+        steps = (step for index, step in enumerate(expression.steps) if "l" in axes[f"v{index}"])
+        used = {*(arg for step in steps for arg in step[1:]), *(value for value, _ in expression.results)}
+        return sum("l" not in axes.get(value, "l") for value in used)
+
+    @property
+    def row_instructions(self) -> int:
+        """Roughly how many it takes once for each row."""
+        every = sum(ELEMENTWISE[step[0]].instructions for step in self.expression.steps)
+        return every - self.expression.instructions + 2 * len(self.row_loads)
+
     def _in_element(self, value: str) -> str:
         """A value as the code for element i names it."""
         axes = self.expression.axes_of.get(value)

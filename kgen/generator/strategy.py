@@ -154,6 +154,11 @@ class Strategy(ABC, Generic[Knobs]):
     @abstractmethod
     def cost(self, call: Call) -> Cost: ...
 
+    @property
+    def sizes_fields(self) -> dict[str, str]:
+        """The members of its kernels' `Sizes`, with their C types."""
+        return self.sizes_type.c_types()
+
     def source(self, call: Call, exact: bool) -> str:
         """CUDA that includes kgen's headers by name. It depends on the call only if `exact`."""
         return render(self, self.schedule(call).sizes if exact else None)

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from kgen.ops.arguments import MAX_EXTENT, LayerError, check_extent, each_axis, flag, integer, one_of, per_axis
+from kgen.ops.fusion import Fusion
 from kgen.ops.layer import Layer, Op
 from kgen.ops.operand import Operand, Shape
 
@@ -110,9 +111,8 @@ class Conv(Channels, Layer):
     def is_pointwise(self) -> bool:
         return self.groups == 1 and all(axis == Axis(1, 1, (0, 0), axis.dilation, 0) for axis in self.axes)
 
-    @property
-    def takes_fusion(self) -> bool:
-        return True
+    def check_fusion(self, pass_: str, fusion: Fusion) -> None:
+        """Every pass takes one."""
 
     @property
     def takes_sliced_input(self) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from kgen.ops.arguments import LayerError, check_extent
+from kgen.ops.fusion import Fusion
 from kgen.ops.operand import Operand, Shape
 
 
@@ -113,10 +114,12 @@ class Layer(ABC):
         """Whether its kernels follow `Call.x_strides`."""
         return False
 
-    @property
-    def takes_fusion(self) -> bool:
-        """Whether its problems may have a `Fusion`."""
-        return False
+    def check_fusion(self, pass_: str, fusion: Fusion) -> None:
+        """Raises LayerError unless that pass's kernels can run this fusion."""
+        raise LayerError("fusion", f"{self.op} takes none")
+
+    def check_fused_input(self, shape: Shape) -> None:  # noqa: B027
+        """Raises LayerError for an input that only its unfused kernels take."""
 
     def layouts(self, pass_: str, layout: str, output_layout: str | None) -> tuple[str, str]:
         """The layouts of a pass's input and output, given those that were asked for. None asks for PyTorch's."""

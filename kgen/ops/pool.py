@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from kgen.ops.arguments import MAX_EXTENT, LayerError, check_extent, flag, integer, per_axis
+from kgen.ops.fusion import Fusion
 from kgen.ops.layer import Layer, Op
 from kgen.ops.operand import Operand, Shape
 
@@ -129,6 +130,16 @@ class Pool(Layer):
         scale = min(work / each / math.prod(outputs), 1) ** (1 / self.rank)
         axes = zip(outputs, self.stride, self.window, strict=True)
         return (2, channels, *(int(count * scale) * stride + window | 1 for count, stride, window in axes))
+
+    def check_fusion(self, pass_: str, fusion: Fusion) -> None:
+        if fusion.bias_dtype:
+            raise LayerError("fusion", f"{self.op} has no bias")
+        if pass_ == "grad_input" and (fusion.prologue or fusion.input_dtype):
+            raise LayerError("fusion", "a pool's input gradient takes an epilogue, but no prologue or input_dtype")
+
+    def check_fused_input(self, shape: Shape) -> None:
+        if (planes := shape[0] * shape[1]) > MAX_EXTENT:
+            raise LayerError("input", f"has {planes} planes, and a fused pool's limit is {MAX_EXTENT}")
 
     def layouts(self, pass_: str, layout: str, output_layout: str | None) -> tuple[str, str]:
         """As PyTorch has them on CUDA: every pool but avg_pool3d keeps channels-last."""

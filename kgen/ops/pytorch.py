@@ -50,7 +50,9 @@ def _run_fused(problem: Problem, shape: Shape, operands: Tensors) -> Results:
     if late_bias is not None:
         sums = sums + late_bias.float().view(-1, *[1] * problem.layer.rank)
     values = evaluate(fusion.epilogue, sums, fusion.epilogue.pick(operands, "e")) if fusion.epilogue else [sums]
-    values += [plain[each.name] for each in written[len(values) :]]  # a bias gradient
+    # The layer's other results are a bias gradient, or a max pool's indices, which also stand for its offsets.
+    written = [replace(each, name="indices", dtype="int64") if each.name == "offsets" else each for each in written]
+    values += [plain[each.name] for each in written[len(values) :]]
     return {
         each.name: value.new_empty_strided(each.shape, each.strides, dtype=getattr(torch, each.dtype)).copy_(value)
         for each, value in zip(written, values, strict=True)

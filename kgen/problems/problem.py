@@ -59,8 +59,8 @@ class Problem:
         layer, shape = layer.for_pass(self.pass_, probe)
         if shape != probe:
             raise LayerError("padding_mode", "an input gradient is that of the padded input: use for_pass")
-        if self.fusion and not layer.takes_fusion:
-            raise LayerError("fusion", f"{layer.op} takes none")
+        if self.fusion:
+            layer.check_fusion(self.pass_, self.fusion)
         if self.fusion.prologue and self.fusion.prologue.results[0][1] != self.dtype:
             raise LayerError("fusion", f"the prologue must give {self.dtype}")
         if self.pass_ == "grad_weight" and (epilogue := self.fusion.epilogue):
@@ -112,7 +112,10 @@ class Problem:
         x = Operand("x", shape, self.dtype, self.layout)
         y = Operand("y", self.layer.output_shape(shape), self.dtype, self.output_layout)
         operands = self.layer.operands(self.pass_, x, y)
-        return self.fusion.extend(operands) if self.fusion else operands
+        if not self.fusion:
+            return operands
+        self.layer.check_fused_input(shape)
+        return self.fusion.extend(operands)
 
     def nbytes(self, shape: Shape) -> int:
         """The least traffic: each operand once. Saved offsets are kgen's own choice, so they do not count."""

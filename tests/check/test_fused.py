@@ -11,7 +11,7 @@ from kgen.check import checker, reference
 from kgen.check.checker import Checker, WrongResult
 from kgen.check.operands import FILLS, Operands
 from kgen.ops import Fusion
-from kgen.ops.pytorch import pytorch_call
+from kgen.ops.pytorch import offsets_from_indices, pytorch_call
 from kgen.ops.pytorch_elementwise import evaluate
 from kgen.problems import Problem, make_layer
 from tests.expressions import expression
@@ -32,14 +32,17 @@ def float32_kernel(operands, fusion=None, spoil_sums=lambda sums: sums):
         x = tensors[source]
         x = evaluate(fusion.prologue, x, fusion.prologue.pick(tensors, "p"))[0] if fusion.prologue else x
         inputs = {name: tensors[name].float() for name in ("w", "bias", "dy") if name in tensors}
+        inputs |= {name: tensors[name] for name in {"offsets"} & tensors.keys()}
         inputs[source] = x.to(getattr(torch, problem.dtype)).float()
         plain = pytorch_call(problem.plain, operands.shape, inputs)()
         sums = spoil_sums(plain[written[0]])
         results = evaluate(fusion.epilogue, sums, fusion.epilogue.pick(tensors, "e")) if fusion.epilogue else [sums]
         for name, result in zip(written, results, strict=False):
             tensors[name].copy_(result)
-        if "dbias" in plain:
-            tensors["dbias"].copy_(plain["dbias"])
+        if "offsets" in written:
+            plain["offsets"] = offsets_from_indices(problem.layer, operands.shape, plain["indices"])
+        for name in plain.keys() & written[1:]:
+            tensors[name].copy_(plain[name])
 
     return kernel
 

@@ -1,14 +1,18 @@
 """What all pooling strategies share, forward and backward."""
 
 import math
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, make_dataclass
+from functools import cache, lru_cache
+from typing import Any, ClassVar
 
 from kgen.generator.pool.extents import axes, pool_layer
-from kgen.generator.sizes import Sizes
-from kgen.generator.strategy import Knobs, Strategy
+from kgen.generator.pool.io import operand_size, pool_io
+from kgen.generator.sizes import Divisor, Sizes
+from kgen.generator.strategy import Knobs, Launch, Schedule, Strategy
 from kgen.generator.targets import Target
-from kgen.problems import Operand, Problem
+from kgen.problems import Operand, Problem, Shape
+
+MOST_FUSED_INSTRUCTIONS = 4096  # of a prologue or an epilogue in one thread's unrolled code
 
 
 @dataclass(frozen=True)
@@ -23,11 +27,51 @@ class PlaneSizes(Sizes):
     out_width: int
 
 
+@dataclass(frozen=True)
+class FusedSizes(Sizes):
+    channel_count: Divisor  # of the layer, in either layout
+    fused_region: int  # bytes into shared memory, of the boxes of `PoolIo.staged`
+    fused_elements: int  # of each
+
+
+@cache
+def _with_fused_sizes(own: type[Sizes]) -> Any:
+    return make_dataclass(f"Fused{own.__name__}", (), bases=(FusedSizes, own), frozen=True)
+
+
 class PoolStrategy(Strategy[Knobs]):
+    fuses = True
+    stages: ClassVar[bool] = False  # whether its results pass through shared memory
+
     def __init__(self, problem: Problem, target: Target, knobs: Knobs) -> None:
         super().__init__(problem, target, knobs)
         self.layer = pool_layer(problem)
         self.axes = axes(self.layer)
+        self.io = pool_io(problem)
+
+    def schedule_of(self, sizes: Sizes, shape: Shape, launch: Launch, staged: tuple[int, int] = (0, 0)) -> Schedule:
+        """A fused kernel's sizes end with `FusedSizes`, of which `staged` are the last two."""
+        if self.problem.fusion:
+            sizes = _with_fused_sizes(type(sizes))(*vars(sizes).values(), shape[1], *staged)
+        return Schedule(sizes, (launch,))
+
+    @property
+    def sizes_fields(self) -> dict[str, str]:
+        return super().sizes_fields | (FusedSizes.c_types() if self.problem.fusion else {})
+
+    @property
+    def epilogue_size(self) -> int:
+        """The bytes that the epilogue moves for each element, besides its first result."""
+        return operand_size(self.io.epilogue) + sum(self.io.result_sizes[1:])
+
+    def fused_instructions(self, inputs: float, outputs: float, channels: int = 1) -> float:
+        """For a thread that reads and writes this many elements of each of its channels."""
+        io = self.io
+        per_row = io.prologue.row_instructions + io.epilogue.row_instructions
+        return channels * (per_row + inputs * io.input_instructions + outputs * io.output_instructions)
+
+    def row_registers(self, channels: int = 1) -> int:
+        return channels * max(self.io.prologue.row_registers, self.io.epilogue.row_registers)
 
 
 def is_pool(problem: Problem) -> bool:
@@ -40,8 +84,8 @@ def vector_widths(problem: Problem) -> tuple[int, ...]:
 
 @lru_cache(maxsize=1024)
 def operand_kinds(problem: Problem) -> tuple[Operand | None, ...]:
-    """The operands at the smallest size, for their dtypes and layouts."""
-    return problem.operands((1, 1, *pool_layer(problem).window))
+    """The unfused operands at the smallest size, for their dtypes and layouts."""
+    return problem.plain.operands((1, 1, *pool_layer(problem).window))
 
 
 def item_size(operand: Operand | None) -> int:

@@ -26,13 +26,6 @@ class OwnerSizes(PlaneSizes):
     owners: Long
 
 
-def owner_sizes(problem: Problem, shape: Shape, place: Shape, vector: int) -> OwnerSizes:
-    e = extents(problem, shape)
-    places = tuple(map(ceil_div, e.source, place))
-    groups = where(e.channels % vector, e.channels, e.channels // vector)
-    return OwnerSizes(*(*e.source, *e.result, *places, e.channels, groups, e.items * math.prod(places) * groups))
-
-
 def is_pool_gradient(problem: Problem) -> bool:
     return is_pool(problem) and problem.pass_ == "grad_input"
 
@@ -49,6 +42,11 @@ class GradientStrategy(PoolStrategy[Knobs]):
         return self.problem.item_size + self.offset_size
 
     @property
+    def result_bytes(self) -> int:
+        """That are moved for one element of dx."""
+        return self.io.result_sizes[0] + self.epilogue_size
+
+    @property
     def tensors_read(self) -> int:
         return 1 + self.layer.is_max
 
@@ -63,5 +61,12 @@ class GradientStrategy(PoolStrategy[Knobs]):
             for axis, outputs in zip(self.axes, result, strict=True)
         )
 
-    def owner_schedule(self, sizes: OwnerSizes, threads: int) -> Schedule:
-        return Schedule(sizes, (Launch(self.name, ceil_div(sizes.owners, threads), threads),))
+    def owner_sizes(self, shape: Shape, place: Shape, vector: int) -> OwnerSizes:
+        e = extents(self.problem, shape)
+        places = tuple(map(ceil_div, e.source, place))
+        groups = where(e.channels % vector, e.channels, e.channels // vector)
+        owners = e.items * math.prod(places) * groups
+        return OwnerSizes(*(*e.source, *e.result, *places, e.channels, groups, owners))
+
+    def owner_schedule(self, sizes: OwnerSizes, shape: Shape, threads: int) -> Schedule:
+        return self.schedule_of(sizes, shape, Launch(self.name, ceil_div(sizes.owners, threads), threads))

@@ -5,13 +5,16 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kgen.generator.pool.backward.base import THREADS, OwnerSizes, is_pool_gradient, owner_sizes
+from kgen.generator.pool.backward.base import THREADS, OwnerSizes, is_pool_gradient
 from kgen.generator.pool.backward.reach import TileKnobs, TileStrategy, tile_space
 from kgen.generator.pool.base import vector_widths
 from kgen.generator.pool.cost import BlockWork, launch_cost
+from kgen.generator.pool.io import operand_words
 from kgen.generator.strategy import Cost, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
+
+MOST_HELD = 128  # registers for the sums and the epilogue's operands; half that in blocks of 512 threads
 
 
 @dataclass(frozen=True)
@@ -49,11 +52,22 @@ class Direct(TileStrategy[DirectKnobs]):
     def channels(self) -> int:
         return self.knobs.vector
 
+    @property
+    def _fused_registers(self) -> int:
+        """For the epilogue's operands, which are loaded first."""
+        runs, vector = math.prod(self.tile) // self.row_vector, self.knobs.vector
+        return self.row_registers(vector) + runs * operand_words(self.io.epilogue, vector * self.row_vector)
+
+    def legal(self) -> bool:
+        held = math.prod(self.tile) * self.channels + self._fused_registers
+        room = MOST_HELD // 2 if self.knobs.threads > 256 else MOST_HELD
+        return super().legal() and (not self.problem.fusion or held <= room)
+
     def _sizes(self, shape: Shape) -> OwnerSizes:
-        return owner_sizes(self.problem, shape, self.tile, self.knobs.vector)
+        return self.owner_sizes(shape, self.tile, self.knobs.vector)
 
     def schedule(self, call: Call) -> Schedule:
-        return self.owner_schedule(self._sizes(call.shape), self.knobs.threads)
+        return self.owner_schedule(self._sizes(call.shape), call.shape, self.knobs.threads)
 
     def cost(self, call: Call) -> Cost:
         k, n, size = self.knobs, self._sizes(call.shape), self.problem.item_size
@@ -62,7 +76,9 @@ class Direct(TileStrategy[DirectKnobs]):
         # Elements from one thread's access to its neighbour's.
         load_step, store_step = (channels, channels) if n.groups > 1 else (k.cells_w, self.tile[2])
         loads, stores = self.windows * self.tensors_read, points / run
-        lines = (self.windows * load_step * self.read_bytes + stores * store_step * size) / 4 + 0.5 * (loads + stores)
+        lines = (self.windows * load_step * self.read_bytes + stores * store_step * self.result_bytes) / 4 + 0.5 * (
+            loads + stores
+        )
         arithmetic = channels * (self.arithmetic + self.windows * (channels > 1 and self.layer.is_max))
         # Stores that leave gaps, or whose rows start inside a sector, write sectors in parts. Each row adds a stream.
         written, rows = stores * min(store_step * size, 32), self.tile[0] * self.tile[1]
@@ -74,13 +90,14 @@ class Direct(TileStrategy[DirectKnobs]):
         reread = d.windows() / d.cells * (1 + (h.windows() / h.cells - 1) * min(1, n.groups * n.places_w / k.threads))
         held = min(self.windows * (channels * size // 4 + self.tensors_read), 48)
         trips = max(1, loads / 48)
+        fused = self.fused_instructions(0, points, channels)
         work = BlockWork(
-            instructions=50 + 8 * self.rows + 3 * loads + 1.2 * arithmetic + 4 * stores,
+            instructions=50 + 8 * self.rows + 3 * loads + 1.2 * arithmetic + 4 * stores + fused,
             accesses=lines * k.threads / 32,
-            cached_bytes=(fresh * reread + written) * k.threads,
-            in_flight=2 * (fresh + points * channels * size) * k.threads,
+            cached_bytes=(fresh * reread + written * self.result_bytes / size) * k.threads,
+            in_flight=2 * (fresh + points * channels * self.result_bytes) * k.threads,
             trips=trips,
-            registers=16 + held + points * channels,
+            registers=16 + held + points * channels + self._fused_registers,
             scatter=self.traffic(call.shape) * scatter,
         )
         return launch_cost(self.problem, self.target, call.shape, self.schedule(call).launches[0], work)

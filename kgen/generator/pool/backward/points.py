@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kgen.generator.pool.backward.base import THREADS, GradientStrategy, OwnerSizes, is_pool_gradient, owner_sizes
+from kgen.generator.pool.backward.base import THREADS, GradientStrategy, OwnerSizes, is_pool_gradient
 from kgen.generator.pool.base import vector_widths
 from kgen.generator.pool.cost import BlockWork, launch_cost
+from kgen.generator.pool.io import operand_words
 from kgen.generator.strategy import Cost, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
+
+MOST_FUSED_REGISTERS = 48  # for the epilogue's operands
 
 
 @dataclass(frozen=True)
@@ -34,20 +37,24 @@ class Points(GradientStrategy[PointsKnobs]):
         return (PointsKnobs(256, vector) for vector in vector_widths(problem))
 
     def legal(self) -> bool:
-        return self.knobs.vector * self.offset_size <= 16
+        vector = self.knobs.vector
+        registers = self.row_registers(vector) + operand_words(self.io.epilogue, vector)
+        return vector * self.offset_size <= 16 and (vector == 1 or registers <= MOST_FUSED_REGISTERS)
 
     def _sizes(self, shape: Shape) -> OwnerSizes:
-        return owner_sizes(self.problem, shape, (1, 1, 1), self.knobs.vector)
+        return self.owner_sizes(shape, (1, 1, 1), self.knobs.vector)
 
     def schedule(self, call: Call) -> Schedule:
-        return self.owner_schedule(self._sizes(call.shape), self.knobs.threads)
+        return self.owner_schedule(self._sizes(call.shape), call.shape, self.knobs.threads)
 
     def cost(self, call: Call) -> Cost:
         threads, n = self.knobs.threads, self._sizes(call.shape)
         channels, visits = n.channels // n.groups, self.visits((n.out_depth, n.out_height, n.out_width))
-        moved = (visits * self.read_bytes + self.problem.item_size) * channels * threads
+        moved = (visits * self.read_bytes + self.result_bytes) * channels * threads
         work = BlockWork(
-            instructions=100 + visits * (30 + 3 * channels * self.tensors_read),
+            instructions=100
+            + visits * (30 + 3 * channels * self.tensors_read)
+            + self.fused_instructions(0, 1, channels),
             accesses=moved / 64,
             cached_bytes=moved / 2,
             in_flight=self.problem.nbytes(call.shape) / n.owners * threads,

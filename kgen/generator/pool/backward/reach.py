@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from kgen.generator.pool.backward.base import GradientStrategy
+from kgen.generator.pool.base import MOST_FUSED_INSTRUCTIONS
 from kgen.generator.pool.extents import PoolAxis, pool_layer
 from kgen.generator.strategy import Space
 from kgen.problems import Problem, Shape
@@ -108,6 +109,8 @@ class TileStrategy(GradientStrategy[Knobs]):
             for reach, unroll in zip(self.reaches, self.unrolls, strict=True)
         )
         if math.prod(self.tile) * self.channels > MOST_SUMS or written * self.channels > MOST_WINDOWS:
+            return False
+        if math.prod(self.tile) * self.channels * self.io.output_instructions > MOST_FUSED_INSTRUCTIONS:
             return False
         taps = self.cells * self.layer.taps * self.channels
         return not self.layer.is_max or (taps <= MOST_TAPS and self.rows <= MOST_ROWS)

@@ -66,7 +66,7 @@ class Spans(GradientStrategy[SpansKnobs]):
     def _regions(self, span: int) -> tuple[int, int]:
         """Where the winners start in shared memory, and where they end."""
         held = where(span > 1, self.chunk // span + 2, 0)
-        winners = round_up(held * self.problem.item_size, 4)
+        winners = round_up(held * (4 if self.io.has_epilogue else self.problem.item_size), 4)
         return winners, winners + 4 * held * self.layer.is_max
 
     def _spans(self, e: Extents) -> Shape:
@@ -88,7 +88,7 @@ class Spans(GradientStrategy[SpansKnobs]):
         winners, shared_bytes = self._regions(span)
         sizes = SpansSizes(*(*e.source, *e.result, *spans, math.prod(spans), span, winners, elements))
         blocks = ceil_div(elements + SECTOR // size - 1, self.chunk)  # chunks start at the sector that dx starts in
-        return Schedule(sizes, (Launch(self.name, blocks, self.knobs.threads, shared_bytes),))
+        return self.schedule_of(sizes, call.shape, Launch(self.name, blocks, self.knobs.threads, shared_bytes))
 
     def cost(self, call: Call) -> Cost:
         k, e, launch = self.knobs, extents(self.problem, call.shape), self.schedule(call).launches[0]
@@ -105,6 +105,10 @@ class Spans(GradientStrategy[SpansKnobs]):
             visits *= vector if self.axes[2].dilation > 1 else 1 + vector / self.axes[2].kernel
             per_store = (50 + visits * (12 + 3 * vector)) * (1 + split / 2)
             instructions, trips = 0, k.stores * (1 + split) * (1 + visits / 8)
+        if self.io.reads_place and math.prod(e.source) % vector:  # then each element is stored by itself
+            per_store += vector * (30 + self.fused_instructions(0, 1))
+        else:
+            per_store += self.fused_instructions(0, vector)
         work = BlockWork(
             instructions=50 + instructions + k.stores * per_store,
             accesses=k.stores * (4 + per_store / 16) * k.threads / 32,

@@ -18,7 +18,7 @@ from kgen.generator.strategy import Cost, Launch, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
-ONE_TILE_BYTES = 32 * 1024  # more than any one tile of dx takes, with its rows and slices padded
+ONE_TILE_BYTES = 32 * 1024  # more than any one tile of a float32 dx takes, with its rows and slices padded
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Staging:
 
     dx: Tile
     dy: Box
-    regions: Shape  # where dy, the offsets and dx start in shared memory
+    regions: Shape  # where dy, the offsets, dx and the epilogue's tensors start in shared memory
     shared_bytes: int
 
 
@@ -62,6 +62,7 @@ class Staged(TileStrategy[StagedKnobs]):
     template = "pool/backward/staged.cu.jinja"
     knobs_type = StagedKnobs
     sizes_type = StagedSizes
+    stages = True
 
     @classmethod
     def space(cls, problem: Problem, target: Target) -> Space:
@@ -88,7 +89,9 @@ class Staged(TileStrategy[StagedKnobs]):
         """The box of a single tile must fit, whatever the input's size."""
         slices, rows, columns = (reach.windows() for reach in self.reaches)
         padded = (slices * (rows + 1) + 3) * (columns + 3 * ALIGNMENT) * self.read_bytes
-        return super().legal() and padded + ONE_TILE_BYTES <= self.target.shared_bytes // 2
+        d, h, w = self.tile
+        fused = self.io.staged_size * self.io.staged_elements(d * (h * (w + 2 * ALIGNMENT) + 2 * ALIGNMENT))
+        return super().legal() and padded + ONE_TILE_BYTES + fused <= self.target.shared_bytes // 2
 
     def _staging(self, tile: Tile) -> Staging:
         windows = tuple(reach.windows(count) for reach, count in zip(self.reaches, tile.patches, strict=True))
@@ -101,7 +104,11 @@ class Staged(TileStrategy[StagedKnobs]):
             regions.append(round_up(end + before * size, 16))
             end = regions[-1] + (dy.elements + after) * size
         regions.append(round_up(end, 128))
-        return Staging(tile, dy, tuple(regions), regions[-1] + tile.result.elements * self.problem.item_size + 16)
+        io, end = self.io, regions[-1] + tile.result.elements * self.io.result_sizes[0] + 16
+        regions.append(round_up(end, 16) if io.staged else end)
+        return Staging(
+            tile, dy, tuple(regions), regions[-1] + io.staged_size * io.staged_elements(tile.result.elements)
+        )
 
     def _effort(self, tile: Tile) -> int:
         """The bytes that a block reads, with what it costs to start the block and its copies."""
@@ -124,20 +131,24 @@ class Staged(TileStrategy[StagedKnobs]):
         e, staging = extents(self.problem, call.shape), self._choose(call.shape)
         tile, dy = staging.dx, staging.dy
         pitches = (tile.result.slice_pitch, tile.result.row_pitch, dy.slice_pitch, dy.row_pitch)
-        sizes = (*e.source, *e.result, *tile.patches, *tile.counts, *pitches, *staging.regions)
-        return Schedule(StagedSizes(*(*sizes, tile.whole, tile.items, e.items)), (self._launch(staging),))
+        sizes = (*e.source, *e.result, *tile.patches, *tile.counts, *pitches, *staging.regions[:3])
+        fused = (staging.regions[3], self.io.staged_elements(tile.result.elements))
+        own = StagedSizes(*(*sizes, tile.whole, tile.items, e.items))
+        return self.schedule_of(own, call.shape, self._launch(staging), fused)
 
     def cost(self, call: Call) -> Cost:
         k, size, staging = self.knobs, self.problem.item_size, self._choose(call.shape)
         tile, launch, points = staging.dx, self._launch(staging), math.prod(self.tile)
-        written = tile.result.elements * size
+        written = tile.result.elements * self.result_bytes
         moved = staging.dy.elements * self.read_bytes + written
         loads = self.windows * self.tensors_read
         per_tile = 40 + 5 * self.rows + self.windows + loads + self.arithmetic + 2 * points
-        runs = (staging.dy.runs * self.tensors_read + tile.result.runs) * 32 / launch.threads
+        per_tile += self.fused_instructions(0, points)
+        boxes = 1 + len(self.io.staged)
+        runs = (staging.dy.runs * self.tensors_read + tile.result.runs * boxes) * 32 / launch.threads
         copies = 40 * runs + (0 if k.bulk else moved * 0.4 / launch.threads)
         conflicts = 1 if tile.patches[2] >= 32 else 2  # a warp that spans rows hits some banks twice
-        turns = loads + points * math.gcd(max(1, self.tile[2] * size // 4), 32)
+        turns = loads + boxes * points * math.gcd(max(1, self.tile[2] * size // 4), 32)
         registers = 32 + points + min(self.windows, 256) // 8
         least = self.problem.nbytes(call.shape) / tile.blocks
         work = BlockWork(

@@ -5,11 +5,20 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kgen.generator.formula import where
-from kgen.generator.pool.base import PlaneSizes, PoolStrategy, is_pool, item_size, operand_kinds
+from kgen.generator.pool.base import (
+    MOST_FUSED_INSTRUCTIONS,
+    PlaneSizes,
+    PoolStrategy,
+    is_pool,
+    item_size,
+    operand_kinds,
+)
 from kgen.generator.pool.extents import extents
 from kgen.generator.sizes import Divisor, Long, ceil_div
 from kgen.generator.strategy import Knobs
 from kgen.problems import Problem, Shape
+
+LEAST_READS = 16  # a patch of one output always fits this many, since its loops are unrolled less
 
 
 @dataclass(frozen=True)
@@ -75,6 +84,11 @@ class ForwardStrategy(PoolStrategy[Knobs]):
         """Comparisons count double, since they issue at half the rate of sums."""
         return 8 if self.tracks_taps else 4 if self.layer.is_max else 1
 
+    def most_reads(self, limit: int, channels: int = 1) -> int:
+        """In the compiled code. Each read has a copy of the prologue for each of a thread's channels."""
+        copies = MOST_FUSED_INSTRUCTIONS // max(channels * self.io.input_instructions, 1)
+        return min(limit, max(copies, LEAST_READS))
+
     @property
     def finish_instructions(self) -> int:
         """To turn one window's result into what is stored."""
@@ -85,4 +99,4 @@ class ForwardStrategy(PoolStrategy[Knobs]):
     @cached_property
     def result_sizes(self) -> list[int]:
         """The bytes of one output in each of y, indices and offsets: 0 where there is none."""
-        return list(map(item_size, operand_kinds(self.problem)[1:]))
+        return [self.io.result_sizes[0], *map(item_size, operand_kinds(self.problem)[2:])]

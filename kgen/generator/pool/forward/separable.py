@@ -69,7 +69,8 @@ class Separable(RowStrategy[SeparableKnobs]):
     def _steps(self) -> tuple[Patch | None, Patch | None]:
         """The walks down a column and along a row."""
         most, shape = MOST_READS // self.words, self.patch_shape
-        return make_patch(self.axes[:2], shape[:2], most), make_patch(self.axes[2:], shape[2:], most)
+        row = make_patch(self.axes[2:], shape[2:], self.most_reads(most, self.lanes))
+        return make_patch(self.axes[:2], shape[:2], most), row
 
     @cached_property
     def patch(self) -> Patch:
@@ -85,7 +86,9 @@ class Separable(RowStrategy[SeparableKnobs]):
         groups = LINE_BYTES // (k.vector * self.problem.item_size) if self.problem.channels_last else 1
         kept = PADDING_WORDS + round_up(depth.span * height.span * k.patch_w * groups, 4)
         fits = 4 * words * kept <= self.target.shared_bytes
-        return fits and max(k.patch_d * k.patch_h, k.patch_w) * words <= MOST_RESULTS and self.can_load(width)
+        results = max(k.patch_d * k.patch_h, k.patch_w) * words
+        fits = fits and results <= MOST_RESULTS and self.fusion_fits(2 * results, k.patch_d * k.patch_h)
+        return fits and self.can_load(width)
 
     def _groups(self, shape: Shape) -> tuple[int, int]:
         """The groups of channels in all, and in one tile."""
@@ -139,7 +142,7 @@ class Separable(RowStrategy[SeparableKnobs]):
         channels = (tile.extents.channels, all_groups, in_vectors, ceil_div(all_groups, groups))
         kept = (tile.outputs[2] * groups * self.words, self._value_words(tile, groups))
         sizes = (*tile.sizes, *channels, groups, *tile.spans[:2], tile.outputs[2], *kept)
-        return Schedule(SeparableSizes(*sizes), (self._launch(tile, call.shape),))
+        return self.schedule_of(SeparableSizes(*sizes), call.shape, self._launch(tile, call.shape))
 
     def cost(self, call: Call) -> Cost:
         k, tile, size = self.knobs, self._tile(call.shape), self.problem.item_size
@@ -149,11 +152,13 @@ class Separable(RowStrategy[SeparableKnobs]):
         arrays, outputs, reads = 1 + self.tracks_taps, k.patch_d * k.patch_h, depth.reads * height.reads
         merge = row.words * self.merge_instructions * (1.3 if self.packed else 1)
         along = 60 + row.instructions + width.merges * merge + k.patch_w * arrays
+        along += self.fused_instructions(width.reads, 0, row.lanes)
         finish = outputs * (row.lanes * self.finish_instructions + 4 * results)
         merges = depth.reads * height.merges + depth.merges * height.outputs
         down = 60 + reads * (2 + (1 + row.words) * arrays) + merges * merge + finish
+        down += self.fused_instructions(0, outputs, row.lanes)
         words = (rows * k.patch_w + columns * reads) * row.words * arrays
-        written = columns * outputs * row.lanes * sum(self.result_sizes)
+        written = columns * outputs * row.lanes * (sum(self.result_sizes) + self.epilogue_size)
         trips = ceil_div(rows, k.threads)
         work = BlockWork(
             instructions=60 + (rows * along + columns * down) / k.threads,
@@ -161,6 +166,6 @@ class Separable(RowStrategy[SeparableKnobs]):
             cached_bytes=rows * row.lanes * size * width.axis.span(tile.outputs[2]) / tile.patches[2] + 1.2 * written,
             in_flight=math.prod(call.shape) * size / launch.blocks / trips,
             trips=trips,
-            registers=32 + max(outputs, k.patch_w) * row.words * 2 * arrays,
+            registers=32 + max(outputs, k.patch_w) * row.words * 2 * arrays + self.row_registers(row.lanes),
         )
         return launch_cost(self.problem, self.target, call.shape, launch, work)

@@ -6,16 +6,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kgen.generator.formula import where
-from kgen.generator.pool.base import vector_widths
+from kgen.generator.pool.base import MOST_FUSED_INSTRUCTIONS, vector_widths
 from kgen.generator.pool.cost import BlockWork, launch_cost
 from kgen.generator.pool.extents import extents, pool_layer
 from kgen.generator.pool.forward.base import ForwardStrategy, PlaceSizes, is_pool_forward, place_sizes
+from kgen.generator.pool.io import operand_words
 from kgen.generator.sizes import ceil_div
 from kgen.generator.strategy import Cost, Launch, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
 LEAST_TAPS = 16
+UNROLLED_LOADS = 16  # the most that pool/forward/split.cu.jinja writes out
+MOST_FUSED_REGISTERS = 2**14  # of a block, for a prologue's or an epilogue's operands
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,14 @@ class Split(ForwardStrategy[SplitKnobs]):
 
     def legal(self) -> bool:
         k = self.knobs
-        return k.parts * self.abreast <= k.threads and (self.problem.channels_last or self.layer.taps % k.vector == 0)
+        if k.parts * self.abreast > k.threads or not (self.problem.channels_last or self.layer.taps % k.vector == 0):
+            return False
+        io, lanes = self.io, k.vector if self.problem.channels_last else 1
+        registers = self.row_registers(lanes) + max(
+            operand_words(io.prologue, k.vector), operand_words(io.epilogue, lanes)
+        )
+        is_short = UNROLLED_LOADS * k.vector * io.input_instructions <= MOST_FUSED_INSTRUCTIONS
+        return is_short and registers * k.threads <= MOST_FUSED_REGISTERS
 
     def _sizes(self, shape: Shape) -> SplitSizes:
         e, vector = extents(self.problem, shape), self.knobs.vector
@@ -79,7 +89,7 @@ class Split(ForwardStrategy[SplitKnobs]):
         k, sizes = self.knobs, self._sizes(call.shape)
         slots = k.threads // 32 * self.abreast * k.vector if k.parts * self.abreast > 32 else 0
         launch = Launch(self.name, ceil_div(sizes.places, k.threads // k.parts), k.threads, 8 * slots)
-        return Schedule(sizes, (launch,))
+        return self.schedule_of(sizes, call.shape, launch)
 
     def cost(self, call: Call) -> Cost:
         k, n, size = self.knobs, self._sizes(call.shape), self.problem.item_size
@@ -93,13 +103,14 @@ class Split(ForwardStrategy[SplitKnobs]):
             run = min(run, self.axes[2].kernel * size)
         read = loads * vector * size * k.threads
         trips = max(1, loads / 8)
+        fused = self.fused_instructions(loads * vector / lanes, 1, lanes)
         work = BlockWork(
-            instructions=60 + loads * (3 if n.dense else 20) + merges * (self.merge_instructions + (size == 2)),
+            instructions=60 + fused + loads * (3 if n.dense else 20) + merges * (self.merge_instructions + (size == 2)),
             accesses=read / min(run, 128),
             cached_bytes=read * (1 + 16 / run),
             in_flight=min(read, math.prod(call.shape) * size * k.threads / k.parts / n.places) / trips,
             trips=trips,
-            registers=24 + min(loads, 8) * ceil_div(vector * size, 4),
+            registers=24 + min(loads, 8) * ceil_div(vector * size, 4) + self.row_registers(lanes),
         )
         return launch_cost(self.problem, self.target, call.shape, self.schedule(call).launches[0], work)
 

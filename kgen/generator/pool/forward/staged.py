@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from kgen.generator.pool.base import MOST_FUSED_INSTRUCTIONS
 from kgen.generator.pool.cost import BlockWork, launch_cost
 from kgen.generator.pool.extents import extents
 from kgen.generator.pool.forward.base import ForwardStrategy, TileSizes, is_pool_forward, patch_space
+from kgen.generator.pool.io import pool_io
 from kgen.generator.pool.tiles import ALIGNMENT, BLOCK_BYTES, RUN_BYTES, Tile, best_tile
 from kgen.generator.pool.walks import Patch, make_patch
 from kgen.generator.sizes import ceil_div, round_up
@@ -48,10 +50,11 @@ class Staged(ForwardStrategy[StagedKnobs]):
     template = "pool/forward/staged.cu.jinja"
     knobs_type = StagedKnobs
     sizes_type = StagedSizes
+    stages = True
 
     @classmethod
     def space(cls, problem: Problem, target: Target) -> Space:
-        if not is_pool_forward(problem) or problem.channels_last:
+        if not is_pool_forward(problem) or problem.channels_last or not pool_io(problem).reads_only_x:
             return {}
         widths = (1, 2, 3, 5, 7, 9, 13, 17) if problem.layer.rank == 1 else (1, 2, 3, 5, 7)
         return {
@@ -72,7 +75,7 @@ class Staged(ForwardStrategy[StagedKnobs]):
     @cached_property
     def patch(self) -> Patch | None:
         k = self.knobs
-        return make_patch(self.axes, (k.patch_d, k.patch_h, k.patch_w), MOST_READS)
+        return make_patch(self.axes, (k.patch_d, k.patch_h, k.patch_w), self.most_reads(MOST_READS))
 
     @property
     def input_region(self) -> int:
@@ -83,17 +86,20 @@ class Staged(ForwardStrategy[StagedKnobs]):
         patch = self.patch
         if patch is None or patch.outputs * (1 + self.tracks_taps) > MOST_RESULTS:
             return False
+        if patch.outputs * self.io.output_instructions > MOST_FUSED_INSTRUCTIONS:
+            return False
         padded = [
             d * (h * (w + 2 * ALIGNMENT) + 2 * ALIGNMENT) for d, h, w in ([w.span for w in patch.walks], patch.shape)
         ]
         return self._regions(*padded)[-1] <= self.target.shared_bytes
 
     def _regions(self, source: int, result: int) -> list[int]:
-        """Where y, the indices and the offsets start in shared memory, and where they end."""
+        """Where y, the indices, the offsets and the epilogue's tensors start in shared memory, and where they end."""
         past_the_row = self.axes[2].span(self.knobs.patch_w)
         regions = [(source + past_the_row, self.problem.item_size), *((result, size) for size in self.result_sizes)]
         rounded = (round_up(elements * size + 32, 128) if size else 0 for elements, size in regions)
-        return list(itertools.accumulate(rounded, initial=self.input_region))[1:]
+        fused = self.io.staged_size * self.io.staged_elements(result)
+        return list(itertools.accumulate((*rounded, fused), initial=self.input_region))[1:]
 
     def _tile(self, shape: Shape) -> Tile:
         assert self.patch
@@ -107,16 +113,17 @@ class Staged(ForwardStrategy[StagedKnobs]):
         runs = tile.source.runs + tile.result.runs
         return tile.source.elements * self.problem.item_size + runs * RUN_BYTES + BLOCK_BYTES
 
-    def _schedule(self, tile: Tile) -> Schedule:
+    def _schedule(self, tile: Tile, shape: Shape) -> Schedule:
         source, result = tile.source, tile.result
-        *regions, shared_bytes = self._regions(source.elements, result.elements)
+        *regions, fused_region, shared_bytes = self._regions(source.elements, result.elements)
         pitches = (source.slice_pitch, source.row_pitch, result.slice_pitch, result.row_pitch)
+        fused = (fused_region, self.io.staged_elements(result.elements))
         sizes = (*tile.sizes, *pitches, *regions, tile.whole)
-        threads = tile.threads(self.knobs.threads)
-        return Schedule(StagedSizes(*sizes), (Launch(self.name, tile.blocks, threads, shared_bytes),))
+        launch = Launch(self.name, tile.blocks, tile.threads(self.knobs.threads), shared_bytes)
+        return self.schedule_of(StagedSizes(*sizes), shape, launch, fused)
 
     def schedule(self, call: Call) -> Schedule:
-        return self._schedule(self._tile(call.shape))
+        return self._schedule(self._tile(call.shape), call.shape)
 
     def _conflicts(self, tile: Tile, steps: Shape, pitches: Shape) -> int:
         """How many turns a warp's access takes, if its patches are `steps` apart in a box with these pitches."""
@@ -130,9 +137,10 @@ class Staged(ForwardStrategy[StagedKnobs]):
 
     def cost(self, call: Call) -> Cost:
         k, size, tile = self.knobs, self.problem.item_size, self._tile(call.shape)
-        patch, source, result, launch = tile.patch, tile.source, tile.result, self._schedule(tile).launches[0]
-        rounds, results = ceil_div(tile.places, launch.threads), sum(map(bool, self.result_sizes))
-        written = result.elements * sum(self.result_sizes)
+        patch, source, result = tile.patch, tile.source, tile.result
+        launch = self._schedule(tile, call.shape).launches[0]
+        rounds, results = ceil_div(tile.places, launch.threads), sum(map(bool, self.result_sizes)) + len(self.io.staged)
+        written = result.elements * (sum(self.result_sizes) + self.epilogue_size)
         moved = source.elements * size + written
         steps = [walk.outputs * walk.axis.stride for walk in patch.walks]
         if tile.patches[0] == 1:
@@ -142,6 +150,7 @@ class Staged(ForwardStrategy[StagedKnobs]):
         per_read = 1 + (size == 2) + (self.axes[2].padding > 0)
         finish = patch.outputs * (self.finish_instructions + 1.5 * results)
         per_patch = 40 + 5 * patch.rows + per_read * patch.reads + self.merge_instructions * patch.merges + finish
+        per_patch += self.fused_instructions(patch.reads, patch.outputs)
         runs = (source.runs + result.runs * results) * 32 / launch.threads
         copies = 40 * runs + (0 if k.bulk else moved * 0.4 / launch.threads)
         work = BlockWork(
@@ -150,6 +159,6 @@ class Staged(ForwardStrategy[StagedKnobs]):
             cached_bytes=self._moved_bytes(tile) + written,
             in_flight=0.7 * math.prod(call.shape) * size / tile.blocks,
             trips=1,
-            registers=26 + int(patch.outputs * (3 if self.tracks_taps else 1.4)),
+            registers=26 + int(patch.outputs * (3 if self.tracks_taps else 1.4)) + self.row_registers(),
         )
         return launch_cost(self.problem, self.target, call.shape, launch, work)

@@ -1,5 +1,5 @@
 #pragma once
-#include "pool/forward/positions.cuh"
+#include "pool/fusion.cuh"
 // What every input gradient of a pool is made of. Tensors are [item][depth][height][width][channel].
 
 // Takes a position off the low digits of `index`. An axis that the rank lacks costs no division.
@@ -8,9 +8,6 @@ template <class Index, class Base> DEVICE Position take_position(Index& index, B
   const int h = Height::present ? take_digit(index, height) : 0;
   return {Depth::present ? take_digit(index, depth) : 0, h, w};
 }
-
-DEVICE int input_volume(const Sizes& n) { return Depth::size(n.depth) * Height::size(n.height) * n.width; }
-DEVICE int output_volume(const Sizes& n) { return Depth::size(n.out_depth) * Height::size(n.out_height) * n.out_width; }
 
 // V elements as whole registers, so that a conditional load is one predicated instruction.
 template <class E, int V> struct Packed {
@@ -56,21 +53,16 @@ template <int V> DEVICE Window<V> read_window(const T* dy, const Offset* offsets
   return window;
 }
 
-// Rounds N sums to T and stores them as one access.
-template <int N> DEVICE void store_rounded(T* to, const float* sums) {
-  if constexpr (N == 1) {
-    *to = from_float<T>(sums[0]);
-  } else {
-    constexpr int WORDS = N * sizeof(T) / 4;
-    Vec<u32, WORDS> packed;
-#pragma unroll
-    for (int i = 0; i < WORDS; ++i) {
-      if constexpr (is_same<T, float>) packed.at[i] = __float_as_uint(sums[i]);
-      else packed.at[i] = pair_from_floats<T>(sums[2 * i], sums[2 * i + 1]);
-    }
-    using Bits = typename BitsOf<4 * WORDS>::type;
-    *(Bits*)to = bit_cast<Bits>(packed);
-  }
+template <int V> struct Writer : Fused<Epilogue, V> {
+  DEVICE Writer(const Tensors& io, const Sizes& n, i64 item, int channel) : Fused<Epilogue, V>(io, n, item, channel, input_volume(n)) {}
+};
+
+// Stores a run of sums at `address` in dx, through the epilogue if there is one.
+template <int N, int V>
+DEVICE void store_sums(const Writer<V>& to, Y* address, const float* sums, const EpilogueOperands<N>& operands) {
+  if constexpr (HAS_EPILOGUE) store_fused(to, address - to.io.dx, sums, operands);
+  else if constexpr (N == 1) *address = from_float<Y>(*sums);
+  else Run<Y, N>::rounded(sums).write(address);
 }
 
 // The inverse of an average's divisor, where every window has the same.

@@ -1,4 +1,5 @@
 #pragma once
+#include "lib/vectors.cuh"
 // Partial results of a window, and how two of them merge.
 //
 // A max follows PyTorch: the first of equal values wins, zeros of either sign being equal, and the last NaN beats all.
@@ -18,6 +19,12 @@ struct Pair {
 template <class P, int N> struct Several {
   P at[N];
 };
+
+template <class P> constexpr int OUTPUTS_IN = is_same<P, Pair> ? 2 : 1;
+template <int N> DEVICE float value_of(const Several<Single, N>& p, int i) { return p.at[i].value; }
+template <int N> DEVICE float value_of(const Several<Pair, N>& p, int i) { return word_float<T>(&p.at[i / 2].value, i % 2); }
+template <int N> DEVICE int tap_of(const Several<Single, N>& p, int i) { return p.at[i].tap; }
+template <int N> DEVICE int tap_of(const Several<Pair, N>& p, int i) { return p.at[i / 2].tap >> i % 2 * 16 & 0xFFFF; }
 
 // Makes `p` the result of no taps, which is also what padding gives.
 DEVICE void clear(Single& p) { p = {__uint_as_float(NOTHING), 0}; }
@@ -60,17 +67,6 @@ template <class P, int N> DEVICE Several<P, N> shifted(Several<P, N> p, int taps
     for (int i = 0; i < N; ++i) p.at[i] = shifted(p.at[i], taps);
   }
   return p;
-}
-
-// V elements from global memory, or padding.
-template <int V> DEVICE Vec<T, V> load_or_pad(const T* p, bool inside) {
-  using Word = typename BitsOf<(sizeof(T) * V < 4 ? 2 : 4)>::type;
-  using Words = Vec<Word, sizeof(T) * V / sizeof(Word)>;
-  Words words;
-#pragma unroll
-  for (Word& word : words.at) word = (Word)(sizeof(T) == 4 ? NOTHING : NOTHING_PAIR);
-  if (inside) words = load((const Words*)p);
-  return bit_cast<Vec<T, V>>(words);
 }
 
 // Each element as a result of its own. With PAIRS, halves stay packed.

@@ -81,10 +81,19 @@ template <class Visit> DEVICE void for_each_row(const Position& o, const Sizes& 
   }
 }
 
-// Stores a row of the patch, output by output. They are `pitch` elements apart.
-template <class Index, class P>
-DEVICE void store_row(const Results& to, Index at, Index pitch, const Several<P, PATCH_W>& row, const Position& o, const Sizes& n) {
+// Calls visit(w) for each column of the patch at `o` that lies in the output.
+template <int COLUMNS = PATCH_W, class Visit> DEVICE void for_each_column(const Position& o, const Sizes& n, Visit visit) {
 #pragma unroll
-  for (int w = 0; w < PATCH_W; ++w)
-    if (w == 0 || w < n.out_width - o.w) store_results(to, at + w * pitch, row.at[w], {o.d, o.h, o.w + w}, n);
+  for (int w = 0; w < COLUMNS; ++w)
+    if (w == 0 || w < n.out_width - o.w) visit(w);
+}
+
+// Stores a row of a contiguous patch, output by output. They are `pitch` elements apart.
+template <int V, class Index, class P>
+DEVICE void store_row(const Writer<V>& to, Index at, Index pitch, const Several<P, PATCH_W>& row, const Position& o, const Sizes& n) {
+  // All loads come first, since the compiler cannot move one past a store to shared memory.
+  EpilogueOperands<1> operands[PATCH_W] = {};
+  if constexpr (Epilogue::OPERANDS > 0)
+    for_each_column(o, n, [&](int w) { operands[w] = load_operands<1>(to, at + w * pitch, output_number(o, n) + w); });
+  for_each_column(o, n, [&](int w) { store_results(to, at + w * pitch, row.at[w], {o.d, o.h, o.w + w}, n, operands[w]); });
 }

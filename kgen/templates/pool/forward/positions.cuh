@@ -6,6 +6,14 @@ struct Position {
   int d, h, w;
 };
 
+DEVICE int input_volume(const Sizes& n) { return Depth::size(n.depth) * Height::size(n.height) * n.width; }
+DEVICE int output_volume(const Sizes& n) { return Depth::size(n.out_depth) * Height::size(n.out_height) * n.out_width; }
+
+// The number of a position within its plane. It means nothing for one in the padding.
+DEVICE i64 input_number(const Position& p, const Sizes& n) { return ((i64)p.d * n.height + p.h) * n.width + p.w; }
+DEVICE int output_number(const Position& o, const Sizes& n) { return (o.d * n.out_height + o.h) * n.out_width + o.w; }
+DEVICE Position window_corner(const Position& o) { return {Depth::start(o.d), Height::start(o.h), Width::start(o.w)}; }
+
 // Removes and returns the lowest digit of `index`.
 template <class Base> DEVICE int take_digit(int& index, const Base& base) {
   const int whole = index;

@@ -1,14 +1,17 @@
 #pragma once
-#include "pool/forward/positions.cuh"
+#include "pool/fusion.cuh"
 #include "pool/forward/partial.cuh"
 // From the merged taps of a window to what is stored for it.
 
-struct Results {
-  T* y;
-  i64* indices;
-  Offset* offsets;
-  DEVICE bool aligned() const { return ((u64)y | (u64)indices | (u64)offsets) % 16 == 0; }
+template <int V> struct Writer : Fused<Epilogue, V> {
+  DEVICE Writer(const Tensors& io, const Sizes& n, i64 item, int channel) : Fused<Epilogue, V>(io, n, item, channel, output_volume(n)) {}
 };
+
+DEVICE bool results_aligned(const Tensors& io) {
+  const bool own = ((u64)io.y | (u64)io.indices | (u64)io.offsets) % 16 == 0;
+  if constexpr (HAS_EPILOGUE) return own && fused_tensors_aligned<Epilogue>(io);
+  else return own;
+}
 
 // Elements from one channel of a channels-last call's output to the next.
 DEVICE i64 channel_pitch(const Sizes& n) { return CHANNELS_APART ? (i64)n.out_depth * n.out_height * n.out_width : 1; }
@@ -65,31 +68,42 @@ template <int N, class E, class Value> DEVICE void store_each(E* to, Value value
 DEVICE Position neighbour(const Position& o, int i) { return {o.d, o.h, CHANNELS_LAST ? o.w : o.w + i}; }
 
 template <int N, class Index, class Tap>
-DEVICE void store_taps(const Results& to, Index at, const Position& o, const Sizes& n, Tap tap) {
+DEVICE void store_taps(const Tensors& io, Index at, const Position& o, const Sizes& n, Tap tap) {
   const auto winner = [&](int i) { return real_tap(tap(i), neighbour(o, i)); };
-  if constexpr (SAVES_OFFSETS) store_each<N>(to.offsets + at, winner);
+  if constexpr (SAVES_OFFSETS) store_each<N>(io.offsets + at, winner);
   if constexpr (RETURNS_INDICES)
-    store_each<N>(to.indices + at, [&](int i) { return index_in_plane(winner(i), neighbour(o, i), n); });
+    store_each<N>(io.indices + at, [&](int i) { return index_in_plane(winner(i), neighbour(o, i), n); });
 }
 
-// Stores the finished outputs from `o` on, at element `at` of each result. Their number is a power of two that divides `at`.
 template <int N, class Index>
-DEVICE void store_results(const Results& to, Index at, const Several<Single, N>& p, const Position& o, const Sizes& n) {
+DEVICE void store_plain(const Tensors& io, Index at, const Several<Single, N>& p, const Sizes& n) {
   const auto value = [&](int i) { return p.at[i].value; };
   if constexpr (CHANNELS_APART) {
     static_assert(!CHANNELS_APART || !IS_MAX);
 #pragma unroll
-    for (int i = 0; i < N; ++i) to.y[at + i * channel_pitch(n)] = from_float<T>(value(i));
-  } else if constexpr (sizeof(T) == 2 && N > 1) {
-    store_each<N / 2>((u32*)(to.y + at), [&](int i) { return pair_from_floats<T>(value(2 * i), value(2 * i + 1)); });
+    for (int i = 0; i < N; ++i) io.y[at + i * channel_pitch(n)] = from_float<Y>(value(i));
+  } else if constexpr (sizeof(Y) == 2 && N > 1) {
+    store_each<N / 2>((u32*)(io.y + at), [&](int i) { return pair_from_floats<Y>(value(2 * i), value(2 * i + 1)); });
   } else {
-    store_each<N>(to.y + at, [&](int i) { return from_float<T>(value(i)); });
+    store_each<N>(io.y + at, [&](int i) { return from_float<Y>(value(i)); });
   }
-  store_taps<N>(to, at, o, n, [&](int i) { return p.at[i].tap; });
+}
+template <int N, class Index> DEVICE void store_plain(const Tensors& io, Index at, const Several<Pair, N>& p, const Sizes&) {
+  store_each<N>((u32*)(io.y + at), [&](int i) { return p.at[i].value; });
 }
 
-template <int N, class Index>
-DEVICE void store_results(const Results& to, Index at, const Several<Pair, N>& p, const Position& o, const Sizes& n) {
-  store_each<N>((u32*)(to.y + at), [&](int i) { return p.at[i].value; });
-  store_taps<2 * N>(to, at, o, n, [&](int i) { return (int)(p.at[i / 2].tap >> i % 2 * 16 & 0xFFFF); });
+// Stores the finished outputs from `o` on, at element `at` of each result. They form a run, as pool/fusion.cuh has it.
+template <int V, class Index, class P, int N, int RUN>
+DEVICE void store_results(const Writer<V>& to, Index at, const Several<P, N>& p, const Position& o, const Sizes& n,
+                          const EpilogueOperands<RUN>& operands) {
+  static_assert(RUN == N * OUTPUTS_IN<P>);
+  if constexpr (HAS_EPILOGUE) store_fused(to, at, each<RUN>([&](int i) { return value_of(p, i); }).at, operands);
+  else store_plain(to.io, at, p, n);
+  store_taps<RUN>(to.io, at, o, n, [&](int i) { return tap_of(p, i); });
+}
+
+// The same, where the epilogue's operands have not been loaded ahead.
+template <int V, class Index, class P, int N>
+DEVICE void store_results(const Writer<V>& to, Index at, const Several<P, N>& p, const Position& o, const Sizes& n) {
+  store_results(to, at, p, o, n, load_operands<N * OUTPUTS_IN<P>>(to, at, output_number(o, n)));
 }

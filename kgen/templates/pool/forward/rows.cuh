@@ -1,17 +1,19 @@
 #pragma once
 #include "pool/forward/patch.cuh"
 #include "pool/forward/addresses.cuh"
+#include "pool/forward/input.cuh"
 // Reduces rows straight from global memory, in loads of V elements along the innermost axis.
 
 // Whether sizes and pointers let loads, and channels-last stores, be vectors of VECTOR elements.
-DEVICE bool vectors_fit(const T* x, const Results& to, const Sizes& n) {
-  return VECTOR > 1 && n.in_vectors && misalignment<VECTOR * sizeof(T)>(x) == 0 && (!CHANNELS_LAST || to.aligned());
+DEVICE bool vectors_fit(const Tensors& io, const Sizes& n) {
+  return VECTOR > 1 && n.in_vectors && input_aligned<VECTOR>(io) && (!CHANNELS_LAST || results_aligned(io));
 }
 
-// PATCH_W results from column `o` on: for V channels if channels-last. `row` points to the first window's start.
-template <int V> DEVICE auto reduce_global_row(const T* row, bool real, int o, const Sizes& n) {
+// PATCH_W results from column `o` on: for V channels if channels-last. `row` points to the first window's start,
+// which is position `t` of its plane. `load` takes the last three arguments of load_or_pad<V>.
+template <int V, class Load> DEVICE auto reduce_global_row(Load load, const X* row, i64 t, bool real, int o, const Sizes& n) {
   const auto read = [&](int w) {
-    return partials<PACKED>(load_or_pad<V>(row + (i64)w * channels(n), real & inside<Width>(o, w, n.width)));
+    return partials<PACKED>(load(row + (i64)w * channels(n), t + w, real & inside<Width>(o, w, n.width)));
   };
   if constexpr (CHANNELS_LAST || V == 1) {
     return reduce_row(read);
