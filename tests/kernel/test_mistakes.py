@@ -104,7 +104,7 @@ def test_an_output_with_no_axes_and_an_integer_one():
     body = "if (i == 0) { *total = 0, *count = %s; for (int j = 0; j < n; ++j) *total += x[j], *count += x[j] > 0; }"
     options = {"signature": signature, "reference": lambda x: (x.sum(), (x > 0).sum())}
     checked(elementwise(body % 0, **options), torch.ones(5000))
-    with pytest.raises(WrongResult, match="output1.* exactly"):
+    with pytest.raises(WrongResult, match=r"output1.* exactly"):
         checked(elementwise(body % 1, **options), torch.ones(5000))
 
 
