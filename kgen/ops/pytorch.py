@@ -40,7 +40,7 @@ def _run_fused(problem: Problem, shape: Shape, operands: Tensors) -> Results:
     """As an eager model would: the layer rounds its sums to the problem's dtype, and the epilogue starts from those."""
     fusion, described = problem.fusion, [each for each in problem.operands(shape) if each]
     source, written = described[0].name, [each for each in described if each.written]
-    inputs = {each.name: operands[each.name] for each in described if not each.written}
+    inputs = {name: tensor for name, tensor in operands.items() if all(name != each.name for each in written)}
     if fusion.prologue:
         (inputs[source],) = evaluate(fusion.prologue, inputs[source], fusion.prologue.pick(operands, "p"))
     inputs[source] = inputs[source].to(getattr(torch, problem.dtype))
