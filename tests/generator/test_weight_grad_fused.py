@@ -8,6 +8,7 @@ import torch
 from kgen.check.checker import Checker, check, default_backend
 from kgen.check.operands import Operands
 from kgen.generator import H100, plan
+from kgen.generator.conv.weight_grad.norm_gradients import MOST_NORMS, NormGradients
 from kgen.ops import Expression, FusedOperand, Fusion, LayerError
 from kgen.problems import Call
 from kgen.runtime import compile_cubin
@@ -104,3 +105,10 @@ def test_a_snake_does_not_spill(problem):
     problem, shape = replace(problem, fusion=snake(problem.dtype)), (16, 192, 8448)
     for config in best_of_each_strategy(problem, H100, shape):
         assert compile_cubin(plan(problem, config, H100, Call(shape)).source, H100).spill_bytes == 0, config
+
+
+def test_the_most_norms_of_one_launch_compile():
+    kernel = NormGradients(((64, 32, 3),) * MOST_NORMS, "float32")
+    assert compile_cubin(kernel.source, H100).spill_bytes == 0
+    with pytest.raises(ValueError, match=f"1 to {MOST_NORMS} weights"):
+        replace(kernel, shapes=(*kernel.shapes, (1, 1, 1)))
