@@ -11,7 +11,10 @@ from torch.fx import Node
 from kgen.compile.frames import layout_of
 from kgen.compile.nodes import example_shape, fake
 from kgen.compile.sites import Site
-from kgen.ops import Conv, Expression
+from kgen.generator import H100, default_config, predicted_us
+from kgen.nn.settings import allows_tf32
+from kgen.ops import Conv, Expression, Fusion
+from kgen.problems import Problem
 
 LAUNCH_US = 4.0  # of one more kernel
 BYTES_PER_US = 3e6
@@ -39,19 +42,29 @@ def own_pass_us(node: Node) -> float:
     return LAUNCH_US + 2 * traffic_us([node])
 
 
-def prologue_us(site: Site, input_: Node, prologue: Expression) -> float:
-    """The time that its arithmetic adds to the layer's kernel."""
+def prologue_us(site: Site, input_: Node, prologue: Expression, x_dtype: str) -> float:
+    """The time that its arithmetic adds to the layer's kernel. `x_dtype` is that of the tensor it starts from."""
     layer = site.layer
     assert isinstance(layer, Conv)
-    readers = layer.group_in if site.pass_ == "grad_input" else layer.group_out
-    if site.pass_ == "grad_weight" and layer.transposed:  # each tap of dy has its own rows in a tile
-        readers *= layer.row.kernel_size
-    tiles = math.ceil(readers / TILE_CHANNELS)
+    if site.pass_ == "grad_weight":
+        return _weight_gradient_prologue_us(site, layout_of(input_), Fusion(prologue, input_dtype=x_dtype))
+    tiles = math.ceil((layer.group_out if site.pass_ == "forward" else layer.group_in) / TILE_CHANNELS)
     inner_axis = "c" if layout_of(input_) == "channels_last" else "l"
     loads = sum(inner_axis in operand.axes or "l" in operand.axes for operand in prologue.operands)
     own = tiles * elements(input_) * (prologue.instructions + LOAD_INSTRUCTIONS * loads) / INSTRUCTIONS_PER_US
     multiplying = layer.flops(site.example_shape) / TENSOR_FLOPS_PER_US[site.dtype] if layer.family == "dense" else 0
     return max(own - HIDING_SHARE * multiplying, LEAST_VISIBLE_SHARE * own)
+
+
+def _weight_gradient_prologue_us(site: Site, layout: str, fusion: Fusion) -> float:
+    """Few of that kernel's warps run the prologue, so its time depends on the tiling. Its cost model knows that."""
+    shape, fused = site.example_shape, Problem(site.layer, site.dtype, layout, allows_tf32(), site.pass_, fusion=fusion)
+
+    def beyond_traffic_us(problem: Problem) -> float:
+        total = predicted_us(problem, default_config(problem, H100, shape), H100, shape)
+        return total - problem.nbytes(shape) / BYTES_PER_US
+
+    return max(beyond_traffic_us(fused) - beyond_traffic_us(fused.plain), 0)
 
 
 def epilogue_us(operands: list[Node], results: list[Node]) -> float:

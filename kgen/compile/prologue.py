@@ -43,7 +43,7 @@ def plan_prologue(
     except LayerError:
         return None
     full_size = [source.node for source in sources]
-    us = costs.traffic_us(full_size) + costs.prologue_us(site, input_, expression)
+    us = costs.traffic_us(full_size) + costs.prologue_us(site, input_, expression, dtype_name(x.node))
     return Prologue(expression, x, operands, full_size, us)
 
 

@@ -21,8 +21,8 @@ NORM_BACKWARD = aten._weight_norm_interface_backward.default
 def fuse_result_casts(node: Node, site: sites.Site) -> None:
     """Where dw or dbias is only cast, the kernel rounds its float32 sums straight to that dtype."""
     for index, item in sites.items(node).items():
-        cast = next(iter(item.users), None)
-        if len(item.users) != 1 or cast.target is not CAST or (dtype := dtype_name(cast)) not in DTYPES:
+        cast = next(iter(item.users)) if len(item.users) == 1 else None
+        if cast is None or cast.target is not CAST or (dtype := dtype_name(cast)) not in DTYPES:
             continue
         if index == 0:
             site.fusion = replace(site.fusion, epilogue=Expression((), (), (("x", dtype),)))

@@ -75,6 +75,13 @@ def test_a_recomputed_activation_is_a_prologue(device):
     assert problem.channels_last and problem.fusion.full_size_names("p") == ["p0"]
 
 
+def test_a_prologue_that_would_slow_the_gradient_keeps_its_own_pass(device):
+    """Each of the many tiles that read an element would compute it again."""
+    model = Recomputed(nn.ConvTranspose1d(64, 64, 16), lambda x: x.abs().pow(1.7).erf().log1p().tanh())
+    rewriting = rewritten(model.to(device), torch.randn(2, 64, 4000, device=device), backward=True)
+    assert [fusion.prologue for fusion in weight_gradient_fusions(rewriting)] == [None]
+
+
 class Padded(nn.Module):
     def __init__(self, mode):
         super().__init__()
