@@ -128,6 +128,7 @@ def test_distributed_data_parallel(strict, x, tmp_path, launched, monkeypatch):
         for _ in range(2):
             parallel(x).sin().sum().backward()
             reference(exact(x)).sin().sum().backward()
+        del parallel  # if it outlives the group, it joins gloo's thread with the GIL held, and now and then hangs
     finally:
         torch.distributed.destroy_process_group()
     assert_close([p.grad for p in model.parameters()], [p.grad for p in reference.parameters()])
