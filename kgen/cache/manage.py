@@ -10,6 +10,7 @@ from kgen.cache.store import advance_generation, decoded, insert, select, stored
 from kgen.generator import PYTORCH, is_legal
 from kgen.generator.registry import ALL_STRATEGIES
 from kgen.generator.targets import KNOWN_GPUS
+from kgen.ops.template import was_edited
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def all_trials() -> list[Trial]:
 def is_stale(winner: Winner) -> bool:
     """Whether this version cannot build it. On a GPU model that kgen has no data for, only its strategy is judged."""
     if winner.config == PYTORCH or not winner.problem.layer.is_defined:
-        return False
+        return was_edited(winner.problem.layer)
     target = KNOWN_GPUS.get(winner.gpu)
     return (
         not is_legal(winner.problem, winner.config, target) if target else winner.config.strategy not in ALL_STRATEGIES

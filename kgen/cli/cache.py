@@ -8,19 +8,27 @@ from typer import Argument, Option
 
 from kgen import cache
 from kgen.cache.shipped import SHIPPED
+from kgen.cli.kernel_flags import load_kernel
 from kgen.cli.options import Json
 from kgen.cli.output import UsageError, note, plural, print_table, say, write_output
 from kgen.problems.files import Entry, json_list
 from kgen.report.wording import FIGURES, figures
 
+Kernel = Annotated[
+    str | None,
+    Option(metavar="FILE.py:NAME", help="Load this kgen.Kernel, so that its earlier versions count as stale."),
+]
 
-def list_(as_json: Json = False) -> None:
+
+def list_(as_json: Json = False, kernel: Kernel = None) -> None:
     """List your own winners. --json adds their knobs.
 
     \b
     Example:
       kgen cache list --json
     """
+    if kernel:
+        load_kernel(kernel)
     winners = sorted(cache.all_winners(), key=lambda winner: (str(winner.problem), winner.gpu, winner.shape))
     if as_json:
         print(json_list(map(cache.winner_json, winners)))
@@ -63,7 +71,11 @@ def export(
         raise UsageError("give either FILE or --shipped")
     winners = cache.all_winners()
     if shipped:
-        winners = [winner for winner in winners if winner.measured and not cache.is_stale(winner)]
+        winners = [
+            winner
+            for winner in winners
+            if winner.measured and winner.problem.layer.is_defined and not cache.is_stale(winner)
+        ]
         if not winners:
             raise UsageError(f"--shipped: {cache.path()} holds no measured winner")
     if str(file) == "-":
@@ -88,6 +100,7 @@ def prune(
     trials: Annotated[bool, Option("--trials", help="Also delete every trial.")] = False,
     binaries: Annotated[bool, Option("--binaries", help="Also delete every compiled kernel.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only count.")] = False,
+    kernel: Kernel = None,
 ) -> None:
     """Delete what this version cannot use.
 
@@ -97,6 +110,8 @@ def prune(
     Example:
       kgen cache prune --dry-run
     """
+    if kernel:
+        load_kernel(kernel)
     gone = cache.prune(trials, binaries, dry_run)
     counts = f"{plural(gone.winners, 'winner')}, {plural(gone.trials, 'trial')} and {plural(gone.binaries, 'binary')}"
     print(f"{'Would delete' if dry_run else 'Deleted'} {counts}.")

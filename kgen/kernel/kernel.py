@@ -25,7 +25,7 @@ from kgen.kernel.template import RESERVED, SourceTemplate
 from kgen.nn.passes import LayerPass, PreparedPass
 from kgen.nn.settings import settings_key
 from kgen.ops import DTYPES, LayerError, make_layer
-from kgen.ops.template import DEFINITIONS, NAME, TEMPLATE_OP, KernelError
+from kgen.ops.template import DEFINITIONS, NAME, TEMPLATE_OP, UNNAMED, KernelError
 from kgen.private import is_ordinary, transforming
 from kgen.problems import Call, Problem
 from kgen.problems.files import Entry, one_line
@@ -203,7 +203,7 @@ def _read(source: object, name: str | None) -> tuple[str, SourceTemplate]:
     if isinstance(source, str):
         if "kernel" not in source or "(" not in source:
             raise KernelError(f"`source` must be a template that defines kernel(...), or a Path, not {source!r:.60}")
-        return name or "kernel", SourceTemplate(source, f"the template of {name}" if name else "the template")
+        return name or UNNAMED, SourceTemplate(source, f"the template of {name}" if name else "the template")
     if not isinstance(source, os.PathLike):
         raise KernelError(f"`source` must be a template's text or a Path, not {source!r:.40}")
     path = Path(source)

@@ -17,6 +17,7 @@ from kgen.ops.layer import Layer, Op
 from kgen.ops.operand import DTYPES, ITEM_SIZE, Operand, Shape
 
 MAX_INPUTS, MAX_RANK, MAX_CONSTANTS = 12, 8, 32
+UNNAMED = "kernel"
 
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,39}")  # of a kernel, a knob or a constant
 _NUMBER = r"-?(Infinity|[0-9]{1,20}(\.[0-9]{1,24})?(e[-+][0-9]{1,3})?)|NaN"
@@ -132,6 +133,13 @@ class TemplateLayer(Layer):
 
     def explain_error(self, message: str) -> str:
         return self.definition.template.explain_error(message)
+
+
+def was_edited(layer: Layer) -> bool:
+    """Whether it is an earlier version of a named kernel that this process has defined."""
+    if not isinstance(layer, TemplateLayer) or layer.is_defined or layer.name == UNNAMED:
+        return False
+    return any(definition.name == layer.name for definition in DEFINITIONS.values())
 
 
 def pack_definition(layer: Layer) -> bytes | None:

@@ -7,6 +7,9 @@ import pytest
 import torch
 
 from kgen import cache
+from kgen.cache import Winner
+from kgen.cli.kernel_flags import load_kernel
+from kgen.generator import H100, PYTORCH
 from kgen.ops.template import DEFINITIONS
 from kgen.tuner import session
 
@@ -44,6 +47,17 @@ def test_a_winner_is_tuned_shared_listed_and_reported_without_its_code(kgen, mon
     data["winners"][0]["args"]["constants"]["factor"] = '"1; evil()"'
     Path("winners.json").write_text(json.dumps(data))
     assert kgen("cache import winners.json").status == 2
+
+
+def test_an_edit_makes_only_that_kernels_winners_stale(kgen, monkeypatch):
+    entries = [load_kernel(f"{name}.py:{name}").entry(torch.empty(9)) for name in ("scale", "softmax")]
+    old, other = (Winner(entry.problem, H100.name, entry.shape, PYTORCH, 1.0) for entry in entries)
+    cache.merge([old, other])
+    Path("scale.py").write_text(Path("scale.py").read_text().replace("x[i] * {{ factor }}", "{{ factor }} * x[i]"))
+    monkeypatch.delitem(DEFINITIONS, old.problem.layer.digest)  # as in a new process
+    assert kgen("cache list --kernel scale.py:scale").out.count("(stale)") == 1
+    assert kgen("cache prune --kernel scale.py:scale").status == 0 and cache.all_winners() == [other]
+    del DEFINITIONS[load_kernel("scale.py:scale").definition.digest]
 
 
 @pytest.mark.parametrize(
