@@ -18,7 +18,7 @@ softmax = kgen.Kernel(
     reference=lambda x: x.softmax(-1),
     knobs={
         "threads": [256, 64, 128, 512, 1024],  # in a block
-        "lanes": [128, 8, 16, 32, 64, 256, 512, 1024],  # threads that share a row
+        "lanes": [128, 16, 32, 64, 256, 512, 1024],  # threads that share a row
         "held": [4, 1, 2, 3, 6, 8, 16],  # vectors of the row that each thread keeps in registers
     },
     legal=lambda threads, lanes, held: lanes <= threads and threads * held <= 8192,
