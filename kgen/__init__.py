@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kgen import nn
+    from kgen.compile.package import aoti_compile_and_package, aoti_load_package
     from kgen.kernel.kernel import Kernel
     from kgen.kernel.launch import Launch
     from kgen.nn.conversion import convert
@@ -12,12 +13,27 @@ if TYPE_CHECKING:
     from kgen.nn.switches import disable, enable, enabled
     from kgen.tuner.model import tune_model as tune
 
-__all__ = ["Kernel", "Launch", "convert", "disable", "enable", "enabled", "explain", "nn", "source", "tune"]
+__all__ = [
+    "Kernel",
+    "Launch",
+    "aoti_compile_and_package",
+    "aoti_load_package",
+    "convert",
+    "disable",
+    "enable",
+    "enabled",
+    "explain",
+    "nn",
+    "source",
+    "tune",
+]
 
 # Each is imported on first use, so that `import kgen` loads neither torch nor Optuna.
 _HOMES = {
     "Kernel": ("kgen.kernel.kernel", "Kernel"),
     "Launch": ("kgen.kernel.launch", "Launch"),
+    "aoti_compile_and_package": ("kgen.compile.package", "aoti_compile_and_package"),
+    "aoti_load_package": ("kgen.compile.package", "aoti_load_package"),
     "convert": ("kgen.nn.conversion", "convert"),
     "disable": ("kgen.nn.switches", "disable"),
     "enable": ("kgen.nn.switches", "enable"),

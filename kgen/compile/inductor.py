@@ -14,16 +14,28 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends import registry
 from torch._dynamo.symbolic_convert import TensorifyState
+from torch._inductor import aoti_compile_and_package as aoti_package
+from torch._inductor import aoti_load_package as aoti_load
 from torch._inductor import config, ir
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.lowering import fallback_handler
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._inductor.virtualized import V
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import unset_fake_temporarily as real_tensors
 from torch.utils._pytree import tree_leaves
 
-__all__ = ["CustomGraphPass", "OpOverload", "compile_fx", "config", "real_tensors", "stable_topological_sort"]
+__all__ = [
+    "CustomGraphPass",
+    "OpOverload",
+    "aoti_load",
+    "aoti_package",
+    "compile_fx",
+    "config",
+    "real_tensors",
+    "stable_topological_sort",
+]
 
 Buffer = Any  # a tensor in Inductor's IR. Its sizes and strides are SymPy expressions.
 
@@ -144,6 +156,20 @@ def contiguous(tensor: Buffer) -> Buffer:
 def is_computed(tensor: Buffer) -> bool:
     """Whether it is more than a whole input of the graph or result of a call: a copy, for example."""
     return not isinstance(ir.ExternKernel.unwrap_storage_for_input(tensor), ir.InputBuffer | ir.MultiOutput)
+
+
+def is_constant(tensor: Buffer | None) -> bool:
+    """Whether it is a whole tensor that the compiled program itself holds, as an exported model's weights are."""
+    return tensor is not None and isinstance(ir.ExternKernel.unwrap_storage_for_input(tensor), ir.ConstantBuffer)
+
+
+def writes_python() -> bool:
+    return not (config.cpp_wrapper or config.fx_wrapper)
+
+
+def call_op(op: OpOverload, *arguments: Any) -> Any:
+    """Adds a call through the dispatcher to the program. Its tensors must be in memory already."""
+    return fallback_handler(op, add_to_fallback_set=False)(*arguments)
 
 
 def graph_state() -> dict[str, Any]:

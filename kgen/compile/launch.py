@@ -55,19 +55,21 @@ def compile_ahead(problem: Problem, shape: Shape, device: torch.device, dynamic:
 class CompiledLayer:
     """One site of a graph. Settings, the TF32 flag and winners are read in each call, as in eager mode."""
 
-    def __init__(self, problem: str, device: str, example_shape: Shape, dynamic: bool, name: str | None) -> None:
+    def __init__(self, problem: str, device: str, example_shape: Shape | None, dynamic: bool, name: str | None) -> None:
+        """With an example shape, it starts to compile its kernels."""
         self._problem, self.device, self._name = Problem.from_json(json.loads(problem)), torch.device(device), name
         self._settings: Hashable = None
         self._runs = SizeCache[Run]()
         # Where PyTorch won the plain layer, it would still need a pass of its own for each fused op.
         self._allows_pytorch = not self._problem.fusion
-        self._awaits_kernels = dynamic
-        compile_ahead(self._problem, example_shape, self.device, dynamic)
+        self._awaits_kernels = dynamic and example_shape is not None
+        if example_shape is not None:
+            compile_ahead(self._problem, tuple(example_shape), self.device, dynamic)
 
     def run(self, sizes: Sizes, *inputs: Tensor | None) -> Results:
         if (settings := (settings_key(), allows_tf32())) != self._settings:
             self.follow(settings)
-        return (self._runs.get(sizes) or self._runs.offer(sizes, self._new_run(sizes)))(*inputs)
+        return (self._runs.get(sizes) or self._runs.offer(sizes, self.new_run(sizes)))(*inputs)
 
     def follow(self, settings: Hashable) -> None:
         """Forgets whatever was decided under other settings."""
@@ -75,15 +77,22 @@ class CompiledLayer:
             background.finish()
             self._awaits_kernels = False
         if settings != self._settings:
-            self._layer_pass = LayerPass(replace(self._problem, tf32=allows_tf32()), self.device, self._name)
+            self._layer_pass = self.new_layer_pass(replace(self._problem, tf32=allows_tf32()), self._name)
             self._packed_layouts: dict[Config, PackedWeights | None] = {}
             self._runs, self._settings = SizeCache(), settings
+
+    def new_layer_pass(self, problem: Problem, name: str | None) -> LayerPass:
+        return LayerPass(problem, self.device, name)
+
+    def new_run(self, sizes: Sizes) -> Run:
+        call = self._call(sizes)
+        return self._prepare(call).run if call else self._copying_run(sizes[0])
 
     def planned(self, sizes: Sizes) -> tuple[Run, PackedWeights | None]:
         """Its launch for these sizes. With a layout, that takes packed weights in place of `w`."""
         call = self._call(sizes)
         if call is None:
-            return self._new_run(sizes), None
+            return self._copying_run(sizes[0]), None
         prepared = self._prepare(call)
         choice = prepared.choice
         if prepared.fallback_reason or not choice:
@@ -120,10 +129,8 @@ class CompiledLayer:
                 return None
         return Call(shape, x_strides, weight_stride)
 
-    def _new_run(self, sizes: Sizes) -> Run:
-        if call := self._call(sizes):
-            return self._prepare(call).run
-        run, operands = self._prepare(Call(sizes[0])).run, self._problem.operands(sizes[0])
+    def _copying_run(self, shape: Shape) -> Run:
+        run, operands = self._prepare(Call(shape)).run, self._problem.operands(shape)
 
         def copy_and_run(*inputs: Tensor | None) -> Results:
             pairs = zip(operands, inputs, strict=False)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,7 +20,7 @@ from kgen.nn.passes import KernelWarning, Results, StrictError
 from kgen.nn.settings import Settings, allows_tf32, settings_key
 from kgen.ops import Shape, dense_strides
 from kgen.private import profiler_enabled, profiler_range
-from kgen.runtime import backend_for
+from kgen.runtime import backend_for, binary_key
 from kgen.runtime.allocation import allocator
 from kgen.runtime.backend import Program
 from kgen.selection import background, binaries
@@ -28,14 +28,20 @@ from kgen.selection import background, binaries
 PACKED_ALIGNMENT = 512  # as PyTorch's allocator gives
 
 
-class _Kernel:
-    """A kernel that is no layer's. It starts to compile at once, and loads on first use."""
+class WeightsKernel:
+    """A kernel that is no layer's. Without `cubins` it starts to compile at once. It loads on first use."""
 
-    def __init__(self, kernel: DeriveWeights | NormGradients | PackLayers, device: torch.device) -> None:
+    def __init__(
+        self,
+        kernel: DeriveWeights | NormGradients | PackLayers,
+        device: torch.device,
+        cubins: Mapping[str, bytes] | None = None,
+    ) -> None:
+        self._cubins = cubins or {}
         self._kernel, self._device, self._name = kernel, device, kernel.launches[0].kernel
         self._program: Program | None = None
         self._has_failed = False
-        if device.type == "cuda" and self._may_run():
+        if device.type == "cuda" and not cubins and self._may_run():
             background.submit([self._cubin], soon=True)
 
     def load(self) -> bool:
@@ -63,7 +69,8 @@ class _Kernel:
         return not Settings.current().fallback_reason(self._device, getattr(torch, self._kernel.dtype))
 
     def _cubin(self) -> bytes:
-        return binaries.cubin(self._kernel.source, backend_for(self._device).target)
+        source, target = self._kernel.source, backend_for(self._device).target
+        return self._cubins.get(binary_key(source, target)) or binaries.cubin(source, target)
 
 
 class DerivedWeights:
@@ -71,7 +78,7 @@ class DerivedWeights:
 
     def __init__(self, weights: Sequence[tuple[Shape, bool]], parameter_dtype: str, dtype: str, device: str) -> None:
         described = DeriveWeights(tuple(DerivedWeight(*each) for each in weights), parameter_dtype, dtype)
-        self._kernel, self._geometry = _Kernel(described, torch.device(device)), described.geometry
+        self._kernel, self._geometry = WeightsKernel(described, torch.device(device)), described.geometry
         self._empty, self._dtype = allocator(torch.device(device)), getattr(torch, dtype)
         self._settings: Hashable = None
         self._kinds = []
@@ -108,7 +115,7 @@ class WeightNormBackward:
 
     def __init__(self, shapes: Sequence[Shape], dtype: str, device: str) -> None:
         described = NormGradients(tuple(shapes[0::2]), dtype)
-        self._kernel, self._geometry = _Kernel(described, torch.device(device)), described.geometry
+        self._kernel, self._geometry = WeightsKernel(described, torch.device(device)), described.geometry
         self._empty = allocator(torch.device(device))
         self._kinds = [(shape, dense_strides(shape, "contiguous"), getattr(torch, dtype)) for shape in shapes]
 
@@ -130,7 +137,7 @@ class _Packing:
     runs: list[Run]  # of each layer
     packed: list[int]  # the layers that take a copy
     copy_bytes: list[int]
-    launches: list[tuple[_Kernel, Geometry, range]]  # and which of the copies each makes
+    launches: list[tuple[WeightsKernel, Geometry, range]]  # and which of the copies each makes
 
 
 class PackedLayers:
@@ -139,7 +146,7 @@ class PackedLayers:
     def __init__(self, *layers: CompiledLayer) -> None:
         self._layers, self._device = layers, layers[0].device
         self._empty = allocator(self._device)
-        self._kernels: dict[tuple[str, int], _Kernel] = {}
+        self._kernels: dict[tuple[str, int], WeightsKernel] = {}
         self._packings = SizeCache[_Packing]()
         self._settings: Hashable = None
 
@@ -178,7 +185,7 @@ class PackedLayers:
         for kind, members in kinds.items():
             described = PackLayers(*kind, MOST_LAYERS)
             if kind not in self._kernels:
-                self._kernels[kind] = _Kernel(described, self._device)
+                self._kernels[kind] = WeightsKernel(described, self._device)
             if not self._kernels[kind].load():
                 continue
             for start in range(0, len(members), MOST_LAYERS):

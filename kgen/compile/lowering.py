@@ -8,6 +8,7 @@ from typing import Any
 from torch.fx import Node
 
 from kgen.compile import inductor
+from kgen.compile.custom_op import lower_to_custom_op
 from kgen.compile.frames import layout_of
 from kgen.compile.inductor import Buffer, Definition, PythonCall
 from kgen.compile.launch import CompiledLayer, compile_ahead
@@ -15,7 +16,7 @@ from kgen.compile.launch_weights import PackedLayers
 from kgen.compile.nodes import fake
 from kgen.compile.sites import Site, items, site_of
 from kgen.nn.settings import allows_tf32
-from kgen.ops import LAYOUTS, Conv, Expression
+from kgen.ops import LAYOUTS, Conv, Expression, Operand
 from kgen.problems import Problem
 
 Sizes = Sequence[Any]  # SymPy expressions
@@ -39,13 +40,21 @@ def lower(node: Node, given: Sequence[Buffer | None]) -> list[Buffer | None]:
     device = fake(node.all_input_nodes[0]).device
     compile_ahead(problem, site.example_shape, device, site.is_dynamic)
     shape = [inductor.as_expression(size) for size in site.shape]
-    described = (json.dumps(problem.to_json()), str(device), site.example_shape, site.is_dynamic, site.name)
-    call = _call(site, Definition(CompiledLayer, described), (shape, x_strides, weight_stride), tensors)
-    results: list[Buffer | None] = []
-    for index, (operand, example) in enumerate(zip(operands[len(tensors) :], fake(node), strict=True)):
-        sizes = [] if example is None else [inductor.as_expression(size) for size in example.shape]
-        results.append(operand and call.result(index, example.dtype, sizes, _strides(sizes, operand.layout)))
-    return results
+    arguments = {"problem": json.dumps(problem.to_json()), "device": str(device), "example_shape": site.example_shape}
+    arguments |= {"dynamic": site.is_dynamic, "name": site.name}
+    results = [
+        each and _kind(each, example) for each, example in zip(operands[len(tensors) :], fake(node), strict=True)
+    ]
+    if not inductor.writes_python():
+        return lower_to_custom_op(arguments, (shape, x_strides, weight_stride), tensors, results)
+    call = _call(site, Definition(CompiledLayer, list(arguments.values())), (shape, x_strides, weight_stride), tensors)
+    return [kind and call.result(index, *kind) for index, kind in enumerate(results)]
+
+
+def _kind(result: Operand, example: Any) -> tuple[Any, Sizes, Sizes]:
+    """A result's dtype, sizes and strides."""
+    sizes = [inductor.as_expression(size) for size in example.shape]
+    return example.dtype, sizes, _strides(sizes, result.layout)
 
 
 def _call(site: Site, layer: Definition, sizes: Any, tensors: list[Buffer]) -> PythonCall:

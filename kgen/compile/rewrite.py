@@ -81,9 +81,10 @@ def rewrite(graph: torch.fx.Graph) -> None:
             fuse_prologue(node, site)
             site.awaits_fusion = False
             fuse_epilogue(node, site, barrier)
-    derive_weights(graph, barrier)
-    join_norm_gradients(graph, barrier)
-    share_packing(graph, barrier)
+    if inductor.writes_python():
+        derive_weights(graph, barrier)
+        join_norm_gradients(graph, barrier)
+        share_packing(graph, barrier)
     inductor.link_lowerings(graph)
     graph.lint()
 
