@@ -40,6 +40,7 @@ class Layer(ABC):
     op: str
 
     has_formulas: ClassVar[bool] = True  # whether its output shape and its strategies' schedules can run on symbols
+    has_known_arithmetic: ClassVar[bool] = True  # whether kgen knows what it reads, and which inputs give exact sums
     has_reduced_shape: ClassVar[bool] = True  # whether kernels can be checked at a size other than the one in use
 
     @classmethod

@@ -40,6 +40,7 @@ class TemplateLayer(Layer):
     """
 
     has_formulas: ClassVar[bool] = False
+    has_known_arithmetic: ClassVar[bool] = False
     has_reduced_shape: ClassVar[bool] = False
 
     name: str

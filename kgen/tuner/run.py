@@ -10,7 +10,6 @@ from kgen import cache
 from kgen.cache import Status, Winner
 from kgen.generator import PYTORCH, Config, default_config, is_legal, predicted_us, ranked_guesses, spaces
 from kgen.generator.registry import ALL_STRATEGIES
-from kgen.ops.template import TEMPLATE_OP
 from kgen.selection.choice import choose
 from kgen.tuner.candidates import POLL_S, Candidates, GpuClient, failure_status
 from kgen.tuner.errors import TuneError
@@ -205,7 +204,7 @@ def _floor_binds(job: Job) -> bool:
     """Tensor cores can beat the floor of full float32, and a user's template need not read all of its inputs."""
     problem = job.entry.problem
     is_full_float32 = problem.flops(job.entry.shape) and problem.dtype == "float32" and not problem.tf32
-    return not is_full_float32 and problem.layer.op != TEMPLATE_OP.name
+    return not is_full_float32 and problem.layer.has_known_arithmetic
 
 
 def _nearby_configs(job: Job) -> list[Config]:

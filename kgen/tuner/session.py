@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from kgen import cache
 from kgen.generator import H100, Target
 from kgen.problems.files import Entry
-from kgen.runtime import visible_targets
+from kgen.runtime import CompileError, visible_targets
 from kgen.selection.binaries import Variant, variants
 from kgen.tuner.compilers import Compilers
 from kgen.tuner.errors import TuneError
@@ -103,7 +103,11 @@ def precompile(entries: Iterable[Entry], target: Target, on_progress: OnProgress
             for each, entry in wanted.items()
         ]
         for done, (future, entry) in enumerate(zip(futures, wanted.values(), strict=True), 1):
-            cache.save_binary(future.result().key, future.result().binary)
+            try:
+                compiled = future.result()
+            except CompileError as error:
+                raise CompileError(entry.problem.layer.explain_error(str(error))) from None
+            cache.save_binary(compiled.key, compiled.binary)
             if on_progress:
                 on_progress(Progress(done / len(futures), done, len(futures), 0, entry))
     return len(futures)

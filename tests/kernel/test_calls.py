@@ -9,6 +9,7 @@ import kgen
 from kgen import cache
 from kgen.cache import Winner
 from kgen.generator import PYTORCH, Config
+from kgen.nn.inspection import layer_calls
 from kgen.runtime import backend_for
 from tests.kernel.templates import SIGNATURE, elementwise
 
@@ -197,6 +198,7 @@ def test_the_gradient_may_be_another_kernel(device, compiled):
 
     (torch.compile(loss, backend="aot_eager", fullgraph=True) if compiled else loss)(x).backward()
     torch.testing.assert_close(x.grad, 7 + 2 * x.detach())
+    assert [len(entry.problem.layer.dtypes) for entry in layer_calls(loss, x, backward=True)] == [1, 3]
 
 
 def test_under_torch_compile_it_is_one_graph_for_any_size_and_follows_its_keyword_arguments(device):

@@ -10,7 +10,6 @@ from kgen.check.checker import USUAL_FILLS, Checker, Kernel, default_backend
 from kgen.check.operands import Operands
 from kgen.generator import Ceilings, Config, plan
 from kgen.ops.pytorch import pytorch_call
-from kgen.ops.template import TEMPLATE_OP
 from kgen.problems import Problem, Shape
 from kgen.runtime import Backend
 from kgen.tuner.worker.peers import matmul_call, matmul_precision, peer_precision
@@ -24,7 +23,7 @@ LAUNCH_US = 20  # the most that its launch adds to the time of a single call
 
 def usual_fills(problem: Problem) -> Sequence[str]:
     """Small integers prove nothing of a user's template, whose arithmetic is unknown."""
-    return ("normal",) if problem.layer.op == TEMPLATE_OP.name else USUAL_FILLS
+    return USUAL_FILLS if problem.layer.has_known_arithmetic else ("normal",)
 
 
 class KernelHarness:
