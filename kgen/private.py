@@ -10,6 +10,8 @@ import sys
 import warnings
 from collections.abc import Callable
 from functools import cache, reduce
+from importlib import import_module
+from importlib.metadata import EntryPoint
 from typing import Any, TypeVar
 
 import torch
@@ -167,6 +169,20 @@ def constant_when_compiled(function: Function) -> Function:
     """Dynamo calls it while it traces, and keeps the result."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def announce_backend(name: str, location: str) -> None:
+    """Does what torch.compile's entry point does, for a checkout that is not installed.
+
+    `register_backend` would fail, since Dynamo itself calls it after it has imported an entry point.
+    """
+    known = getattr(import_module("torch._dynamo.backends.registry"), "_BACKENDS", {})
+    known.setdefault(name, EntryPoint(name, location, "torch_dynamo_backends"))
+
+
+def inductor_backend(mode: str | None, options: dict[str, Any] | None) -> Any:
+    """torch.compile's default backend. Its `config` holds the options, checked, with those that the mode stands for."""
+    return torch._TorchCompileInductorWrapper(mode, options, None)
 
 
 # Python's, not PyTorch's: os.environ.get takes a microsecond for a missing name, and the dict behind it takes 30 ns.

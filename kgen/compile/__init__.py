@@ -1,8 +1,43 @@
 """The torch.compile backend. It wraps Inductor, and gives each layer and its elementwise neighbours to one kernel."""
 
-from kgen.compile import inductor
-from kgen.compile.entry import backend
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from kgen import private
 
 __all__ = ["backend"]
 
-inductor.announce_backend("kgen", f"{__name__}:backend")
+
+def backend(
+    graph: torch.fx.GraphModule, inputs: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
+) -> Any:
+    """Compiles with Inductor, which takes `mode` and `options`, and gives convolutions and pools to kgen."""
+    inductor = private.inductor_backend(mode, options)
+    entry = _entry()
+    return entry.compile_graph(graph, inputs, inductor.config) if entry else inductor(graph, inputs)
+
+
+@cache
+def _entry() -> ModuleType | None:
+    """None, after one warning, if this PyTorch lacks a private name that the backend needs."""
+    try:
+        return import_module("kgen.compile.entry") if private.usable() else None
+    except (ImportError, AttributeError) as error:
+        message = f"kgen: Inductor compiles every layer, because torch {torch.__version__} has changed: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return None
+
+
+def _reset() -> None:
+    if entry := _entry():
+        entry.reset()
+
+
+backend.reset = _reset  # type: ignore[attr-defined]  # torch.compiler.reset() calls it
+private.announce_backend("kgen", f"{__name__}:backend")

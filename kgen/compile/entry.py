@@ -1,6 +1,6 @@
-"""What `torch.compile(model, backend="kgen")` calls."""
+"""What the backend does with a graph from Dynamo."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,19 +11,12 @@ from kgen.compile.rewrite import with_passes
 from kgen.nn.custom_ops import restore_pytorch_calls
 
 
-def backend(
-    graph: torch.fx.GraphModule, inputs: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
-) -> Any:
-    """Compiles with Inductor, which takes `mode` and `options`, and gives convolutions and pools to kgen."""
+def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
     restore_pytorch_calls(graph)  # a converted model has put kgen's own ops there
-    patches = with_passes(inductor.config_patches(mode, options))
     with float_attributes_fixed(graph.graph):
-        return inductor.compile_fx(graph, inputs, config_patches=patches)
+        return inductor.compile_fx(graph, inputs, config_patches=with_passes(options))
 
 
-def _reset() -> None:
+def reset() -> None:
     forget_values()
     inductor.reset_cuda_graphs()
-
-
-backend.reset = _reset  # type: ignore[attr-defined]  # torch.compiler.reset() calls it

@@ -5,14 +5,12 @@ import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.metadata import EntryPoint
 from typing import Any
 from weakref import WeakValueDictionary
 
 import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.backends import registry
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._inductor import aoti_compile_and_package as aoti_package
 from torch._inductor import aoti_load_package as aoti_load
@@ -39,21 +37,16 @@ __all__ = [
 
 Buffer = Any  # a tensor in Inductor's IR. Its sizes and strides are SymPy expressions.
 
+# Looked up now, so that a PyTorch that lacks one fails this import, and `kgen.compile.backend` can do without.
+_USED_LATER = (
+    *(ir.ConstantBuffer, ir.FixedLayout, ir.FlexibleLayout.fill_ordered, ir.InputBuffer, ir.MultiOutputLayout),
+    *(ir.ExternKernel.realize_input, ir.ExternKernel.require_exact_strides, ir.ExternKernel.unwrap_storage_for_input),
+    *(ir.MultiOutput, ir.TensorBox.create, TensorifyState.force_specializations, torch._guards.CompileContext),
+    *(config.cpp_wrapper, config.emulate_precision_casts, config.fx_wrapper, config.triton.cudagraphs),
+)
+
 _targets: set[Callable[..., Any]] = set()
 _linked_nodes: WeakValueDictionary[int, torch.fx.Node] = WeakValueDictionary()
-
-
-def announce_backend(name: str, location: str) -> None:
-    """Does what the entry point does, for a checkout that is not installed.
-
-    `register_backend` would fail here, since Dynamo itself calls it after it has imported an entry point.
-    """
-    registry._BACKENDS.setdefault(name, EntryPoint(name, location, "torch_dynamo_backends"))
-
-
-def config_patches(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
-    """Inductor's settings for torch.compile's `mode` and `options`, checked as its own backend checks them."""
-    return torch._TorchCompileInductorWrapper(mode, options, None).config
 
 
 def reset_cuda_graphs() -> None:
@@ -226,7 +219,7 @@ class PythonCall(ir.ExternKernelAlloc):
 
     def result(self, index: int, dtype: torch.dtype, shape: Sequence[Any], strides: Sequence[Any]) -> Buffer:
         sizes, steps = ([sympy.sympify(each) for each in values] for values in (shape, strides))
-        layout = ir.FixedLayout(self.layout.device, dtype, sizes, steps)
+        layout = ir.FixedLayout(self.get_device_or_error(), dtype, sizes, steps)
         output = ir.MultiOutput(layout, self, [(list, index)], skip_size_stride_alignment_checks=True)
         self.outputs = [*self.outputs, output]
         return ir.TensorBox.create(output)

@@ -16,6 +16,7 @@ from kgen.nn.settings import Settings, allows_tf32, settings_key
 from kgen.problems import Call, Problem, Shape, dense_strides
 from kgen.runtime import backend_for
 from kgen.selection import background, binaries
+from kgen.selection.choice import selector
 
 MAX_SIZES = 512  # for which a layer keeps its launch
 LONG_EXACT_US = 50  # a winner that is built for its size and takes this long gains more from that than from packing
@@ -49,7 +50,11 @@ class SizeCache(dict[Hashable, T], Generic[T]):
 def compile_ahead(problem: Problem, shape: Shape, device: torch.device, dynamic: bool) -> None:
     """Starts to compile the problem's kernels in other threads, first the one for this shape."""
     if device.type == "cuda" and not Settings.current().fallback_reason(device, getattr(torch, problem.dtype)):
-        binaries.compile_ahead([(problem, shape)], backend_for(device).target, other_sizes=dynamic)
+        target = backend_for(device).target
+        # A winner that is built for this size runs its general variant on a slice, or on packed weights.
+        may_be_exact = any(each.config.exact and each.shape == shape for each in selector(problem, target).winners)
+        calls = [Call(shape, packed=1), Call(shape)] if may_be_exact else [Call(shape)]
+        binaries.compile_ahead([(problem, call) for call in calls], target, other_sizes=dynamic)
 
 
 class CompiledLayer:

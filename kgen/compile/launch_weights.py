@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -81,7 +82,7 @@ class DerivedWeights:
         self._kernel, self._geometry = WeightsKernel(described, torch.device(device)), described.geometry
         self._empty, self._dtype = allocator(torch.device(device)), getattr(torch, dtype)
         self._settings: Hashable = None
-        self._kinds = []
+        self._kinds: list[Any] = []
         for shape, normalised in weights:
             norm_shape = (shape[0], *[1] * (len(shape) - 1))
             self._kinds.append((shape, dense_strides(shape, "contiguous"), self._dtype))
@@ -93,7 +94,7 @@ class DerivedWeights:
             self._has_kernel, self._settings = self._kernel.load(), settings
         empty = self._empty
         results = [kind and empty(*kind) for kind in self._kinds]
-        tensors: list[Tensor | None] = [None] * (2 * len(results))
+        tensors: list[Any] = [None] * (2 * len(results))
         tensors[0::4], tensors[1::4] = parameters[0::2], parameters[1::2]
         tensors[2::4], tensors[3::4] = results[0::2], results[1::2]
         if self._has_kernel:

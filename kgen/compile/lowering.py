@@ -40,8 +40,8 @@ def lower(node: Node, given: Sequence[Buffer | None]) -> list[Buffer | None]:
     device = fake(node.all_input_nodes[0]).device
     compile_ahead(problem, site.example_shape, device, site.is_dynamic)
     shape = [inductor.as_expression(size) for size in site.shape]
-    arguments = {"problem": json.dumps(problem.to_json()), "device": str(device), "example_shape": site.example_shape}
-    arguments |= {"dynamic": site.is_dynamic, "name": site.name}
+    arguments: dict[str, Any] = {"problem": json.dumps(problem.to_json()), "device": str(device)}
+    arguments |= {"example_shape": site.example_shape, "dynamic": site.is_dynamic, "name": site.name}
     results = [
         each and _kind(each, example) for each, example in zip(operands[len(tensors) :], fake(node), strict=True)
     ]

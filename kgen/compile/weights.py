@@ -127,7 +127,8 @@ def _is_parameter(node: Node) -> bool:
     """Any dense input of the graph that has a fixed size will do."""
     if node.op != "placeholder" or not isinstance(tensor := fake(node), torch.Tensor):
         return False
-    return dtype_name(node) in DTYPES and None not in map(constant_size, tensor.shape) and tensor.is_contiguous()
+    is_fixed = all(constant_size(size) for size in tensor.shape)
+    return dtype_name(node) in DTYPES and is_fixed and tensor.is_contiguous()
 
 
 def _argument(node: Node, index: int) -> Node:

@@ -1,5 +1,6 @@
 """torch.compile(backend="kgen") from end to end, with Inductor's real program and kgen's real kernels."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -223,6 +224,19 @@ def test_a_new_process_finds_the_program_in_inductors_cache(device, tmp_path):
     command = [sys.executable, "-c", CACHED_RUN.format(device=device)]
     runs = [subprocess.run(command, env=environment, capture_output=True, text=True) for _ in range(2)]
     assert [run.stdout.split() for run in runs] == [["0", "1"], ["1", "1"]], runs[-1].stderr
+
+
+def test_inductor_compiles_alone_if_pytorch_lacks_a_private_name(device, x, monkeypatch):
+    monkeypatch.setattr(kgen.compile, "_entry", functools.cache(kgen.compile._entry.__wrapped__))
+    with monkeypatch.context() as changed:
+        changed.delattr("torch._inductor.ir.FlexibleLayout.fill_ordered")
+        for name in ("entry", "inductor"):
+            changed.delitem(sys.modules, f"kgen.compile.{name}", raising=False)
+            changed.delattr(kgen.compile, name, raising=False)
+        with pytest.warns(RuntimeWarning, match=r"Inductor compiles every layer.*fill_ordered"):
+            kgen.compile._entry()
+    layer = nn.Conv1d(3, 4, 3, bias=False, device=device)
+    assert not checked_calls(compiled(layer), layer, x)
 
 
 def test_only_sizes_that_repeat_are_kept():
