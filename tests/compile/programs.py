@@ -1,5 +1,7 @@
 """Random models: convolutions among elementwise ops, views, pads, crops, gates and reductions."""
 
+import re
+
 import torch
 import torch.nn.functional as F
 
@@ -55,7 +57,9 @@ class Program:
             while not self.add(self.convolution):
                 pass
         self.add_neighbours()
-        outputs = dict.fromkeys([self.values[-1], *random.sample(self.values[1:], random.choice([0, 0, 1]))])
+        read = {name for line in self.lines for name in re.findall(r"\bv\d+", line.partition("=")[2])}
+        unread = [name for name in self.values[1:] if name not in read]
+        outputs = dict.fromkeys([*unread, *random.sample(self.values[1:], random.choice([0, 0, 1]))])
         body = "\n    ".join([*self.lines, f"return {', '.join(outputs)}"])
         self.source = f"def function({', '.join(self.arguments)}):\n    {body}\n"
         self.inputs, space = [self.names[name] for name in self.arguments], {"torch": torch, "F": F}
@@ -66,6 +70,8 @@ class Program:
         tensor = (torch.randn(shape) * scale).to(self.device, self.dtype)
         if len(shape) == 3 and scale == 1 and self.random.random() < 0.3:
             tensor = tensor.transpose(1, 2).contiguous().transpose(1, 2)
+        if scale != 1 or len(shape) == 1:  # a weight or a bias, whose sizes then stay fixed under dynamic shapes
+            tensor = torch.nn.Parameter(tensor)
         self.arguments.append(name := f"t{len(self.arguments)}")
         self.names[name] = tensor
         return name

@@ -25,7 +25,7 @@ def program_for(seed, device, backward, **options):
 def test_rewriting_keeps_results_and_gradients(device, seed):
     backward = seed % 3 == 0
     program = program_for(seed, device, backward, convolutions=1 + seed % 4)
-    graphs = rewritten(program.function, *program.inputs, backward=backward)
+    graphs = rewritten(program.function, *program.inputs, backward=backward, dynamic=seed % 5 == 4)
     assert graphs.sites
     assert not {"convolution", "convolution_backward"} & set(graphs.left)
 
@@ -34,7 +34,7 @@ def test_rewriting_keeps_results_and_gradients(device, seed):
 def test_kernels_give_eager_modes_results(device, seed):
     backward, dtype = seed % 4 == 0, [torch.float32, torch.bfloat16, torch.float32, torch.float16][seed % 4]
     program = program_for(seed, device, backward, dtype=dtype)
-    compiled = torch.compile(program.function, backend=backend, fullgraph=True, dynamic=False)
+    compiled = torch.compile(program.function, backend=backend, fullgraph=True, dynamic=seed % 3 == 2)
     assert_as_accurate_as_eager(compiled, program.function, *program.inputs, backward=backward)
     with observed_calls() as calls:
         results_of(compiled, None, program.inputs, backward)
