@@ -10,7 +10,7 @@ from kgen.compile.elementwise import filled_with, is_elementwise, translate
 from kgen.compile.frames import Frame, frame_of_argument, is_rearrangement, rearranged
 from kgen.compile.nodes import CAST, aten, dtype_name, emit, fake
 from kgen.compile.readers import is_in_memory, is_view
-from kgen.ops import Expression, FusedOperand, simplify
+from kgen.ops import Expression, FusedOperand, LayerError, simplify
 from kgen.ops.fusion import FUSED_DTYPES
 
 MAX_DEPTH = 64  # of the nodes that are followed from a result
@@ -58,7 +58,7 @@ class Chain:
         self._values[Source(node, frame)] = value
 
     def expression(self, x: Source, results: Sequence[tuple[str, str]]) -> tuple[Expression, list[Source]]:
-        """With its operands in order. `results` are values and their dtypes. Raises LayerError if it is too large."""
+        """With its operands in order. `results` are values and dtypes. Raises LayerError if no kernel takes it."""
         sources = [source for source in self._sources if source != x]
         names = {self._sources[source]: f"a{index}" for index, source in enumerate(sources)} | {self._sources[x]: "x"}
         operands = tuple(self._operand(source) for source in sources)
@@ -67,8 +67,11 @@ class Chain:
         return simplify(Expression(operands, steps, named_results)), sources
 
     def _operand(self, source: Source) -> FusedOperand:
-        is_full = len(source.frame) == len(self.full)
-        axes = "ncl" if is_full else "".join("ncl"[axis] for axis in sorted(source.frame))
+        spatial, all_spatial = ({axis for axis in frame if axis >= 2} for frame in (source.frame, self.full))
+        if spatial and spatial != all_spatial:
+            raise LayerError("fusion", "an operand varies along every spatial axis, or along none")
+        letters = {"ncl"[min(axis, 2)] for axis in source.frame}
+        axes = "".join(each for each in "ncl" if each in letters or len(source.frame) == len(self.full))
         return FusedOperand(axes, _operand_dtype(source.node))
 
     def _new_value(self, source: Source, depth: int) -> str:
@@ -98,15 +101,18 @@ class Chain:
         return self._steps.setdefault(step, f"v{len(self._steps)}")
 
 
-def as_operand(site: Node, source: Source, device: torch.device) -> Node:
-    """The tensor as a kernel takes it: with the layer's axes, of a type that it can read, and on its device."""
-    node = source.node
+def as_operand(site: Node, source: Source, like: torch.Tensor) -> Node:
+    """The tensor as a kernel takes it: with the layer's axes, of a type that it can read, and on its device.
+
+    `like` is the layer's input or result.
+    """
+    node, device = source.node, like.device
     dtype = getattr(torch, _operand_dtype(node))
     if fake(node).dtype != dtype:
         node = emit(site, CAST, node, dtype)
     if fake(node).device != device:  # PyTorch lets a CPU scalar take part in any op
         node = emit(site, aten.mul.Tensor, emit(site, aten.full.default, [], 1, dtype=dtype, device=device), node)
-    return rearranged(site, node, source.frame, 3, {axis: axis for axis in range(3)})
+    return rearranged(site, node, source.frame, like.ndim, {axis: axis for axis in range(like.ndim)})
 
 
 def _operand_dtype(node: Node) -> str:

@@ -45,9 +45,8 @@ def own_pass_us(node: Node) -> float:
 def prologue_us(site: Site, input_: Node, prologue: Expression, x_dtype: str) -> float:
     """The time that its arithmetic adds to the layer's kernel. `x_dtype` is that of the tensor it starts from."""
     layer = site.layer
-    assert isinstance(layer, Conv)
-    if site.pass_ == "grad_weight":
-        return _weight_gradient_prologue_us(site, layout_of(input_), Fusion(prologue, input_dtype=x_dtype))
+    if not isinstance(layer, Conv) or site.pass_ == "grad_weight":
+        return _modelled_prologue_us(site, layout_of(input_), Fusion(prologue, input_dtype=x_dtype))
     tiles = math.ceil((layer.group_out if site.pass_ == "forward" else layer.group_in) / TILE_CHANNELS)
     inner_axis = "c" if layout_of(input_) == "channels_last" else "l"
     loads = sum(inner_axis in operand.axes or "l" in operand.axes for operand in prologue.operands)
@@ -56,8 +55,11 @@ def prologue_us(site: Site, input_: Node, prologue: Expression, x_dtype: str) ->
     return max(own - HIDING_SHARE * multiplying, LEAST_VISIBLE_SHARE * own)
 
 
-def _weight_gradient_prologue_us(site: Site, layout: str, fusion: Fusion) -> float:
-    """Few of that kernel's warps run the prologue, so its time depends on the tiling. Its cost model knows that."""
+def _modelled_prologue_us(site: Site, layout: str, fusion: Fusion) -> float:
+    """Where the time depends on the tiling, the kernel's cost model knows it.
+
+    Few of a weight gradient's warps run the prologue, and a pool repeats it where its threads' windows overlap.
+    """
     shape, fused = site.example_shape, Problem(site.layer, site.dtype, layout, allows_tf32(), site.pass_, fusion=fusion)
 
     def beyond_traffic_us(problem: Problem) -> float:

@@ -166,7 +166,7 @@ def _join(links: Sequence[_Link], barrier: Node) -> bool:
         _, weight, bias = link.node.args
         assert isinstance(weight, Node) and isinstance(bias, Node | None)
         inputs += [emit(y, aten.slice.Tensor, weight, 0, 0, 1) if link.stage.shared_filter else weight, bias]
-    inputs += [as_operand(y, source, fake(x).device) for _, sources in found for source in sources]
+    inputs += [as_operand(y, source, fake(x)) for _, sources in found for source in sources]
     node = sites.add_site(y, site, inputs, [fake(y)])
     site.name = links[0].site.name
     sites.replace(y, sites.result(node, 0))

@@ -1,4 +1,4 @@
-"""Moves the elementwise work after a convolution into its kernel.
+"""Moves the elementwise work after a layer into its kernel.
 
 The kernel writes up to four of the region's tensors. Whatever follows from those stays in the graph, for a later
 layer or for Inductor to compute. The cheapest set wins: for example, when a value is needed both as it is and
@@ -53,7 +53,7 @@ class _Region:
         return [cut for price, cut in sorted(prices, key=lambda pair: pair[0]) if price < math.inf]
 
     def expression(self, cut: Cut) -> tuple[Expression, list[Source]] | None:
-        """None if it is too large."""
+        """None if no kernel takes it."""
         for follows_operands in (True, False):
             chain = self.chain(follows_operands=follows_operands)
             x = Source(self.output, self.full)
@@ -146,8 +146,10 @@ def fuse_epilogue(node: Node, site: Site, barrier: Node) -> None:
     output = fake(region.output)
     is_plain = expression.results == (("x", site.dtype),) and not sources
     site.fusion = replace(site.fusion, epilogue=None if is_plain else expression)
-    node.args = (*node.args, *(as_operand(node, source, output.device) for source in sources))
-    node.meta["val"] = [_fake_result(output, each[0], region) for each in cut]
+    node.args = (*node.args, *(as_operand(node, source, output) for source in sources))
+    node.meta["val"] = [*(_fake_result(output, each[0], region) for each in cut), *fake(node)[1:]]
+    for index, item in items(node).items():  # a max pool's indices and offsets follow the epilogue's results
+        item.update_arg(1, index and index + len(cut) - 1)
     replaced = [(index, old) for index, each in enumerate(cut) for old in each]
     for index, old in replaced:
         dims = dict(zip(region.frames[old], long_dims(old), strict=True))

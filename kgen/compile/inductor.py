@@ -14,7 +14,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._inductor import aoti_compile_and_package as aoti_package
 from torch._inductor import aoti_load_package as aoti_load
-from torch._inductor import config, ir
+from torch._inductor import config, inductor_prims, ir
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.lowering import fallback_handler
@@ -44,6 +44,10 @@ _USED_LATER = (
     *(ir.MultiOutput, ir.TensorBox.create, TensorifyState.force_specializations, torch._guards.CompileContext),
     *(config.cpp_wrapper, config.emulate_precision_casts, config.fx_wrapper, config.triton.cudagraphs),
 )
+
+# A max pool of up to 25 taps, which gives each window's winning tap as an int8, and the step from those to indices.
+MAX_POOL_WITH_OFFSETS = inductor_prims._low_memory_max_pool_with_offsets
+OFFSETS_TO_INDICES = inductor_prims._low_memory_max_pool_offsets_to_indices
 
 _targets: set[Callable[..., Any]] = set()
 _linked_nodes: WeakValueDictionary[int, torch.fx.Node] = WeakValueDictionary()

@@ -14,9 +14,9 @@ from kgen.compile.inductor import Buffer, Definition, PythonCall
 from kgen.compile.launch import CompiledLayer, compile_ahead
 from kgen.compile.launch_weights import PackedLayers
 from kgen.compile.nodes import fake
-from kgen.compile.sites import Site, items, site_of
+from kgen.compile.sites import Site, site_of
 from kgen.nn.settings import allows_tf32
-from kgen.ops import LAYOUTS, Conv, Expression, Operand
+from kgen.ops import LAYOUTS, Conv, Expression, Operand, Pool
 from kgen.problems import Problem
 
 Sizes = Sequence[Any]  # SymPy expressions
@@ -74,17 +74,20 @@ def _call(site: Site, layer: Definition, sizes: Any, tensors: list[Buffer]) -> P
 def _like_input(site: Site) -> list[int]:
     """The positions of the first input and of the prologue's full-size operands, which share their strides."""
     operands = site.fusion.prologue.operands if site.fusion.prologue else ()
-    first = 2 if site.pass_ == "grad_weight" else 3  # after x and dy, or after the input, the weight and the bias
+    # They follow a pool's input, or x and dy, or the input, the weight and the bias.
+    first = 1 if isinstance(site.layer, Pool) else 2 if site.pass_ == "grad_weight" else 3
     return [0, *(first + index for index, operand in enumerate(operands) if operand.is_full)]
 
 
 def _arrange_input(node: Node, site: Site, tensors: list[Buffer]) -> tuple[str, Sizes | None]:
     """The first input's layout, and its strides if it is a slice. It is copied only if no kernel can read it."""
     alike, sizes = _like_input(site), tensors[0].get_size()
-    if site.pass_ == "grad_input":  # a convolution's reads a contiguous dy, and a pool's one that lies as dx does
-        layout = "contiguous" if isinstance(site.layer, Conv) else layout_of(items(node)[0])
+    if site.pass_ == "grad_input" and isinstance(site.layer, Conv):
+        layout = "contiguous"
     else:
-        tensors[0], layout = _in_a_layout(tensors[0], node.args[0])
+        # A max pool's gradient follows its saved offsets, since Inductor can often compute dy in either layout.
+        leader = int(site.pass_ == "grad_input" and tensors[1] is not None)
+        tensors[leader], layout = _in_a_layout(tensors[leader], node.args[leader])
         layout, _ = site.layer.layouts(site.pass_, layout, None)
     if site.pass_ != "grad_input" and site.layer.takes_sliced_input:
         found = [inductor.realize(tensors[index])[1] for index in alike]

@@ -1,4 +1,4 @@
-"""Moves the elementwise work before a convolution into its kernel."""
+"""Moves the elementwise work before a layer into its kernel."""
 
 import math
 from collections.abc import Collection
@@ -12,7 +12,7 @@ from kgen.compile.frames import long_dims, memory_order
 from kgen.compile.nodes import CAST, dtype_name, erase_unused, example_shape, fake
 from kgen.compile.readers import is_in_memory, is_reduction, readers
 from kgen.compile.sites import Site, set_input
-from kgen.ops import DTYPES, Expression, LayerError
+from kgen.ops import DTYPES, Conv, Expression, LayerError
 
 
 @dataclass(frozen=True)
@@ -49,14 +49,14 @@ def plan_prologue(
 
 def fuse_prologue(node: Node, site: Site) -> None:
     input_ = node.all_input_nodes[0]
-    plan = plan_prologue(node, site)
+    plan = plan_prologue(node, site) if site.takes_prologue else None
     if plan is None:
         return
     # A norm's kernel runs anyway. Where it holds its input in registers, it would only have to write.
     unread = [each for each in plan.full_size if not _is_held_by_norm(each)]
     if plan.us > costs.traffic_us(unread) + costs.own_pass_us(input_) - costs.LAUNCH_US * (not unread):
         return
-    x, *operands = (as_operand(node, source, fake(input_).device) for source in (plan.x, *plan.operands))
+    x, *operands = (as_operand(node, source, fake(input_)) for source in (plan.x, *plan.operands))
     is_cast = plan.expression.results[0][0] == "x" and not operands
     input_dtype = dtype_name(x) if dtype_name(x) != site.dtype else None
     site.fusion = replace(site.fusion, prologue=None if is_cast else plan.expression, input_dtype=input_dtype)
@@ -66,7 +66,7 @@ def fuse_prologue(node: Node, site: Site) -> None:
 
 def fuse_bias_cast(node: Node, site: Site) -> None:
     """Under autocast, the kernel reads the float32 bias itself."""
-    bias = node.args[2]
+    bias = node.args[2] if isinstance(site.layer, Conv) else None
     if isinstance(bias, Node) and bias.target is CAST and dtype_name(source := bias.all_input_nodes[0]) in DTYPES:
         site.fusion = replace(site.fusion, bias_dtype=dtype_name(source) if dtype_name(source) != site.dtype else None)
         set_input(node, 2, source)

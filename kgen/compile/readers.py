@@ -46,7 +46,7 @@ def readers(node: Node, whole: bool = True) -> Iterator[tuple[Node, Kind]]:
         if is_view(user):
             yield from readers(user, whole and is_rearrangement(user))
         elif site:
-            takes_prologue = site.awaits_fusion and site.can_fuse and user.args[0] is node
+            takes_prologue = site.awaits_fusion and site.takes_prologue and user.args[0] is node
             yield user, "prologue" if whole and takes_prologue else "memory"
         else:
             yield user, "inductor" if whole and (is_inlined(user) or is_reduction(user)) else "memory"

@@ -16,6 +16,7 @@ from kgen.compile.epilogue import fuse_epilogue
 from kgen.compile.lowering import lower
 from kgen.compile.nodes import aten, emit, erase_unused, fake, is_ordinary
 from kgen.compile.padding import fold_margins
+from kgen.compile.pools import find_pools
 from kgen.compile.prologue import fuse_bias_cast, fuse_prologue
 from kgen.compile.readers import is_inlined, is_view
 from kgen.compile.saved import save_inputs_unpadded
@@ -52,6 +53,7 @@ def with_passes(patches: Mapping[str, Any]) -> dict[str, Any]:
 def rewrite(graph: torch.fx.Graph) -> None:
     inductor.stable_topological_sort(graph)
     find_convolutions(graph)
+    find_pools(graph)
     inductor.stable_topological_sort(graph)
     if not sites_in(graph):
         return

@@ -1,5 +1,6 @@
 """A pass of a layer as a node of the graph."""
 
+import math
 import operator
 import re
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from torch.fx import Node
 
 from kgen.compile import inductor
 from kgen.compile.nodes import constant_size, erase_unused, example_shape, fake
-from kgen.ops import Conv, Fusion, Layer, Shape, label
+from kgen.ops import MAX_EXTENT, Conv, Fusion, Layer, Pool, Shape, label
 
 
 @dataclass
@@ -44,7 +45,13 @@ class Site:
     @property
     def can_fuse(self) -> bool:
         """Whether its kernels take a Fusion."""
+        if isinstance(self.layer, Pool):
+            return math.prod(self.example_shape[:2]) <= MAX_EXTENT
         return isinstance(self.layer, Conv) and self.layer.rank == 1
+
+    @property
+    def takes_prologue(self) -> bool:
+        return self.can_fuse and not (isinstance(self.layer, Pool) and self.pass_ == "grad_input")
 
     def __str__(self) -> str:
         return f"{label(self.layer)} {self.pass_}" + f": {self.fusion}" * bool(self.fusion)

@@ -13,6 +13,7 @@ from kgen.ops.operand import Operand, Shape
 # Outputs along each axis, by rank: odd, and more than a few of any tile.
 REDUCED_OUTPUTS = {1: (4501,), 2: (67, 139), 3: (11, 19, 37)}
 TYPICAL_OUTPUTS = {1: (48, 1000, 30000), 2: (7, 28, 200), 3: (3, 14, 48)}
+OFFSET_DTYPES = {"int8": 2**7, "uint8": 2**8, "int16": 2**15, "int32": 2**31}  # with the most taps that each counts
 
 
 @dataclass(frozen=True)
@@ -111,8 +112,8 @@ class Pool(Layer):
         return (*shape[:2], *sizes)
 
     def operands(self, pass_: str, x: Operand, y: Operand) -> tuple[Operand | None, ...]:
-        # The winning tap's row-major position in its window, padding counted.
-        offset_dtype = "uint8" if self.taps <= 2**8 else "int16" if self.taps <= 2**15 else "int32"
+        # The winning tap's row-major position in its window, padding counted. Inductor saves the same, as int8.
+        offset_dtype = next(dtype for dtype, most in OFFSET_DTYPES.items() if self.taps <= most)
         offsets = Operand("offsets", y.shape, offset_dtype, x.layout)
         if pass_ == "grad_input":
             return (replace(y, name="dy"), offsets if self.is_max else None, x.as_result("dx"))

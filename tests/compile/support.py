@@ -21,7 +21,7 @@ from kgen.compile.sites import site_of, sites_in
 from kgen.compile.weight_gradients import kgen_norm_gradients
 from kgen.compile.weights import kgen_weights
 from kgen.nn.observers import observed_by
-from kgen.ops.pytorch import pytorch_call
+from kgen.ops.pytorch import offsets_from_indices, pytorch_call
 from kgen.problems import Problem
 
 
@@ -46,6 +46,8 @@ class _Interpreter(torch.fx.Interpreter):
         read = [(each, tensor) for each, tensor in zip(operands, inputs, strict=False) if each]
         assert [(each.shape, getattr(torch, each.dtype)) for each, _ in read] == [(x.shape, x.dtype) for _, x in read]
         found = pytorch_call(problem, site.example_shape, {each.name: tensor for each, tensor in read})()
+        if site.pass_ == "forward_train":
+            found["offsets"] = offsets_from_indices(site.layer, site.example_shape, found["indices"]).char()
         written = zip(operands[len(inputs) :], fake(node), strict=True)
         return [each and _laid_out_as(found[each.name], example) for each, example in written]
 
