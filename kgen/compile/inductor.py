@@ -146,6 +146,15 @@ def dense_strides(sizes: Sequence[sympy.Expr], channels_last: bool) -> Sequence[
     return ir.FlexibleLayout.fill_ordered(sizes, list(inner_first))
 
 
+def can_order_strides(sizes: Sequence[Any]) -> bool:
+    """Whether Inductor can compare the strides of a tensor with these inner sizes, if it did not lay it out itself.
+
+    PyTorch 2.13 raises an error on a stride that multiplies a sum, such as (h - 1) // 2 + 1, by another symbol.
+    """
+    symbolic = [size for size in map(as_expression, sizes) if size.free_symbols]
+    return len(symbolic) < 2 or not any(size.is_Add for size in symbolic)
+
+
 def contiguous(tensor: Buffer) -> Buffer:
     return with_strides(tensor, dense_strides(tensor.get_size(), channels_last=False))
 

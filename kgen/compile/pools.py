@@ -146,6 +146,8 @@ def _site(layer: Pool | None, pass_: str, x: Node, y: Node) -> tuple[Site, _View
         args = {name: value[1:] if isinstance(value, tuple) else value for name, value in layer.args().items()}
         layer = _layer(layer.op.replace("2d", "1d"), args)
         assert layer is not None
+    if not inductor.can_order_strides(fake(x if pass_ == "grad_input" else y).shape[-layer.rank :]):
+        return None
     site = Site(layer, pass_, dtype_name(x), views.of_fake(x).shape)
     return (site, views) if kgen_should_run(site, x) else None
 

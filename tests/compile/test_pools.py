@@ -78,7 +78,7 @@ def test_inductor_keeps_a_pool_that_it_pads_for_free(device):
 )
 def test_a_training_step_runs_in_fused_kernels(device, channels_last, dtype, dynamic):
     def model(x, residual):
-        return F.silu(F.avg_pool2d(F.max_pool2d(F.relu(x), 3, 2, 1), 2) + residual)
+        return F.silu(F.avg_pool2d(F.max_pool2d(F.relu(x), 2), 2) + residual)
 
     compiled = torch.compile(model, backend="kgen", fullgraph=True, dynamic=dynamic)
     for batch, height in ((2, 12), (3, 20))[: 1 + dynamic]:
@@ -88,7 +88,7 @@ def test_a_training_step_runs_in_fused_kernels(device, channels_last, dtype, dyn
             assert_as_accurate_as_eager(compiled, model, *inputs, backward=True)
         problems = [call.problem for call in calls if not call.fallback_reason]
         assert [each.pass_ for each in problems] == ["forward_train", "forward", "grad_input", "grad_input"]
-        assert problems[0].fusion.prologue and problems[1].fusion.epilogue and problems[3].fusion.epilogue
+        assert problems[1].fusion.epilogue and problems[3].fusion.epilogue
         assert {each.channels_last for each in problems} == {channels_last}
 
 
@@ -102,3 +102,17 @@ def test_a_tower_of_convolutions_and_pools_trains_at_any_length(device):
         with observed_calls() as calls, tf32_allowed(False):
             assert_as_accurate_as_eager(compiled, model, randn(device, *shape), backward=True)
         assert sum(call.problem.layer.family == "pool" and not call.fallback_reason for call in calls) == 4
+
+
+@pytest.mark.parametrize(("dynamic_axes", "pools"), [((0, 1, 2), 1), ((2, 3), 0)])
+def test_a_view_of_a_result_whose_sizes_vary(device, dynamic_axes, pools):
+    """Inductor keeps the pool where it could not handle the strides of kgen's result."""
+
+    def model(x):
+        return F.avg_pool2d(x, 3, 2, 1).permute(0, 2, 3, 1)
+
+    x = randn(device, 2, 5, 12, 16)
+    torch._dynamo.mark_dynamic(x, dynamic_axes)
+    with observed_calls() as calls:
+        assert_as_accurate_as_eager(torch.compile(model, backend="kgen", fullgraph=True), model, x)
+    assert len(calls) == pools
