@@ -12,6 +12,7 @@ timed one at a time. So `first_call_s`, which includes compiling, is fair only w
 """
 
 import argparse
+import contextlib
 import faulthandler
 import json
 import math
@@ -28,6 +29,7 @@ from whole_models import CASES, GROUPS
 
 PYTORCH_WAYS, KGEN_WAYS = ("eager", "compile"), ("enable", "convert", "kgen")
 TURN_SECONDS = 60  # that timing or profiling one job may take
+EXIT_SECONDS = 3
 
 
 def serve(connection, name, way, options, folder, compile_threads):
@@ -85,6 +87,16 @@ def ask(workers, seconds, *request):
                 worker.fail(worker.row["failed"])
     for worker in waiting.values():
         worker.fail(f"{request[0]} took more than {seconds} s")
+
+
+def stop(workers):
+    for worker in workers:
+        with contextlib.suppress(OSError):
+            worker.connection.send(None)
+    deadline = time.monotonic() + EXIT_SECONDS
+    for worker in workers:
+        worker.process.join(max(deadline - time.monotonic(), 0))
+        worker.process.kill()
 
 
 def measure(workers, options):
@@ -169,8 +181,7 @@ def main():
         try:
             measure(workers, options)
         finally:
-            for worker in workers:
-                worker.process.kill()
+            stop(workers)
     summarize([worker.row for worker in workers], baseline)
     sys.exit(any("failed" in worker.row for worker in workers))
 

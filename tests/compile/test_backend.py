@@ -70,6 +70,24 @@ def test_a_float_attribute_is_a_constant_until_it_changes(device, x):
     assert [operand.axes for operand in call.problem.fusion.epilogue.operands] == [""]
 
 
+@torch.no_grad()
+def test_huge_numbers_nan_and_infinity_go_through_as_in_eager_mode(device):
+    def block(x, alpha, layer):
+        y = layer(F.pad(torch.sin(alpha * x) ** 2 + x.sigmoid(), (1, 1)))
+        return F.silu(y), (y * x).clamp(max=6)
+
+    model, alpha = (
+        Model(block, nn.Conv1d(2, 2, 3, groups=2, device=device)),
+        torch.tensor([[1.0], [2.0]], device=device),
+    )
+    x = torch.randn(1, 2, 40, device=device)
+    x[..., 2::7] = torch.tensor([torch.nan, torch.inf, -torch.inf, 1e30, -3e9, 1e5], device=device)
+    with observed_calls() as calls:
+        got = compiled(model)(x, alpha)
+    assert calls[0].problem.fusion.prologue
+    torch.testing.assert_close(got, model(x, alpha), equal_nan=True)
+
+
 def test_a_converted_model_is_fused_too(device, x):
     model = kgen.convert(small_model(device))
     with torch.no_grad(), observed_calls() as calls:
@@ -210,11 +228,11 @@ def test_cuda_graphs_replay_it(backward):
 CACHED_RUN = """
 import torch, kgen.compile
 from torch._dynamo.utils import counters
-torch.manual_seed(0)
+torch.backends.cudnn.allow_tf32 = False
 model = torch.nn.Sequential(torch.nn.Conv1d(3, 4, 3), torch.nn.ReLU()).to("{device}")
 x = torch.randn(2, 3, 20, device="{device}")
 with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
-    torch.testing.assert_close(torch.compile(model, backend="kgen")(x), model(x), atol=2e-3, rtol=0)
+    torch.testing.assert_close(torch.compile(model, backend="kgen")(x), model(x))
 print(counters["inductor"]["fxgraph_cache_hit"], sum(e.name.startswith("kgen::Conv1d") for e in profiler.events()))
 """
 
