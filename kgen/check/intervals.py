@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from kgen.ops import Expression
+from kgen.ops.precision import QUICK
 from kgen.ops.pytorch_elementwise import FUNCTIONS
 
 FLOAT32_MAX = torch.finfo(torch.float32).max
@@ -25,7 +26,10 @@ ULPS = {"div": 2, "reciprocal": 2, "sqrt": 2, "rsqrt": 2, "pow": 4, "exp": 2, "e
 ULPS |= {"sin": 2, "cos": 2, "sin_squared": 4, "tanh": 2, "erf": 2, "sigmoid": 4, "silu": 4, "gelu": 2, "gelu_tanh": 4}
 # These multiply their argument by a factor from 0 to 1, whose absolute error is at most this.
 FACTOR_ERROR = {"silu": 2 * FLOAT32_TINY, "gelu": ULP, "gelu_tanh": ULP}
+# A quick op gives what the accurate one gives for an argument that is off by so much, relatively and absolutely.
+ARGUMENT_ERROR = {"quick_sigmoid": (ULP, 0.0), "quick_silu": (ULP, 0.0), "quick_sin_squared": (2 * ULP, 8 * ULP)}
 
+_APPROXIMATED = {quick: op for op, quick in QUICK.items()}
 _ZEROS = (0.0, -0.0)  # a sum's zero may have either sign
 _TURNING_POINTS = {
     **dict.fromkeys(("mul", "abs", "sqrt", "log", "where"), (0.0,)),
@@ -100,6 +104,8 @@ def evaluate(expression: Expression, x: Interval, operands: Sequence[Interval]) 
 
 def apply(op: str, *args: Interval) -> Interval:
     """An interval that is given twice stands for the same value both times, as in x * x."""
+    if op in _APPROXIMATED:
+        return apply(_APPROXIMATED[op], _blurred(op, args[0]))
     distinct = {id(arg): arg for arg in args}
     result = None
     for samples in itertools.product(*(_samples(op, arg, args) for arg in distinct.values())):
@@ -110,6 +116,13 @@ def apply(op: str, *args: Interval) -> Interval:
     if op == "pow":  # a negative base gives a number at each whole exponent, and NaN between them
         result = result.open_where((args[0].low <= 0) & (args[1].low < args[1].high))
     return _outward(_with_error(op, args[0], result) if op in ULPS else result)
+
+
+def _blurred(op: str, arg: Interval) -> Interval:
+    relative, absolute = ARGUMENT_ERROR[op]
+    low, high = (end.double() for end in (arg.low, arg.high))
+    down, up = (end.abs().nan_to_num(0, 0) * relative + absolute for end in (low, high))
+    return Interval(low - down, high + up, arg.may_be_nan)
 
 
 def _samples(op: str, arg: Interval, args: Sequence[Interval]) -> list[Tensor]:

@@ -43,6 +43,10 @@ ELEMENTWISE = {
     "silu": Elementwise(1, "{0} * sigmoid({0})", 10),
     "gelu": Elementwise(1, "{0} * normal_cdf({0})", 12),
     "gelu_tanh": Elementwise(1, "gelu_tanh({0})", 13),
+    # kgen.ops.precision says where these three take the place of the accurate ones.
+    "quick_sin_squared": Elementwise(1, "quick_sine_squared({0})", 4),
+    "quick_sigmoid": Elementwise(1, "quick_sigmoid({0})", 6),
+    "quick_silu": Elementwise(1, "{0} * quick_sigmoid({0})", 7),
     "relu": Elementwise(1, "max_nan({0}, 0.0f)"),
     "maximum": Elementwise(2, "max_nan({0}, {1})"),
     "minimum": Elementwise(2, "-max_nan(-{0}, -{1})"),

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kgen.ops.elementwise import ELEMENTWISE
 from kgen.ops.fusion import Expression
+from kgen.ops.precision import QUICK
 
 _NOT_IN_TORCH: dict[str, Callable[..., Tensor]] = {
     "sin_squared": lambda v: v.sin().square(),
@@ -20,6 +21,7 @@ _NOT_IN_TORCH: dict[str, Callable[..., Tensor]] = {
     "to_bfloat16": lambda v: v.to(torch.bfloat16),
     "where": lambda condition, chosen, otherwise: torch.where(condition != 0, chosen, otherwise),
 }
+_NOT_IN_TORCH |= {quick: _NOT_IN_TORCH.get(op) or getattr(torch, op) for op, quick in QUICK.items()}
 FUNCTIONS = {name: _NOT_IN_TORCH.get(name) or getattr(torch, name) for name in ELEMENTWISE}
 
 

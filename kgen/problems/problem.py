@@ -19,6 +19,7 @@ from kgen.ops import (
     one_of,
     op_of,
 )
+from kgen.ops.precision import at_precision
 
 # "forward_train" is a max pool's forward that also saves, for "grad_input", which tap of each window won.
 PASSES = ("forward", "forward_train", "grad_input", "grad_weight")
@@ -70,6 +71,8 @@ class Problem:
                 raise LayerError("fusion", "the operands of a weight gradient's epilogue must be contiguous")
         layout, output_layout = layer.layouts(self.pass_, self.layout, self.output_layout)
         tf32 = bool(self.tf32) and self.dtype == "float32" and layer.can_use_tf32
+        if self.fusion:
+            object.__setattr__(self, "fusion", at_precision(self.fusion, tf32 or self.dtype != "float32"))
         for name, value in {"layer": layer, "layout": layout, "output_layout": output_layout, "tf32": tf32}.items():
             object.__setattr__(self, name, value)
 

@@ -108,4 +108,5 @@ def test_the_interval_of_a_point_is_narrow(op):
     args = torch.rand(ELEMENTWISE[op].arity, 1000) * 3 + 0.1
     allowed = intervals.apply(op, *map(intervals.exactly, args))
     assert not allowed.may_be_nan.any()
-    torch.testing.assert_close(allowed.low, allowed.high, rtol=2e-6, atol=0)
+    absolute = 4e-6 if op == "quick_sin_squared" else 0  # the one op whose error is not relative
+    torch.testing.assert_close(allowed.low, allowed.high, rtol=2e-6, atol=absolute)

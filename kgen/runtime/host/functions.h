@@ -17,3 +17,4 @@ inline float divide(float a, float b) { return a * (1 / (double)b); }
 inline float square_root(float v) { return __builtin_sqrtf(v); }
 inline float quick_reciprocal(float v) { return emulator::flush_subnormal(1 / emulator::flush_subnormal(v)); }
 inline float quick_exp2(float v) { return emulator::flush_subnormal(exp2f(v)); }
+inline float quick_sine(float v) { return __builtin_sin(v * 0.15915494f * 6.283185307179586); }

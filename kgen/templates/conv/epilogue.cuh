@@ -14,6 +14,13 @@ DEVICE Y* first_result_at(const Tensors& io, const Sizes& n, const Place& place)
   return address_in(Stream<0, Y, true, true, OUT_CHANNELS_LAST>{io.y}, n, place);
 }
 
+// Whether every result starts at a multiple of COUNT elements.
+template <int COUNT> DEVICE bool results_are_aligned(const Tensors& io) {
+  bool aligned = true;
+  for_each_result(io, [&](auto result) { aligned &= Run<ElementOf<decltype(result)>, COUNT>::is_aligned(result.data); });
+  return aligned;
+}
+
 // Single outputs of one channel, counted from position `start.t`, which need not lie inside the row.
 struct OutputRow {
   Place start;
@@ -75,8 +82,17 @@ template <int COUNT, bool ALONG_ROW> struct OutputRun {
     return run;
   }
 
-  // `epilogues` has one for each channel of the run. `to` is the first result's address, which is a multiple of the
-  // run's size if ALIGNED.
+  // For a run that is whole, contiguous and aligned in every result. `to` is the first result's address, and `epilogues`
+  // has one for each channel of the run.
+  DEVICE void store_whole(const Tensors& io, Y* to, const float* sums, const Epilogue* epilogues) const {
+    const auto results = Epilogue::apply<COUNT, !ALONG_ROW>(epilogues, sums, operands);
+    for_each_result(io, [&](auto result) {
+      using E = ElementOf<decltype(result)>;
+      Run<E, COUNT>::rounded(results.at[result.INDEX].at).write(result.INDEX == 0 ? (E*)to : result.data + (to - io.y));
+    });
+  }
+
+  // The same for any run. If ALIGNED, `to` is a multiple of the run's size.
   template <bool ALIGNED = false>
   DEVICE void store(const Tensors& io, const Sizes& n, Y* to, const float* sums, const Epilogue* epilogues) const {
     const auto results = Epilogue::apply<COUNT, !ALONG_ROW>(epilogues, sums, operands);

@@ -26,9 +26,22 @@ DEVICE float quick_exp2(float v) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(v));
   return r;
 }
+// Its absolute error is about 2^-21, besides that of rounding v / (2 pi).
+DEVICE float quick_sine(float v) {
+  float r;
+  asm("sin.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(v));
+  return r;
+}
 #endif
 
 DEVICE float sigmoid(float v) { return quick_reciprocal(1.0f + expf(-v)); }
+
+// For results that are rounded to 11 bits or fewer.
+DEVICE float quick_sigmoid(float v) { return quick_reciprocal(1.0f + quick_exp2(v * -1.442695f)); }
+DEVICE float quick_sine_squared(float v) {
+  const float sine = quick_sine(v);
+  return sine * sine;
+}
 
 // GELU's tanh form, from (1 + tanh(u)) / 2 = sigmoid(2 u).
 DEVICE float gelu_tanh(float v) { return v * sigmoid(v * fmaf(v * v, 0.071354816f, 1.5957691f)); }

@@ -110,7 +110,7 @@ class DirectStrategy(Strategy[Knobs]):
             return work
         streams = len(io.epilogue.streams)
         scattered = io.out_channels_last and work.stores_along_rows  # each lane then writes a sector of its own
-        accesses = work.inputs * len(io.prologue.streams) + work.outputs * (streams + len(io.results)) * (
+        accesses = work.inputs * len(io.prologue.streams) / 2 + work.outputs * (streams + len(io.results)) * (
             32 * scattered
         )
         return replace(

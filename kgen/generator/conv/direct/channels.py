@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from kgen.generator.conv.direct.base import DirectStrategy, TiledSizes, Work, points
 from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
-from kgen.generator.conv.io import conv_io
 from kgen.generator.sizes import Long, ceil_div
 from kgen.generator.strategy import Cost, Launch, Schedule, Space
 from kgen.generator.targets import Target
@@ -40,7 +39,7 @@ class Channels(DirectStrategy[ChannelsKnobs]):
         self.window = (knobs.run - 1) * layer.stride + layer.window
         self.products = knobs.run * knobs.width * layer.kernel_size
         words = ceil_div(knobs.width * problem.item_size, 4)
-        loaded = (self.window + knobs.run * len(io.epilogue.streams)) * words
+        loaded = (self.window * (1 + len(io.prologue.streams)) + knobs.run * len(io.epilogue.streams)) * words
         converted = min(layer.window, layer.kernel_size + 2) * (problem.item_size == 2)
         each_channel = layer.kernel_size + converted + 2 + len(io.epilogue.row_loads) + len(io.prologue.row_loads)
         self.registers = 20 + loaded + knobs.width * each_channel
@@ -52,11 +51,7 @@ class Channels(DirectStrategy[ChannelsKnobs]):
             return {}
         layer = forward_layer(problem)
         is_depthwise = layer.group_in == layer.group_out == 1 and not layer.transposed
-        if (
-            not (is_depthwise and conv_io(problem).reads_only_x)
-            or layer.window > MOST_WINDOW
-            or layer.stride > MOST_STRIDE
-        ):
+        if not is_depthwise or layer.window > MOST_WINDOW or layer.stride > MOST_STRIDE:
             return {}
         widths = tuple(width for width in (1, 2, 4, 8) if width * problem.item_size <= 16)
         return {"threads": (64, 128, 256), "width": widths, "run": (1, 2, 4, 6, 8, 12, 16, 24, 32)}

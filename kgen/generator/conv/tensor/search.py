@@ -24,6 +24,7 @@ WGMMA_SHAPES = (
     *((4, 1, 2, producers, 1) for producers in (1, 2)),
     (4, 1, 1, 1, 2),
     (4, 1, 1, 3, 1),
+    (12, 1, 1, 1, 1),
 )
 MMA_SHAPES = (
     (4, 2, 2, 1, 1),
@@ -48,7 +49,7 @@ def space(problem: Problem, wgmma: bool) -> Space:
         return {}
     steps = ceil_div(layer.group_in * problem.item_size, 2 * UNIT_BYTES)
     return {
-        "row_warps": (4, 8) if wgmma else (1, 2, 4, 8),
+        "row_warps": (4, 8, 12) if wgmma else (1, 2, 4, 8),
         "row_repeats": (1, 2),
         "column_warps": (1, 2, 3) if wgmma else (1, 2, 4, 8),
         "columns": tuple(range(16, most_columns + 1, 16)),
@@ -79,7 +80,7 @@ def guesses(problem: Problem, target: Target, shape: Shape, wgmma: bool) -> Iter
         tile_rows = 16 * row_warps * row_repeats
         too_tall = tile_rows >= 2 * rows and tile_rows > (64 if wgmma else 16)
         too_short = not wgmma and rows > (32 if target.hopper else 4 * tile_rows) and tile_rows < 128
-        if too_tall or too_short:
+        if too_tall or too_short or (row_warps == 12 and rows % tile_rows):
             continue
         base = replace(
             Knobs(**{name: values[0] for name, values in options.items()}),
@@ -124,6 +125,8 @@ def _widths(problem: Problem, target: Target, taps: Taps, columns: int, knobs: K
         if wgmma
         else 2 * min(registers - 64, 96) // per_column
     )
+    if knobs.row_warps == 12:  # three consumer groups must leave the producers their registers
+        most = min(most, 160 // per_column)
     window_columns = WINDOW_UNITS // (2 * parts(problem) * taps.planes * knobs.blocks) - taps.halo
     most = max(min(most, window_columns // knobs.column_warps), 16)
     widths = [width for width in space(problem, wgmma)["columns"] if width <= most]

@@ -27,7 +27,7 @@ DEVICE bool is_real(const Sizes& n, int t) {
 }
 
 // Where position `start + offset` of a padded row comes from, given the address that position `start` would have.
-DEVICE const X* padded_address(const X* at, const Sizes& n, int start, int offset) {
+template <class E> DEVICE const E* padded_address(const E* at, const Sizes& n, int start, int offset) {
   return at + (PADDING_MODE == Pad::zeros ? offset : (i64)source_position(start + offset, n.length) - start) * position_pitch(n);
 }
 // What lies there, before any prologue.
