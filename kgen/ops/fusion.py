@@ -12,7 +12,7 @@ from kgen.ops.arguments import LayerError, one_of
 from kgen.ops.elementwise import ELEMENTWISE
 from kgen.ops.operand import DTYPES, LAYOUTS, Operand, Shape
 
-# The axes that an operand varies along: n is the batch item, c the channel and l the position.
+# The axes that an operand varies along: n is the batch item, c the channel, and l all spatial axes.
 AXES = ("", "n", "c", "l", "nc", "nl", "cl", "ncl")
 FUSED_DTYPES = (*DTYPES, "bool")
 MAX_STEPS, MAX_OPERANDS, MAX_RESULTS = 96, 12, 4  # of one expression
@@ -127,6 +127,8 @@ class Expression:
 @dataclass(frozen=True)
 class Fusion:
     """The prologue has one result, of the problem's dtype. Zero padding stays zero, whatever it makes of a zero.
+
+    A max pool's padding stays minus infinity, and it compares the prologue's rounded results.
 
     In a weight gradient, the prologue runs on the layer's input. The epilogue runs on the sums of dw, with the weight's
     three axes as n, c and l, and has one result. `bias_dtype` is then the dtype of dbias.

@@ -35,7 +35,7 @@ class FusedSizes(Sizes):
 
 
 @cache
-def _with_fused_sizes(own: type[Sizes]) -> Any:
+def _with_fused_sizes(own: type) -> Any:
     return make_dataclass(f"Fused{own.__name__}", (), bases=(FusedSizes, own), frozen=True)
 
 
@@ -52,7 +52,7 @@ class PoolStrategy(Strategy[Knobs]):
     def schedule_of(self, sizes: Sizes, shape: Shape, launch: Launch, staged: tuple[int, int] = (0, 0)) -> Schedule:
         """A fused kernel's sizes end with `FusedSizes`, of which `staged` are the last two."""
         if self.problem.fusion:
-            sizes = _with_fused_sizes(type(sizes))(*vars(sizes).values(), shape[1], *staged)
+            sizes = _with_fused_sizes(self.sizes_type)(*vars(sizes).values(), shape[1], *staged)
         return Schedule(sizes, (launch,))
 
     @property
@@ -71,6 +71,7 @@ class PoolStrategy(Strategy[Knobs]):
         return channels * (per_row + inputs * io.input_instructions + outputs * io.output_instructions)
 
     def row_registers(self, channels: int = 1) -> int:
+        """For the values that stay the same along a row, such as a norm's scale."""
         return channels * max(self.io.prologue.row_registers, self.io.epilogue.row_registers)
 
 

@@ -7,9 +7,10 @@ template <int V> struct Reader : Fused<Prologue, V> {
   DEVICE Reader(const Tensors& io, const Sizes& n, i64 item, int channel) : Fused<Prologue, V>(io, n, item, channel, input_volume(n)) {}
 };
 
-template <int V> DEVICE bool input_aligned(const Tensors& io) {
-  if constexpr (HAS_PROLOGUE) return misalignment<Run<X, V>::ACCESS>(io.x) == 0 && fused_tensors_aligned<Prologue>(io);
-  else return misalignment<V * sizeof(T)>(io.x) == 0;
+// Zero if the input and the prologue's operands can be loaded in runs of V elements.
+template <int V> DEVICE int input_misalignment(const Tensors& io) {
+  if (HAS_PROLOGUE && !fused_tensors_aligned<Prologue>(io)) return 1;
+  return misalignment<Run<X, V>::ACCESS>(io.x);
 }
 
 // A run of the input and of the prologue's operands, as they were loaded.

@@ -6,7 +6,7 @@
 
 // Whether sizes and pointers let loads, and channels-last stores, be vectors of VECTOR elements.
 DEVICE bool vectors_fit(const Tensors& io, const Sizes& n) {
-  return VECTOR > 1 && n.in_vectors && input_aligned<VECTOR>(io) && (!CHANNELS_LAST || results_aligned(io));
+  return VECTOR > 1 && n.in_vectors && input_misalignment<VECTOR>(io) == 0 && (!CHANNELS_LAST || results_aligned(io));
 }
 
 // PATCH_W results from column `o` on: for V channels if channels-last. `row` points to the first window's start,
