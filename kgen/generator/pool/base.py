@@ -52,7 +52,8 @@ class PoolStrategy(Strategy[Knobs]):
     def schedule_of(self, sizes: Sizes, shape: Shape, launch: Launch, staged: tuple[int, int] = (0, 0)) -> Schedule:
         """A fused kernel's sizes end with `FusedSizes`, of which `staged` are the last two."""
         if self.problem.fusion:
-            sizes = _with_fused_sizes(self.sizes_type)(*vars(sizes).values(), shape[1], *staged)
+            own: type = type(sizes)
+            sizes = _with_fused_sizes(own)(*vars(sizes).values(), shape[1], *staged)
         return Schedule(sizes, (launch,))
 
     @property
