@@ -10,8 +10,16 @@ from kgen.generator.listing.constants import evaluate, preprocess
 from kgen.generator.listing.tokens import parse, to_text
 from kgen.problems import Call, Problem, make_layer
 from kgen.runtime import compile_cubin
+from kgen.runtime.compiler import disassemble
 from tests.generator.machine_code import machine_code
 from tests.support import SCALE, random_case
+
+
+def instructions(cubin):
+    """Without the slot that holds the address of the sine's table, which moves when an unused constant is left out."""
+    found = re.findall(r"/\*[0-9a-f]+\*/ +(.*;)", disassemble(cubin))
+    assert found
+    return [re.sub(r"c\[0x4\]\[\w+\]", "table", each) for each in found]
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
@@ -25,7 +33,8 @@ def test_the_kernel_comes_early_and_compiles_to_the_same_code(name):
         assert "__global__" in "\n".join(shown.split("\n")[:150])
         assert not re.search(r"^#(if|include)", shown, re.MULTILINE)
         assert len(shown) < len(standalone(source))
-        assert machine_code(compile_cubin(shown, target).cubin) == machine_code(compile_cubin(source, target).cubin)
+        read = instructions if "TURNS_PER_RADIAN" in shown else machine_code
+        assert read(compile_cubin(shown, target).cubin) == read(compile_cubin(source, target).cubin)
 
 
 def test_only_the_helpers_of_this_config_are_shown():
