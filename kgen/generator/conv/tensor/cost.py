@@ -41,7 +41,10 @@ class TensorRates:
     seam_bytes: float = 100  # what a row's seam costs where it splits a sector
     row_bytes: float = 140  # and what any row of a tile costs
     small_l1_slowdown: float = 0.044
-    fused_instruction: float = 1.3  # of a prologue or an epilogue
+    epilogue_instruction: float = 0.5
+    prologue_instruction: float = 1
+    exposed_epilogue: float = 0.7  # more for each instruction, even where other work could overlap it
+    exposed_prologue: float = 0.7
     late_piece: float = 1500  # the wait for a piece of the epilogue's operands that was not fetched ahead
 
 
@@ -69,6 +72,8 @@ def tensor_cost(s: TensorKernel, call: Call) -> Cost:
     # Producers run ahead during the stores, and a second block fills the tensor cores.
     tile = max(busy * neighbours, busy + store, feeding) + RATES.unhidden * min(feeding, busy + store)
 
+    tile += neighbours * _fused_issue_clocks(s, sizes.split_chunks)
+
     latency = RATES.launch_us + producer / CLOCKS_PER_US
     if tiling.weights == Weights.PACKED:
         latency += RATES.pack_us + RATES.pack_slowdown * (s.weight_bytes + tiling.packed_bytes) / BYTES_PER_US
@@ -90,9 +95,20 @@ def _epilogue_clocks(s: TensorKernel) -> float:
     """What a fused epilogue adds to the stores of one tile."""
     io, tiling = s.io, s.tiling
     instructions = io.output_instructions + 2 * len(io.epilogue.streams)
-    issue = tiling.accumulators * instructions * RATES.fused_instruction * tiling.consumer_warps / 4
+    issue = tiling.accumulators * instructions * RATES.epilogue_instruction * tiling.consumer_warps / 4
     further_results = (len(io.results) - 1) * tiling.accumulators * RATES.store_accumulator
     return issue + further_results + tiling.late_pieces * RATES.late_piece
+
+
+def _fused_issue_clocks(s: TensorKernel, chunks: int) -> float:
+    """The part of one tile's fused arithmetic that nothing hides, since every warp competes for the same schedulers."""
+    tiling = s.tiling
+    outputs, inputs = (
+        tiling.accumulators * tiling.consumer_warps / 4,
+        chunks * tiling.window * tiling.units * tiling.unit / 128,
+    )
+    epilogue = outputs * s.io.output_instructions * RATES.exposed_epilogue
+    return epilogue + inputs * s.io.input_instructions * RATES.exposed_prologue
 
 
 def _pipe_clocks(s: TensorKernel) -> float:
@@ -123,7 +139,7 @@ def _producer_clocks(s: TensorKernel, item_columns: int, batch: int) -> float:
         per_load += RATES.short_row * min(32 / (item_columns * tiling.taps.planes), batch)
         per_load *= math.sqrt(min(tiling.taps.position_step, 8))
     clocks = ceil_div(loads, s.loads_in_flight) * RATES.load_latency + loads * per_load * math.sqrt(tiling.parts)
-    clocks += units * tiling.unit * s.io.input_instructions * RATES.fused_instruction * (1 + s.knobs.producers) / 2
+    clocks += units * tiling.unit * s.io.input_instructions * RATES.prologue_instruction * (1 + s.knobs.producers) / 2
     if tiling.weights == Weights.DIRECT:
         clocks += ceil_div(s.chunk_units, 128 * s.weight_batch) * RATES.load_latency
         unit_loads = 1 if in_units and pointwise and not s.layer.transposed else tiling.unit

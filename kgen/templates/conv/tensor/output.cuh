@@ -20,7 +20,7 @@ struct LaneOutputs {
 
   template <class S> DEVICE ElementOf<S>* staged(const S& stream, const Sizes& n) const {
     const int shift = start.in_vectors ? misalignment<16>(piece.rows(stream, n) + start.offset + (i64)channel() * n.out_length) : 0;
-    return piece.staged(stream, staging) + channel() * ROW_PITCH<ElementOf<S>> + shift + first_position();
+    return opaque_shared(piece.staged(stream, staging) + channel() * ROW_PITCH<ElementOf<S>> + shift + first_position());
   }
 
   template <bool PAIRS> DEVICE void read_operands(EpilogueOperands (&operands)[BATCH], const Tensors& io, const Sizes& n, int first) const {
