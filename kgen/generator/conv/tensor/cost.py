@@ -41,11 +41,11 @@ class TensorRates:
     seam_bytes: float = 100  # what a row's seam costs where it splits a sector
     row_bytes: float = 140  # and what any row of a tile costs
     small_l1_slowdown: float = 0.044
-    epilogue_instruction: float = 0.5
-    prologue_instruction: float = 1
-    exposed_epilogue: float = 0.7  # more for each instruction, even where other work could overlap it
+    epilogue_instruction: float = 0.2
+    prologue_instruction: float = 2
+    exposed_epilogue: float = 1.1  # more for each instruction, even where other work could overlap it
     exposed_prologue: float = 0.7
-    late_piece: float = 1500  # the wait for a piece of the epilogue's operands that was not fetched ahead
+    late_piece: float = 2500  # the wait for a piece of the epilogue's operands that was not fetched ahead
 
 
 RATES = fitted(TensorRates)
