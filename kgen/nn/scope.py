@@ -84,10 +84,11 @@ def mark_later(state: ThreadState, y: Tensor) -> None:
 
 
 def mark(state: ThreadState) -> None:
-    assert state.unmarked is not None
+    # The tensor must outlive the walk: in PyTorch 2.11, an autograd.Function's Python object does not own its node.
+    y, state.unmarked = state.unmarked, None
+    assert y is not None
     with no_torch_function():
-        node: Any = state.unmarked.grad_fn
-    state.unmarked = None
+        node: Any = y.grad_fn
     while node is not None and "Convolution" not in (name := node.name()) and "Pool" not in name:
         edges = node.next_functions  # an in-place op has put its own node in front
         node = edges[0][0] if edges else None

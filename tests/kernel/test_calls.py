@@ -118,7 +118,7 @@ def test_several_inputs_and_outputs_with_scratch_shared_memory_and_a_grid_of_thr
     extern "C" __global__ void kernel(const float* x, const long long* order, float* moved, bool* above,
                                       float* scratch, long long count, float limit) {
       extern __shared__ float staged[];
-      static __shared__ alignas(16) float first;
+      static __shared__ __align__(16) float first;
       const int thread = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
       const int start = ((blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) * count;
       staged[thread] = scratch[start + thread] = load(x + start + thread);

@@ -52,6 +52,12 @@ def test_a_blocks_gradients_run_on_kgen_after_it_has_ended(strict, x, launched):
     assert passes(launched) == ["forward", "grad_weight"]
 
 
+def test_a_result_may_be_dropped_before_its_block_ends(strict, x, launched):
+    with kgen.enabled():
+        F.max_pool1d(x.requires_grad_(), 3, 2, 1)
+    assert passes(launched) == ["forward_train"]
+
+
 def test_every_thread_is_covered(strict, x, launched):
     model, reference = with_reference(network(), strict)
     with ThreadPoolExecutor(1) as pool:
@@ -148,8 +154,7 @@ def test_a_max_pool_compiles_in_inference_mode(strict, x):
 
 
 def test_other_convolutions_are_pytorchs(strict, x, launched):
-    layer = nn.Conv2d(4, 4, (1, 3)).to(strict)
-    reference = copy.deepcopy(layer).double()
+    layer, reference = with_reference(nn.Conv2d(4, 4, (1, 3)), strict)
     kgen.enable()
     assert_same_training(layer, reference, x.unsqueeze(2))
     assert not launched

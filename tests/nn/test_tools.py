@@ -43,7 +43,8 @@ def test_captum(assert_same, x, method):
     attr = pytest.importorskip("captum.attr")
 
     def scenario(prepare):
-        model = prepare(nn.Sequential(conv(), nn.MaxPool1d(3, 2, 1), nn.Flatten(), nn.Linear(40, 2)).eval())
+        # The windows must not overlap. DeepLift calls max_unpool1d, whose threads race on CUDA if an index repeats.
+        model = prepare(nn.Sequential(conv(), nn.MaxPool1d(2, 2, 1), nn.Flatten(), nn.Linear(40, 2)).eval())
         layers = [model[0]] * method.startswith("Layer")
         return getattr(attr, method)(model, *layers).attribute(x.clone().requires_grad_(), x.cos(), target=0)
 
