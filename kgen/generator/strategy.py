@@ -47,7 +47,7 @@ class Launch:
     threads: int
     shared_bytes: int = 0
     # It may start once the launch before it calls release_next_launch(), and must call await_previous_launch() before
-    # it touches what that one reads or writes. Only for capability 90 and later, and never first in a schedule.
+    # it touches what that one reads or writes. Only for capability 90 and later.
     overlaps: bool = False
     blocks_yz: tuple[int, int] = (1, 1)  # the grid's and the block's other axes, which no size may change
     threads_yz: tuple[int, int] = (1, 1)

@@ -69,12 +69,12 @@ class _EmulatedProgram:
     def __init__(self, path: Path, library: ctypes.CDLL, launches: Sequence[Launch], target: Target) -> None:
         self._path, self._library, self._launches, self._target = path, library, launches, target
 
-    def _check_limits(self, launch: Launch, position: int) -> None:
+    def _check_limits(self, launch: Launch) -> None:
         if not (
             0 < launch.blocks < 2**31
             and 0 < launch.threads * math.prod(launch.threads_yz) <= 1024
             and 0 <= launch.shared_bytes <= self._target.shared_bytes
-            and not (launch.overlaps and (position == 0 or self._target.capability < 90))
+            and not (launch.overlaps and self._target.capability < 90)
         ):
             raise LaunchError(f"{self._target.name} cannot run {launch}")
 
@@ -87,8 +87,8 @@ class _EmulatedProgram:
             for launch, (blocks, threads, shared_bytes) in zip(self._launches, grids, strict=True)
             if blocks or len(grids) == 1  # only one of several launches is optional
         ]
-        for position, launch in enumerate(launches):
-            self._check_limits(launch, position)
+        for launch in launches:
+            self._check_limits(launch)
         if scratch_bytes is not None:
             tensors.append(torch.full((scratch_bytes,), _POISON, dtype=torch.uint8, device="cpu"))
         regions = (_Region * len(tensors))(*map(_region, tensors))

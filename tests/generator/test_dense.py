@@ -29,6 +29,7 @@ SMALL_TILE = {
     "splits": 1,
     "blocks": 1,
     "waves": 1,
+    "turns": 0,
 }
 
 
@@ -42,7 +43,7 @@ def config(problem, **knobs):
     space = spaces(problem, default_backend().target)
     name = "wgmma" if "wgmma" in space else "mma"
     knobs = SMALL_TILE | {"taps": space[name]["taps"][-1]} | knobs
-    return Config.of(name, knobs | ({} if name == "wgmma" else {"bulk": 0, "producers": 1}))
+    return Config.of(name, knobs | ({} if name == "wgmma" else {"bulk": 0, "producers": 1, "turns": 0}))
 
 
 CASES = {
@@ -54,6 +55,8 @@ CASES = {
     "phases in rows": (layer("conv_transpose1d", 16, stride=8, padding=4), {"weights": Weights.DIRECT}),
     "a long stride in rows": (layer("conv_transpose1d", 75, stride=50, padding=61, out_channels=3), {}),
     "one channel of many phases": (layer("conv_transpose1d", 256, "float16", stride=128, out_channels=1), {}),
+    "two groups by turns": (layer("conv1d", 3, out_channels=70), {"row_warps": 8, "turns": 1}),
+    "three groups by turns": (layer("conv1d", 2, out_channels=150), {"row_warps": 12, "turns": 1, "producers": 1}),
     "full float32": (layer("conv1d", 2, layout="channels_last", tf32=False, groups=2), {"stages": 3}),
 }
 

@@ -1,8 +1,8 @@
 #pragma once
 // Hands STAGES buffers in shared memory from producer warps to consumer warps, and back. Both sides count their
 // steps from 0, and step i uses buffer i % STAGES. Whole warps call each method.
-template <int STAGES> struct alignas(128) Ring {
-  Barrier filled[STAGES], emptied[STAGES];
+template <int STAGES, int TURNS = 1> struct alignas(128) Ring {
+  Barrier filled[STAGES], emptied[STAGES], turns[TURNS];
 
   // The whole block calls this once. `producer_warps` is how many fill one buffer.
   DEVICE void init(int producer_warps, int consumer_warps) {
@@ -10,6 +10,7 @@ template <int STAGES> struct alignas(128) Ring {
       barrier_init(filled + threadIdx.x, producer_warps);
       barrier_init(emptied + threadIdx.x, consumer_warps);
     }
+    if (TURNS > 1 && threadIdx.x < TURNS) barrier_init(turns + threadIdx.x, 4);
     __syncthreads();
   }
   DEVICE void await_empty(u32 step) { barrier_wait(emptied + step % STAGES, step / STAGES % 2 ^ 1); }
@@ -27,6 +28,15 @@ template <int STAGES> struct alignas(128) Ring {
   DEVICE void release_to_bulk_copy(u32 step) {
     fence_async_proxy();
     release(step);
+  }
+
+  // TURNS groups of four consumer warps can take each step one after another. A group that runs ahead then stores its
+  // results while the next one still multiplies.
+  DEVICE void await_turn(int group, u32 step) {
+    if constexpr (TURNS > 1) barrier_wait(turns + group, (step + (group == 0)) % 2);
+  }
+  DEVICE void pass_turn(int group) {
+    if constexpr (TURNS > 1) arrive(turns + (group + 1) % TURNS);
   }
 
  private:

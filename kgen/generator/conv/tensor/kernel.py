@@ -10,7 +10,7 @@ from kgen.generator.conv.tensor.taps import cut_filter
 from kgen.generator.conv.tensor.tiling import UNIT_BYTES, WGMMA_SPARE_REGISTERS, Knobs, Tiling, Weights
 from kgen.generator.formula import least, most, where
 from kgen.generator.sizes import Divisor, ceil_div, round_up
-from kgen.generator.strategy import SCRATCH_BYTES, Launch, Schedule, Strategy
+from kgen.generator.strategy import SCRATCH_BYTES, AddedKnob, Launch, Schedule, Strategy
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem
 
@@ -30,6 +30,7 @@ class TensorKernel(Strategy[Knobs]):
     sizes_type = TensorSizes
     wgmma: ClassVar[bool]
     fuses = True
+    knob_changes = (AddedKnob("turns", 0),)
     PACK_THREADS = 256
 
     def __init__(self, problem: Problem, target: Target, knobs: Knobs) -> None:
@@ -76,6 +77,7 @@ class TensorKernel(Strategy[Knobs]):
             and self.producer_registers >= 56
             and knobs.columns // 2 + WGMMA_SPARE_REGISTERS <= self.registers
             and knobs.producers <= knobs.stages
+            and (tiling.consumer_warps > 4 or not knobs.turns)
             and (bool(tiling.staging.planes) or knobs.overlap == knobs.bulk == 0)
             and 2 * knobs.overlap < knobs.columns
             and (knobs.splits == 1 or (tiling.weights != Weights.RESIDENT and knobs.overlap == 0))
@@ -115,6 +117,13 @@ class TensorKernel(Strategy[Knobs]):
         )
 
     @property
+    def spreads_evenly(self) -> bool:
+        """Whether a multiprocessor holds no more than its share of blocks. If not, a launch that starts during the one
+        before it would pile its blocks on the multiprocessors that finish first."""
+        registers = self.registers if self.moves_registers else self.consumer_registers - 48  # the least it can use
+        return self.target.blocks_per_sm(self.threads, self.tiling.shared_bytes, registers) <= self.knobs.blocks
+
+    @property
     def partial_bytes(self) -> int:
         return self.tiling.accumulators * 32 * self.tiling.consumer_warps * 4
 
@@ -124,7 +133,8 @@ class TensorKernel(Strategy[Knobs]):
         if tiling.weights == Weights.RESIDENT:
             blocks = most(blocks // tiling.row_tiles, 1) * tiling.row_tiles
         may_overlap, packs = self.target.capability >= 90, tiling.packed_bytes > 0 and not sizes.packed
-        launches = [Launch("convolve", blocks, self.threads, tiling.shared_bytes, may_overlap and packs)]
+        overlaps = may_overlap and (packs or self.spreads_evenly)
+        launches = [Launch("convolve", blocks, self.threads, tiling.shared_bytes, overlaps)]
         scratch = tiling.packed_bytes * packs
         if packs:
             launches.insert(0, Launch("pack_weights", tiling.row_tiles * self.pack_blocks, self.PACK_THREADS))

@@ -63,6 +63,7 @@ def space(problem: Problem, wgmma: bool) -> Space:
         "splits": (1, 2, 4, 32),
         "blocks": (1, 2),
         "waves": (1, 8),
+        "turns": (0, 1) if wgmma else (0,),
     }
 
 

@@ -38,6 +38,7 @@ class Knobs:
     splits: int  # the most blocks that share one tile
     blocks: int  # on each multiprocessor
     waves: int  # of blocks: with more than one, faster multiprocessors take more tiles
+    turns: int  # whether the groups of consumers take turns at the tensor cores
 
 
 def parts(problem: Problem) -> int:

@@ -2,7 +2,7 @@
 // The two kinds of warp in a block.
 
 struct Shared {
-  Ring<STAGES> ring;
+  Ring<STAGES, TURNS> ring;
   Unit weights[WEIGHTS == Weights::resident ? CHUNKS : STAGES][W_STAGE];
   Unit input[STAGES][X_STAGE];
   Unit staging[CONSUMER_WARPS][STAGING_UNITS];
@@ -66,15 +66,18 @@ DEVICE void sum_tile(Accumulators& acc, Shared& shared, const Tile& tile, int wa
   for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, ++step) {
     const Unit* weights = shared.weights[WEIGHTS == Weights::resident ? chunk : step % STAGES];
     shared.ring.await_full(step);
+    shared.ring.await_turn(warp / 4, step);
     if constexpr (PARTS == 2) {  // tensor cores truncate as they add, so the long sum is kept outside them
       Accumulators part;
       clear(part);
       start_chunk(part, weights, shared.input[step % STAGES], warp, chunk);
+      shared.ring.pass_turn(warp / 4);
       finish_products<0>();
       pin(part);
       for_each_accumulator([&](int m, int phase, int i) { acc[m][phase][i] += part[m][phase][i]; });
     } else {
       start_chunk(acc, weights, shared.input[step % STAGES], warp, chunk);
+      shared.ring.pass_turn(warp / 4);
       finish_products<CHUNKS_IN_FLIGHT>();
     }
     if (chunk >= tile.first_chunk + CHUNKS_IN_FLIGHT) shared.ring.release(step - CHUNKS_IN_FLIGHT);
