@@ -42,10 +42,16 @@ def usable() -> bool:
 
 # Flags. The public functions cost up to a microsecond, and the older TF32 flag raises if the newer ones disagree.
 cudnn_enabled = _find("_C._get_cudnn_enabled")
+cudnn_benchmark = _find("_C._get_cudnn_benchmark")
+cudnn_deterministic = _find("_C._get_cudnn_deterministic")
 deterministic = _find("_C._get_deterministic_algorithms")
 fp32_precision = _find("_C._get_fp32_precision_getter")
 set_fp32_precision = _find("_C._set_fp32_precision_setter")
 set_cudnn_allow_tf32 = _find("_C._set_cudnn_allow_tf32")
+
+# The op that `convolution` calls, with four of those flags added to its arguments.
+convolution = _find("_convolution")
+has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key")
 
 # What Inductor's programs allocate and launch with. The allocators skip the dispatcher, and use the current GPU.
 empty_strided_cpu = _find("_C._dynamo.guards._empty_strided_cpu")

@@ -91,6 +91,27 @@ def test_a_query_follows_the_public_switch(name):
     assert not query()
 
 
+@pytest.mark.parametrize("flags", [{}, {"benchmark": True}, {"deterministic": True}, {"enabled": False}, None])
+@pytest.mark.parametrize("tf32", [False, True])
+def test_a_convolution_is_passed_on_with_pytorchs_own_flags(device, monkeypatch, flags, tf32):
+    def arguments():
+        with torch.autograd.profiler.profile(record_shapes=True) as profile:
+            torch.conv2d(torch.ones(1, 1, 4, 4, device=device), torch.ones(1, 1, 2, 2, device=device))
+        return [event.concrete_inputs for event in profile.function_events if event.name == "aten::_convolution"]
+
+    for name, value in (flags or {}).items():
+        monkeypatch.setattr(torch.backends.cudnn, name, value)
+    with kgen.enabled(), tf32_allowed(tf32), deterministic() if flags is None else contextlib.nullcontext():
+        ((*_, benchmark, is_deterministic, enabled, allows_tf32),) = arguments()
+    expected = {"benchmark": False, "deterministic": flags is None, "enabled": True} | (flags or {})
+    assert ([benchmark, is_deterministic, enabled], allows_tf32) == (list(expected.values()), tf32)
+
+
+def test_which_ops_are_composite():
+    assert private.has_kernel("aten::max_pool2d", "CompositeImplicitAutograd")
+    assert not private.has_kernel("aten::convolution", "CompositeImplicitAutograd")
+
+
 def test_the_precision_setters_keep_the_older_flag_readable():
     with tf32_allowed(False):
         assert torch.backends.cudnn.conv.fp32_precision == "ieee" and not torch.backends.cudnn.allow_tf32

@@ -7,7 +7,6 @@ life of the process, because removing a kernel is not safe while another thread 
 import contextlib
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -17,11 +16,12 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 
 from kgen import private
-from kgen.nn import max_pool, scope
+from kgen.nn import max_pool, scope, torchscript
 from kgen.nn.conv_plan import conv_plan
 from kgen.nn.observers import current_observer, observers
 from kgen.nn.pool_plan import pool_plan
-from kgen.nn.scope import FALLING_BACK, NOT_ENABLED, forward_reason, gradient_reason, this_thread
+from kgen.nn.registration import Entry, Kernel, register
+from kgen.nn.scope import FALLING_BACK, NOT_ENABLED, forward_reason, gradient_reason, left_to_pytorch, this_thread
 from kgen.nn.settings import DTYPE_NAMES, wants_cpu_calls
 from kgen.ops import OPS, Op
 
@@ -51,7 +51,8 @@ def _install(backend: str) -> None:
             library = torch.library.Library("aten", "IMPL")
             may_run = backend != "CUDA" or (torch.version.cuda is not None and sys.platform == "linux")  # not ROCm
             if private.usable() and may_run:
-                _register(library, backend)
+                register(library, _kernels(backend))
+                torchscript.when_used(library, backend, partial(_kernel, _convolution, stride_at=3))
             _libraries[backend] = library
 
 
@@ -60,47 +61,57 @@ def installed_for_meta() -> Iterator[None]:
     """For a dry run on meta tensors. The Meta key itself has PyTorch's own Python kernels, which cannot be put back."""
     library = torch.library.Library("aten", "IMPL")
     try:
-        _register(library, "AutogradMeta")
+        register(library, _kernels("AutogradMeta"))
         yield
     finally:
         private.unregister(library)
 
 
-def _register(library: torch.library.Library, backend: str) -> None:
-    # Eager, exported and compiled convolutions all reach `_convolution`, and traced ones start there.
-    forward = "convolution" if backend == "AutogradMeta" else "_convolution"
-    table: list[tuple[str, str, Callable[..., Any]]] = [
-        (forward, backend, partial(_kernel, _convolution, stride_at=3)),
-        ("convolution_backward", backend, partial(_kernel, _convolution_backward, is_gradient=True, stride_at=4)),
+def _kernels(backend: str) -> list[Entry]:
+    on_meta = backend == "AutogradMeta"
+    table = [
+        Entry("convolution", backend, partial(_kernel, _convolution, stride_at=3), None if on_meta else _next_op),
+        Entry("convolution_backward", backend, partial(_kernel, _convolution_backward, is_gradient=True, stride_at=4)),
     ]
     for op in OPS.values():
         handlers: dict[str, Handler] = {}
         if op.kind == "max_pool":
             outer = partial(_kernel, partial(max_pool.without_indices, op))
+            shortcut = None if on_meta or op.rank == 1 else max_pool.pytorchs_without_indices(op, backend)
             autograd_key = f"Autograd{backend.removeprefix('Autograd')}"  # which inference mode skips
-            table += [(op.name, key, outer) for key in {autograd_key, backend}]
+            table += [Entry(op.name, key, outer, shortcut) for key in {autograd_key, backend}]
             handlers = {"_with_indices": max_pool.with_indices, "_with_indices_backward": max_pool.gradient}
         elif op.kind == "avg_pool":
             handlers = {"": _avg_pool, "_backward": _avg_pool_backward}
         for suffix, handler in handlers.items() if op.rank > 1 else ():  # PyTorch pools a row as a plane
             inner = partial(_kernel, partial(handler, op), is_gradient=suffix.endswith("backward"))
-            table.append((op.name + suffix, backend, inner))
-    originals = [torch.library.get_kernel(f"aten::{name}", key).call_boxed for name, key, _ in table]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Warning only once for all operators")  # that a kernel is overridden
-        for (name, key, make), original in zip(table, originals, strict=True):
-            library.impl(name, make(original), key, with_keyset=True, allow_override=True)
+            table.append(Entry(op.name + suffix, backend, inner))
+    return table
 
 
-def _kernel(
-    handler: Handler, original: Callable[..., Any], is_gradient: bool = False, stride_at: int = 0
-) -> Callable[..., Any]:
+def _next_op(*args: Any) -> Tensor:
+    """All that PyTorch's `convolution` kernel does. This binding takes half the time of a call of that kernel."""
+    return private.convolution(
+        *args,
+        private.cudnn_benchmark(),
+        private.cudnn_deterministic() or private.deterministic(),
+        private.cudnn_enabled(),
+        private.fp32_precision("cuda", "conv") == "tf32",
+    )
+
+
+def _kernel(handler: Handler, original: Kernel, is_gradient: bool = False, stride_at: int = 0) -> Kernel:
     """What the dispatcher calls. A call that is not kgen's leaves in as few steps as possible."""
     find_reason = gradient_reason if is_gradient else forward_reason
 
-    def kernel(keys: Any, *args: Any) -> Any:
+    def kernel(*args: Any) -> Any:
+        if has_torch_function(args[:3]):  # a subclass or a mode would be asked for every size that kgen reads
+            with private.no_torch_function():
+                return kernel(*args)
         if stride_at and len(args[stride_at]) not in _CONV_RANKS:
-            return original(keys, *args)
+            return original(*args)
+        if args[0].dtype not in DTYPE_NAMES and not observers:
+            return original(*args)
         state = this_thread.state
         if state.unmarked is not None:
             scope.mark(state)
@@ -108,15 +119,10 @@ def _kernel(
         if reason:
             observer = current_observer() if observers and reason is not FALLING_BACK else None
             if observer is None:
-                return original(keys, *args)
+                return original(*args)
             if observer.dry_run and reason is NOT_ENABLED:
                 reason = ""
-        if has_torch_function(args[:3]):  # a subclass or a mode would be asked for every size that kgen reads
-            with private.no_torch_function():
-                return kernel(keys, *args)
-        if args[0].dtype not in DTYPE_NAMES and not observers:
-            return original(keys, *args)
-        result = handler(reason, partial(original, keys), *args)
+        result = handler(reason, original, *args)
         if not (reason or is_gradient) and state.unmarked is None:
             scope.mark_later(state, result[0] if isinstance(result, tuple) else result)
         return result
@@ -135,8 +141,10 @@ def _conv_arguments(
 
 
 def _convolution(reason: str, original: Handler, x: Tensor, w: Tensor, b: Tensor | None, *rest: Any) -> Tensor:
+    if private.jit_tracing():  # torch.jit.trace records no `convolution`, but the op that PyTorch's kernel calls next
+        return original(x, w, b, *rest)
     op, args = _conv_arguments(w, *rest)
-    pytorch = partial(original, x, w, b, *rest)
+    pytorch = partial(left_to_pytorch, original, x, w, b, *rest)
     if op is None:
         return pytorch()
     plan = conv_plan(op, args, x, w, b is not None)

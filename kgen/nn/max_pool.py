@@ -15,6 +15,7 @@ from kgen import private
 from kgen.nn.calls import Args
 from kgen.nn.observers import Reason, current_observer
 from kgen.nn.pool_plan import PoolPlan, pool_plan
+from kgen.nn.registration import Kernel, pytorchs_kernel
 from kgen.nn.scope import left_to_pytorch
 from kgen.ops import Op
 from kgen.ops.pytorch import indices_from_offsets, offsets_from_indices
@@ -31,9 +32,21 @@ def _plan(op: Op, x: Tensor, window: Args, return_indices: bool) -> PoolPlan:
     return pool_plan(op.name, args, x.shape, x.stride(), x.dtype, x.device)
 
 
+def pytorchs_without_indices(op: Op, backend: str) -> Kernel:
+    """PyTorch's `max_pool2d`. Where nothing would notice, it goes round kgen's `with_indices` kernel, to save time."""
+    whole, with_indices = pytorchs_kernel(op.name, backend), pytorchs_kernel(f"{op.name}_with_indices", backend)
+
+    def kernel(x: Tensor, *window: Any) -> Tensor:
+        if (x.requires_grad and is_grad_enabled()) or _is_intercepted(x):
+            return whole(x, *window)
+        return with_indices(x, *window)[0]
+
+    return kernel
+
+
 def without_indices(op: Op, reason: str, original: Callable[..., Tensor], x: Tensor, *window: Any) -> Tensor:
     """`aten::max_pool2d` and its kin. This runs above autograd, and `original` goes on to `with_indices`."""
-    if private.dispatch_mode_count() or private.transforming() or not private.is_ordinary(x):
+    if _is_intercepted(x):
         return original(x, *window)
     training = x.requires_grad and is_grad_enabled()
     # A checkpoint's hooks must see the tensors that PyTorch saves, as either of them may recompute the other's pass.
@@ -81,8 +94,8 @@ class MaxPoolWithOffsets(torch.autograd.Function):
         return _gradient_through_pytorch(plan, dy, x, offsets), None
 
 
-def _is_intercepted(dy: Tensor) -> bool:
-    return bool(private.dispatch_mode_count()) or private.transforming() or not private.is_ordinary(dy)
+def _is_intercepted(tensor: Tensor) -> bool:
+    return bool(private.dispatch_mode_count()) or private.transforming() or not private.is_ordinary(tensor)
 
 
 def _gradient_through_pytorch(plan: PoolPlan, dy: Tensor, x: Tensor, offsets: Tensor) -> Tensor:

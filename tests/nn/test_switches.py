@@ -1,6 +1,8 @@
 """kgen.enable() and kgen.enabled(): what they reach, and what they leave alone."""
 
 import copy
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -123,6 +125,23 @@ def test_programs_run_on_kernels_and_do_not_need_them(strict, x, launched, name)
     launched.clear()
     assert_same_training(program, reference, x)
     assert not launched
+
+
+FIRST_TRACED_CALL = """
+import sys, torch, kgen
+x = torch.ones(2, 4, 19, device=sys.argv[1])
+program = torch.jit.trace(torch.nn.Conv1d(4, 4, 3, padding=1).to(x.device), x)
+kgen.enable()
+with getattr(torch, sys.argv[2])(), torch.autograd.profiler.profile() as profile:
+    program(x)
+assert sum(event.name.startswith("kgen::") for event in profile.function_events) == 1
+"""
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
+def test_the_first_traced_call_of_a_process_runs_on_kernels(strict, mode):
+    subprocess.run([sys.executable, "-c", FIRST_TRACED_CALL, strict, mode], check=True)
 
 
 def test_inductors_convolutions_run_on_kernels(strict, x, launched):
