@@ -14,6 +14,7 @@ settings.load_profile("kgen")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
+    config.addinivalue_line("filterwarnings", "error:.*an autograd kernel was not registered")
 
 
 def pytest_runtest_setup(item):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kgen.nn import layouts
 from kgen.nn.calls import Args
+from kgen.nn.live import expect_running_model
 from kgen.nn.observers import observers
 from kgen.nn.passes import LayerPass, PreparedPass
 from kgen.nn.plans import CallPlan, LayerPlan, arguments_key, call_plans, layer_plans, remember
@@ -45,6 +46,8 @@ class ConvLayerPlan(LayerPlan):
             self.reads_weight_in_place, self.weight_stride = layouts.conv_weight(self.weight_shape, w.stride())
             self.weight_is_channels_last = layouts.suggests_channels_last(self.weight_shape, w.stride())
             self.has_long_window = math.prod(self.weight_shape[2:]) >= LONG_WINDOW
+            if not self.fallback_reason:
+                expect_running_model()
 
 
 class ConvPlan(CallPlan):

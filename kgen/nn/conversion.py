@@ -15,8 +15,9 @@ from torch.overrides import has_torch_function
 from kgen import private
 from kgen.nn.aten import in_scope
 from kgen.nn.dispatch import dispatch
+from kgen.nn.live import OP_OF_CLASS, call_arguments, op_of, preload_winners
 from kgen.nn.mode import CustomOpsMode
-from kgen.nn.modules import OP_OF_CLASS, KgenModule, call_arguments, op_of, preload_winners
+from kgen.nn.modules import KgenModule
 from kgen.nn.scope import ScopedCall
 from kgen.ops import OPS
 from kgen.private import CALL_METHOD

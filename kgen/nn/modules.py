@@ -5,56 +5,15 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F  # noqa: F401  (see `_scripted_as`)
-from torch import Tensor, nn
+from torch import Tensor
 
 from kgen import private
-from kgen.nn.calls import FUNCTIONS, Args, layer_of
 from kgen.nn.dispatch import dispatch
-from kgen.ops import OPS, Layer, LayerError, Op
+from kgen.nn.live import OP_OF_CLASS, call_arguments, preload_winners
+from kgen.ops import Op
 from kgen.private import single as _single  # noqa: F401  (see `_scripted_as`)
-from kgen.selection import binaries
-from kgen.selection.winners import load_winners
 
 Method = Callable[..., Any]
-
-# torch.nn's class for each op. The modules' attributes have the names of the functions' arguments.
-OP_OF_CLASS: dict[type, Op] = {getattr(nn, OPS[name].module): OPS[name] for name in FUNCTIONS}
-
-
-def op_of(module: nn.Module) -> Op | None:
-    return next((OP_OF_CLASS[base] for base in type(module).__mro__ if base in OP_OF_CLASS), None)
-
-
-def call_arguments(op: Op, module: Any) -> Args:
-    """As its attributes now stand."""
-    args = tuple([getattr(module, name) for name in op.call_arguments])
-    if not op.has_weights:
-        return args
-    if module.padding_mode == "zeros":
-        return (*args, "zeros")
-    return (args[0], private.pad_argument(module), *args[2:], module.padding_mode)
-
-
-def preload_winners(module: nn.Module) -> None:
-    """Reads a new layer's winners, and lets its kernels be compiled beside those of the rest of its model."""
-    if (layer := _layer_of_module(module)) is not None:
-        load_winners(layer)
-        binaries.expect(module, layer)
-
-
-def _layer_of_module(module: Any) -> Layer | None:
-    """None if its attributes describe no layer: its call will raise, or is a subclass's own."""
-    if (op := op_of(module)) is None:
-        return None
-    try:
-        if not op.has_weights:
-            return layer_of(op.name, call_arguments(op, module))
-        channels = (module.out_channels, module.in_channels)
-        rows, columns = channels[::-1] if module.transposed else channels
-        weight_shape = (rows, columns // module.groups, *module.kernel_size)
-        return layer_of(op.name, call_arguments(op, module), weight_shape, private.has_bias(module))
-    except (LayerError, TypeError, AttributeError):
-        return None
 
 
 class KgenModule:

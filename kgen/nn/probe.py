@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from kgen import private
 from kgen.nn import aten
 from kgen.nn.conversion import convert_module
-from kgen.nn.modules import op_of
+from kgen.nn.live import op_of
 from kgen.nn.names import running_module_name, running_modules, short_name
 from kgen.nn.observers import ObservedCall, observed_by
 from kgen.nn.scope import everywhere

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from kgen import private
-from kgen.nn.modules import op_of
+from kgen.nn.live import op_of
 from kgen.nn.observers import ObservedCall, Reason
 from kgen.nn.probe import CALL_RANGE, Probe
 

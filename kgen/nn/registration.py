@@ -16,7 +16,7 @@ class Entry(NamedTuple):
     op: str  # in the aten namespace
     key: str  # the dispatch key
     make: Callable[[Kernel], Kernel]  # given PyTorch's kernel, it returns the new one
-    original: Kernel | None = None  # a quicker way to do what PyTorch's kernel does
+    shortcut: Kernel | None = None  # a quicker way to do what PyTorch's kernel does
 
 
 def pytorchs_kernel(op: str, key: str) -> Kernel:
@@ -25,23 +25,22 @@ def pytorchs_kernel(op: str, key: str) -> Kernel:
 
 
 def register(library: torch.library.Library, entries: Iterable[Entry]) -> None:
+    # All of PyTorch's kernels are fetched first, since a new backend kernel changes what its autograd key holds.
+    kernels = [(entry, *_kernel_of(entry)) for entry in entries]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Warning only once for all operators")  # that a kernel is overridden
-        for op, key, make, original in entries:
-            if _reads_keys(op, key):
-                library.impl(op, _with_keys(make, _registered(op, key)), key, with_keyset=True, allow_override=True)
-            else:  # which is quicker
-                library.impl(op, make(original or pytorchs_kernel(op, key)), key, allow_override=True)
+        for entry, kernel, takes_keys in kernels:
+            library.impl(entry.op, kernel, entry.key, with_keyset=takes_keys, allow_override=True)
+
+
+def _kernel_of(entry: Entry) -> tuple[Kernel, bool]:
+    """The new kernel, and whether it takes the call's keys. Those cost time, and only autograd kernels need them."""
+    op, key, make, shortcut = entry
+    if not key.startswith("Autograd") or private.has_kernel(f"aten::{op}", "CompositeImplicitAutograd"):
+        return make(shortcut or pytorchs_kernel(op, key)), False
+    original = _registered(op, key)
+    return private.never_compiled(lambda keys, *args: make(partial(original, keys))(*args)), True
 
 
 def _registered(op: str, key: str) -> Callable[..., Any]:
     return torch.library.get_kernel(f"aten::{op}", key).call_boxed
-
-
-def _reads_keys(op: str, key: str) -> bool:
-    """An autograd kernel does, to find the kernel below it."""
-    return key.startswith("Autograd") and not private.has_kernel(f"aten::{op}", "CompositeImplicitAutograd")
-
-
-def _with_keys(make: Callable[[Kernel], Kernel], original: Callable[..., Any]) -> Callable[..., Any]:
-    return private.never_compiled(lambda keys, *args: make(partial(original, keys))(*args))

@@ -1,8 +1,8 @@
 """Compiled kernels: from the cache, compiled now, or compiled ahead. No torch here.
 
 A model would wait for its kernels one by one, and again whenever a new size picks another config. So threads compile
-what the other live convolutions will probably need, and then every other config of all those problems.
-Which kernel runs never depends on how far they have got.
+what the other live convolutions will probably need. Later, with spare CPU time, they compile every other config of all
+those problems. Which kernel runs never depends on how far they have got.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from kgen.generator import PYTORCH, Config, Target
 from kgen.generator.geometry import compiled_schedule
 from kgen.generator.plans import legal_strategy
 from kgen.problems import OPS, Call, Layer, LayerError, Problem, Shape
-from kgen.runtime import binary_key, compile_cubin, usable_cores
+from kgen.runtime import Binary, binary_key, compile_cubin, usable_cores
 from kgen.selection import background
 from kgen.selection.buckets import neighbours
 from kgen.selection.choice import Selector, choose, selector
@@ -30,7 +30,8 @@ MAX_GUESSES = 256  # layers that are compiled on a guess, for each kernel that a
 NEARBY_DOUBLINGS = 2  # of a call's length, within which configs are chosen ahead
 
 _modules: WeakValueDictionary[tuple[int, Layer], Any] = WeakValueDictionary()
-_started: set[tuple[Problem, Target]] = set()  # called, or guessed at
+_called: set[tuple[Problem, Target]] = set()  # or announced at their true sizes
+_guessed: set[tuple[Problem, Target]] = set()
 _fixed_calls: set[tuple[Problem, Shape, Target]] = set()  # announced with no other sizes to come
 _completed: WeakSet[Selector] = WeakSet()  # whose other configs are compiled or queued
 _futures: dict[str, Future[bytes]] = {}  # being compiled, or compiled ahead and not yet asked for
@@ -80,17 +81,11 @@ def compile_all(wanted: Iterable[Variant], target: Target) -> dict[str, bytes]:
 
 def compile_ahead(calls: Iterable[tuple[Problem, Shape | Call]], target: Target, other_sizes: bool = True) -> None:
     """Returns at once. Threads compile what these calls need, in order, and then what `other_sizes` would need."""
-
-    def compile_chosen(problem: Problem, call: Call) -> None:
-        with _choosing:
-            config = choose(problem, call.shape, target).for_call(call).config
-        if config != PYTORCH:
-            _prepare(Variant(problem, config, call.shape), target)
-
     distinct = dict.fromkeys((problem, call if isinstance(call, Call) else Call(call)) for problem, call in calls)
-    background.submit([partial(compile_chosen, *each) for each in distinct], soon=True)
+    background.submit([partial(_compile_chosen, *each, target) for each in distinct], soon=True)
     for problem, call in distinct:
         if other_sizes:
+            _called.add((problem, target))
             _complete(problem, call.shape, target)
         else:
             _fixed_calls.add((problem, call.shape, target))
@@ -104,13 +99,17 @@ def expect(module: Any, layer: Layer) -> None:
 
 def cubin_for_call(source: str, problem: Problem, shape: Shape, target: Target, device: object) -> bytes:
     """`cubin`, for a call that waits. It also starts on what later calls may need."""
-    with waiting(lambda: f"compiling {sum(not future.done() for future in list(_futures.values()))} kernels"):
+    with background.urgent(), waiting(_status):
         if (problem, shape, target) in _fixed_calls:
             return cubin(source, target)
-        _started.add((problem, target))
-        data = cubin(source, target, lambda: compile_ahead(_likely_calls(problem, shape, target, device), target))
+        _called.add((problem, target))
+        data = cubin(source, target, partial(_compile_likely, problem, shape, target, device))
     _complete(problem, shape, target)
     return data
+
+
+def _status() -> str:
+    return f"compiling {sum(not future.done() for future in list(_futures.values()))} kernels"
 
 
 def _future(key: str, source: str, target: Target, before_compiling: Callable[[], None] | None) -> Future[bytes]:
@@ -121,29 +120,66 @@ def _future(key: str, source: str, target: Target, before_compiling: Callable[[]
         if (stored := cache.binary(key)) is None:
             if before_compiling:
                 before_compiling()
-            compiled = compile_cubin(source, target)
-            stored = cache.Binary(compiled.cubin, compiled.registers, compiled.spill_bytes)
-            cache.save_binary(key, stored)
+            stored = _save(key, compile_cubin(source, target))
         mine.set_result(stored.data)
     except BaseException as error:  # Ctrl-C too, or another thread would wait for ever
         mine.set_exception(error)
     return mine
 
 
-def _likely_calls(problem: Problem, shape: Shape, target: Target, device: object) -> list[tuple[Problem, Shape]]:
-    """The same pass of the device's other live layers that have not been called, at sizes guessed from this one's."""
+def _save(key: str, compiled: Binary) -> cache.Binary:
+    stored = cache.Binary(compiled.cubin, compiled.registers, compiled.spill_bytes)
+    cache.save_binary(key, stored)
+    return stored
+
+
+def _compile_likely(problem: Problem, shape: Shape, target: Target, device: object) -> None:
+    """Starts on the same pass of the device's other live layers, at sizes guessed from this call's.
+
+    A layer is guessed at once. If it has this call's channels, it probably has its size too, so it is guessed at again,
+    ahead of the others.
+    """
     if not _has_channels(problem.layer) or problem != problem.plain:
-        return []
+        return
     tf32 = problem.tf32 or not problem.layer.can_use_tf32  # PyTorch's default, where this problem does not tell
     live = [(layer, _modules.get((number, layer))) for number, layer in list(_modules.keys())]
-    calls = []
+    known = {each[1]: each[2] for each in (shape, problem.layer.output_shape(shape))}  # lengths, by channels
+    near, far = [], []
     for layer in dict.fromkeys(layer for layer, module in live if _device(module) == device):
         channels = layer.args()["in_channels"]
-        length = max(shape[1] * shape[2] // channels, *layer.least_sizes)  # models tend to trade length for channels
-        call = Problem(layer, problem.dtype, "contiguous", tf32).for_pass(problem.pass_, (shape[0], channels, length))
-        if (call[0], target) not in _started:
-            calls.append(call)
-    return calls[:MAX_GUESSES]
+        length = known.get(channels, shape[1] * shape[2] // channels)  # models tend to trade length for channels
+        guess = (shape[0], channels, max(length, *layer.least_sizes))
+        other, guess = Problem(layer, problem.dtype, "contiguous", tf32).for_pass(problem.pass_, guess)
+        if (other, target) not in _called and (channels in known or (other, target) not in _guessed):
+            (near if channels in known else far).append((other, guess))
+    for calls in (near, far):
+        del calls[MAX_GUESSES:]
+        tasks = [partial(_compile_guess, other, guess, target) for other, guess in calls]
+        background.submit(tasks, soon=True, first=calls is near)
+    for other, guess in near + far:
+        _guessed.add((other, target))
+        _complete(other, guess, target)
+
+
+def _compile_guess(problem: Problem, shape: Shape, target: Target) -> None:
+    if (problem, target) not in _called:  # by now
+        _compile_chosen(problem, Call(shape), target)
+
+
+def _compile_chosen(problem: Problem, call: Call, target: Target) -> None:
+    with _choosing:
+        config = choose(problem, call.shape, target).for_call(call).config
+    if config != PYTORCH:
+        _future(*_prepare(Variant(problem, config, call.shape), target), target, None)
+
+
+def _compile_spare(variant: Variant, target: Target) -> None:
+    """A call never waits for this, as a busy machine may not finish it for long. It compiles the kernel itself."""
+    key, source = _prepare(variant, target)
+    if key not in _futures and cache.binary(key) is None:
+        done: Future[bytes] = Future()
+        done.set_result(_save(key, background.at_low_priority(partial(compile_cubin, source, target))).data)
+        _futures.setdefault(key, done)
 
 
 def _has_channels(layer: Layer) -> bool:
@@ -157,7 +193,6 @@ def _device(module: Any) -> object:
 
 def _complete(problem: Problem, shape: Shape, target: Target) -> None:
     """Queues all of a problem's configs, and the choices among them for lengths near this one."""
-    _started.add((problem, target))
     chooser = selector(problem, target)
     if chooser in _completed or not problem.layer.has_formulas:
         return
@@ -166,7 +201,9 @@ def _complete(problem: Problem, shape: Shape, target: Target) -> None:
     def queue_variants() -> None:
         with _choosing:
             wanted = variants(problem, target)
-        background.submit([*(partial(_prepare, variant, target) for variant in wanted), choose_nearby], soon=False)
+        background.submit(
+            [*(partial(_compile_spare, variant, target) for variant in wanted), choose_nearby], soon=False
+        )
 
     def choose_nearby() -> None:
         for other in neighbours(shape, NEARBY_DOUBLINGS):
@@ -177,21 +214,21 @@ def _complete(problem: Problem, shape: Shape, target: Target) -> None:
     background.submit([queue_variants], soon=False)
 
 
-def _prepare(variant: Variant, target: Target) -> None:
-    """Does all that the first use of a kernel takes, but for loading it."""
+def _prepare(variant: Variant, target: Target) -> tuple[str, str]:
+    """Its key and source. This does all that a kernel's first use takes, but for compiling and loading it."""
     with _choosing:
         source = variant.source(target)
         key = binary_key(source, target)
         if not variant.config.exact:
             compiled_schedule(legal_strategy(variant.problem, variant.config, target), Call(()))
-    _future(key, source, target, None)
+    return key, source
 
 
 def _forget() -> None:
     """A forked child has none of the threads."""
     global _choosing
     _choosing = threading.Lock()
-    for collection in (_futures, _started, _fixed_calls, _completed):
+    for collection in (_futures, _called, _guessed, _fixed_calls, _completed):
         collection.clear()
 
 

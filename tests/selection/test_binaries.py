@@ -1,4 +1,5 @@
 import io
+import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from random import Random
 import pytest
 import torch
 
+import kgen
 from kgen import cache
 from kgen.generator import H100, ranked_guesses
 from kgen.problems import Call, Problem, make_layer
@@ -77,6 +79,49 @@ def test_the_first_layer_starts_the_others(compiled):
     assert compiled.count("MainThread") == 1
 
 
+def test_a_model_under_enable_makes_its_layers_known(device, monkeypatch):
+    expected = []
+    monkeypatch.setattr(binaries, "expect", lambda module, layer: expected.append(module))
+    model = torch.nn.Sequential(
+        torch.nn.Conv1d(4, 4, 3, padding=1), torch.nn.Tanh(), torch.nn.Conv1d(4, 4, 3, padding=1)
+    )
+    with kgen.enabled():
+        model.to(device)(torch.ones(2, 4, 19, device=device))
+    assert expected == [model[0], model[2]]
+
+
+def test_spare_work_waits_for_urgent_work(compiled, monkeypatch):
+    monkeypatch.setattr(background, "QUIET_S", 0)
+    order, held_back, is_quiet = [], threading.Event(), background._is_quiet
+    monkeypatch.setattr(background, "_is_quiet", lambda: is_quiet() or held_back.set())
+    with background.urgent():
+        background.submit([lambda: order.append("spare")], soon=False)
+        assert held_back.wait(60)
+        background.submit([lambda: order.append("soon")], soon=True)
+    background.finish()
+    assert order == ["soon", "spare"]
+
+
+def test_only_the_spare_thread_has_a_low_priority():
+    def niceness():
+        return os.getpriority(os.PRIO_PROCESS, threading.get_native_id())
+
+    before = niceness()
+    assert (background.at_low_priority(niceness), niceness()) == (background.NICENESS, before)
+
+
+def test_a_call_does_not_wait_for_a_spare_compile(compiled, monkeypatch):
+    variant = binaries.variants(conv(3), H100)[0]
+
+    def at_low_priority(function):
+        binaries.cubin(variant.source(H100), H100)  # a call arrives meanwhile
+        return function()
+
+    monkeypatch.setattr(background, "at_low_priority", at_low_priority)
+    binaries._compile_spare(variant, H100)
+    assert len(compiled) == 2
+
+
 def random_shapes(count):
     random = Random(0)
     return [(int(2 ** random.uniform(0, 9)), 24, int(2 ** random.uniform(0, 17))) for _ in range(count)]
@@ -104,7 +149,7 @@ def test_a_graph_compiles_ahead(compiled):
     background.finish()
     for problem, shape in calls:
         run(kernel_set(problem, Loader()), shape)
-    assert set(compiled) == {"kgen-compile"}
+    assert compiled[:2] == ["kgen-compile"] * 2 and set(compiled[2:]) == {"kgen-spare_0"}
 
 
 def test_a_graph_of_fixed_sizes_compiles_nothing_else(compiled):
