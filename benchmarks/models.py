@@ -18,6 +18,7 @@ import json
 import math
 import multiprocessing
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -39,6 +40,8 @@ def serve(connection, name, way, options, folder, compile_threads):
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(compile_threads)
     if not options.keep_cache:
         os.environ.update(KGEN_CACHE_DIR=os.path.join(folder, "kgen"), KGEN_SHIPPED="0")
+        if options.binaries:
+            shutil.copytree(options.binaries, os.environ["KGEN_CACHE_DIR"])
     job = None
     while request := connection.recv():
         try:
@@ -164,6 +167,7 @@ def main():
     parser.add_argument("--baseline", type=Path, metavar="FILE", help="earlier results, for the ways left out now")
     parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="for building and compiling")
     parser.add_argument("--keep-cache", action="store_true", help="use your kgen cache and the shipped winners")
+    parser.add_argument("--binaries", metavar="FOLDER", help="a cache with no winners, to start each job from")
     parser.add_argument("--dump", metavar="FILE", help="write the models' layers, and time nothing")
     parser.add_argument("--tiny", action="store_true", help="small inputs, to try this script on a CPU")
     options = parser.parse_args()

@@ -5,6 +5,7 @@ The rates are an H100's. Only their ratios matter, and those differ little betwe
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 from torch.fx import Node
 
@@ -17,13 +18,14 @@ from kgen.ops import Conv, Expression, Fusion
 from kgen.problems import Problem
 
 LAUNCH_US = 4.0  # of one more kernel
+ALLOCATION_US = 1.0  # of one more result
 BYTES_PER_US = 3e6
-INSTRUCTIONS_PER_US = 3e7
-TENSOR_FLOPS_PER_US = {"float32": 4e8, "float16": 8e8, "bfloat16": 8e8}
 TILE_CHANNELS = 128  # a prologue is computed again for each such tile of output channels
-HIDING_SHARE = 0.5  # of the tensor cores' time, during which a prologue runs for free
-LEAST_VISIBLE_SHARE = 0.3  # of a prologue's own time
+# Few of a tensor-core kernel's warps run the prologue. They hide its first instructions, and then hold up the others.
+HIDDEN_INSTRUCTIONS = 2
+INSTRUCTIONS_PER_PASS = 6.5  # that take as long as it takes to read the input once
 LOAD_INSTRUCTIONS = 2  # for an operand that changes along a row
+LEAST_PROLOGUE_US = 1e-3
 HELD_ROW = 4096  # the longest row that a norm's kernel finds again in registers or in the L1 cache
 QUICK_FULL_OPERANDS = 2  # more of them shrink an epilogue's tile
 
@@ -42,33 +44,43 @@ def own_pass_us(node: Node) -> float:
     return LAUNCH_US + 2 * traffic_us([node])
 
 
+def holds_its_input(reduction: Node) -> bool:
+    """Whether its rows are short. Inductor reads a long row a second time to normalise it."""
+    reduced = fake(reduction)[0] if isinstance(fake(reduction), tuple | list) else fake(reduction)
+    return elements(reduction.all_input_nodes[0]) <= math.prod(example_shape(reduced.shape)) * HELD_ROW
+
+
 def prologue_us(site: Site, input_: Node, prologue: Expression, x_dtype: str) -> float:
     """The time that its arithmetic adds to the layer's kernel. `x_dtype` is that of the tensor it starts from."""
-    layer = site.layer
-    if not isinstance(layer, Conv) or site.pass_ == "grad_weight":
-        return _modelled_prologue_us(site, layout_of(input_), Fusion(prologue, input_dtype=x_dtype))
+    layer, layout = site.layer, layout_of(input_)
+    if not isinstance(layer, Conv) or layer.family != "dense" or site.pass_ == "grad_weight":
+        return _modelled_prologue_us(site, layout, Fusion(prologue, None, x_dtype if x_dtype != site.dtype else None))
     tiles = math.ceil((layer.group_out if site.pass_ == "forward" else layer.group_in) / TILE_CHANNELS)
-    inner_axis = "c" if layout_of(input_) == "channels_last" else "l"
+    inner_axis = "c" if layout == "channels_last" else "l"
     loads = sum(inner_axis in operand.axes or "l" in operand.axes for operand in prologue.operands)
-    own = tiles * elements(input_) * (prologue.instructions + LOAD_INSTRUCTIONS * loads) / INSTRUCTIONS_PER_US
-    multiplying = layer.flops(site.example_shape) / TENSOR_FLOPS_PER_US[site.dtype] if layer.family == "dense" else 0
-    return max(own - HIDING_SHARE * multiplying, LEAST_VISIBLE_SHARE * own)
+    instructions = prologue.instructions + LOAD_INSTRUCTIONS * loads
+    visible = max(instructions - HIDDEN_INSTRUCTIONS, min(instructions, 1))
+    return tiles * traffic_us([input_]) * visible / INSTRUCTIONS_PER_PASS
 
 
 def _modelled_prologue_us(site: Site, layout: str, fusion: Fusion) -> float:
     """Where the time depends on the tiling, the kernel's cost model knows it.
 
-    Few of a weight gradient's warps run the prologue, and a pool repeats it where its threads' windows overlap.
+    Few of a weight gradient's warps run the prologue, and a pool repeats it where its threads' windows overlap. The
+    quickest depthwise kernels take only some prologues.
     """
-    shape, fused = site.example_shape, Problem(site.layer, site.dtype, layout, allows_tf32(), site.pass_, fusion=fusion)
+    layer, shape = site.layer, site.example_shape
+    keeps_layout = isinstance(layer, Conv) and layer.group_in == 1 and site.pass_ == "forward"
+    plain = Problem(layer, site.dtype, layout, allows_tf32(), site.pass_, layout if keeps_layout else "")
 
     def beyond_traffic_us(problem: Problem) -> float:
         total = predicted_us(problem, default_config(problem, H100, shape), H100, shape)
         return total - problem.nbytes(shape) / BYTES_PER_US
 
-    return max(beyond_traffic_us(fused) - beyond_traffic_us(fused.plain), 0)
+    # Never nothing: where an earlier layer's epilogue can do the same work, it should.
+    return max(beyond_traffic_us(replace(plain, fusion=fusion)) - beyond_traffic_us(plain), LEAST_PROLOGUE_US)
 
 
 def epilogue_us(operands: list[Node], results: list[Node]) -> float:
-    """The traffic of its full-size tensors."""
-    return traffic_us([*operands, *results, *operands[QUICK_FULL_OPERANDS:]])
+    """For its full-size tensors."""
+    return traffic_us([*operands, *results, *operands[QUICK_FULL_OPERANDS:]]) + ALLOCATION_US * (len(results) - 1)

@@ -1,6 +1,5 @@
 """Moves the elementwise work before a layer into its kernel."""
 
-import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
@@ -9,7 +8,7 @@ from torch.fx import Node
 from kgen.compile import costs
 from kgen.compile.chain import Chain, Source, as_operand
 from kgen.compile.frames import long_dims, memory_order
-from kgen.compile.nodes import CAST, dtype_name, erase_unused, example_shape, fake
+from kgen.compile.nodes import CAST, dtype_name, erase_unused, fake
 from kgen.compile.readers import is_in_memory, is_reduction, readers
 from kgen.compile.sites import Site, set_input
 from kgen.ops import DTYPES, Conv, Expression, LayerError
@@ -73,13 +72,7 @@ def fuse_bias_cast(node: Node, site: Site) -> None:
 
 
 def _is_held_by_norm(node: Node) -> bool:
-    """Whether a reduction of short rows reads it. Inductor reads a long row again to normalise it."""
-    for reader, _ in readers(node):
-        if is_reduction(reader):
-            first = fake(reader)[0] if isinstance(fake(reader), tuple | list) else fake(reader)
-            rows = math.prod(example_shape(first.shape))
-            if costs.elements(node) <= rows * costs.HELD_ROW:
-                return True
-        elif reader.target is CAST and _is_held_by_norm(reader):
-            return True
-    return False
+    return any(
+        costs.holds_its_input(reader) if is_reduction(reader) else reader.target is CAST and _is_held_by_norm(reader)
+        for reader, _ in readers(node)
+    )

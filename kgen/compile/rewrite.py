@@ -19,6 +19,7 @@ from kgen.compile.padding import fold_margins
 from kgen.compile.pools import find_pools
 from kgen.compile.prologue import fuse_bias_cast, fuse_prologue
 from kgen.compile.readers import is_inlined, is_view
+from kgen.compile.recompute import split_off_statistics
 from kgen.compile.saved import save_inputs_unpadded
 from kgen.compile.sites import replace, sites_in
 from kgen.compile.weight_gradients import fuse_result_casts, join_norm_gradients
@@ -82,6 +83,9 @@ def rewrite(graph: torch.fx.Graph) -> None:
             fuse_bias_cast(node, site)
             fuse_prologue(node, site)
             site.awaits_fusion = False
+            fuse_epilogue(node, site, barrier)
+    for node, site in sites:
+        if site.can_fuse and node < barrier and may_fuse and split_off_statistics(node, site):
             fuse_epilogue(node, site, barrier)
     if inductor.writes_python():
         derive_weights(graph, barrier)

@@ -48,6 +48,37 @@ def test_a_value_needed_raw_and_activated_is_written_once(device, x):
     assert graphs.left == []
 
 
+def test_a_costly_activation_is_a_second_result(device):
+    def block(x, first, second):
+        x = first(x)
+        return second(x + torch.sin(x) ** 2) + x
+
+    x = torch.randn(8, 4, 8192, device=device)
+    graphs = rewritten(Model(block, conv(device, 4, 16, 1), conv(device, 16, 16, 1)), x)
+    first, second = graphs.sites
+    assert len(first.fusion.epilogue.results) == 2
+    assert not second.fusion.prologue
+    assert graphs.left == []
+
+
+def group_norm_as_on_a_gpu(y):
+    grouped = y.float().view(y.shape[0], -1, 1, y.shape[2])
+    variance, mean = torch.var_mean(grouped, (2, 3), keepdim=True)
+    return ((grouped - mean) * (variance + 1e-5).rsqrt()).view(y.shape).to(y.dtype)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("norm", [group_norm_as_on_a_gpu, lambda y: F.group_norm(y, 16)])
+def test_a_cheap_layer_runs_again_to_normalise_long_rows(device, norm, dynamic):
+    model = Model(lambda x, layer: F.gelu(norm(layer(x))), conv(device, 1, 16, 3, dtype=torch.bfloat16))
+    x = torch.randn(2, 1, costs.HELD_ROW + 10, device=device).bfloat16()
+    statistics, again = rewritten(model, x, dynamic=dynamic).sites
+    assert not statistics.fusion
+    assert "gelu" in steps(again.fusion.epilogue)
+    torch.compiler.reset()
+    assert len(rewritten(model, x[..., :50]).sites) == 1
+
+
 def test_the_last_branch_adds_up_all_branches(device, x):
     graphs = rewritten(
         Model(lambda x, *layers: sum(layer(x) for layer in layers) / 3, *(conv(device) for _ in "abc")), x
@@ -144,7 +175,7 @@ def test_a_chain_beyond_the_limits_is_split(device, x):
 def test_a_costly_prologue_of_a_wide_layer_gets_its_own_pass(device, monkeypatch):
     monkeypatch.setattr(costs, "LAUNCH_US", 0)  # as for a large input
     x = torch.randn(2, 16, 20, device=device)
-    wide, narrow = (rewritten(nn.Sequential(nn.Mish(), conv(device, 16, out, 1)), x) for out in (2048, 16))
+    wide, narrow = (rewritten(nn.Sequential(nn.SiLU(), conv(device, 16, out, 1)), x) for out in (2048, 16))
     assert not wide.sites[0].fusion
     assert narrow.sites[0].fusion.prologue
 
