@@ -22,7 +22,7 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._inductor.virtualized import V
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import unset_fake_temporarily as real_tensors
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
     "CustomGraphPass",
@@ -109,9 +109,10 @@ def lowering(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def target(*tensors: Any, node_id: int) -> Any:
-        if not any(isinstance(each, torch.Tensor) for each in tensors):
+        node = _linked_nodes[node_id]
+        if getattr(V.graph, "current_node", None) is node:
             return function(*tensors)
-        return [None if each is None else torch.empty_like(each) for each in _linked_nodes[node_id].meta["val"]]
+        return tree_map_only(torch.Tensor, torch.empty_like, node.meta["val"])
 
     target._inductor_lowering_function = True  # type: ignore[attr-defined]
     _targets.add(target)
@@ -207,32 +208,56 @@ class Definition:
         return names[text]
 
 
+@dataclass
+class Item:
+    """`results[part][index]` of an earlier call."""
+
+    call: "PythonCall"
+    part: int
+    index: int
+
+    def codegen_reference(self) -> str:
+        return f"{self.call.get_name()}[{self.part}][{self.index}]"
+
+
 class PythonCall(ir.ExternKernelAlloc):
     """A line of the generated program: `results = callee.run(sizes, *tensors)`, where the callee allocates the results.
 
-    `sizes` are nested tuples of sizes and None, and are left out if None. The callee may instead be an item of an
-    earlier call's results, which is then called itself.
+    With the dtype, sizes and strides of an `only_result`, Inductor provides that tensor, and passes it last. `sizes`
+    are nested tuples of sizes and None, and are left out if None. A callee that is an `Item` is called itself.
     """
 
     def __init__(
-        self, callee: "Definition | tuple[PythonCall, int]", sizes: Any, tensors: Sequence[Buffer | None]
+        self,
+        callee: Definition | Item,
+        sizes: Any,
+        tensors: Sequence[Buffer | Item | None],
+        only_result: Any = None,
+        also_reads: Sequence[Buffer] = (),
     ) -> None:
-        device = next(tensor for tensor in tensors if tensor is not None).get_device()
-        super().__init__(ir.MultiOutputLayout(device=device), [], python_kernel_name="kgen")
+        device = next(tensor for tensor in tensors if tensor is not None).get_device()  # type: ignore[union-attr]
+        layout = _fixed_layout(device, *only_result) if only_result else ir.MultiOutputLayout(device=device)
+        super().__init__(layout, also_reads, python_kernel_name="kgen")
         self.callee, self.sizes, self.tensors, self.outputs = callee, sizes, list[Any](), []
-        self.inputs = [] if isinstance(callee, Definition) else [callee[0]]
+        self.inputs = [*self.inputs, callee.call] if isinstance(callee, Item) else self.inputs
         self.add_arguments(sizes, tensors)
 
-    def add_arguments(self, sizes: Any, tensors: Sequence[Buffer | None]) -> None:
+    def add_arguments(self, sizes: Any, tensors: Sequence[Buffer | Item | None]) -> None:
         """Appends the tensors, and notes that the call reads these sizes."""
-        unwrapped = [None if each is None else self.unwrap_storage_for_input(each) for each in tensors]
-        self.tensors += unwrapped
-        self.inputs = [*self.inputs, *(each for each in unwrapped if each is not None)]
+        for tensor in tensors:
+            if tensor is not None and not isinstance(tensor, Item):
+                self.inputs = [*self.inputs, tensor := self.unwrap_storage_for_input(tensor)]
+            self.tensors.append(tensor)
         self.constant_args = [*self.constant_args, *(size for size in tree_leaves(sizes) if size is not None)]
 
+    def should_allocate(self) -> bool:
+        return isinstance(self.layout, ir.FixedLayout)
+
+    def own_result(self) -> Buffer:
+        return ir.TensorBox.create(self)
+
     def result(self, index: int, dtype: torch.dtype, shape: Sequence[Any], strides: Sequence[Any]) -> Buffer:
-        sizes, steps = ([sympy.sympify(each) for each in values] for values in (shape, strides))
-        layout = ir.FixedLayout(self.get_device_or_error(), dtype, sizes, steps)
+        layout = _fixed_layout(self.get_device_or_error(), dtype, shape, strides)
         output = ir.MultiOutput(layout, self, [(list, index)], skip_size_stride_alignment_checks=True)
         self.outputs = [*self.outputs, output]
         return ir.TensorBox.create(output)
@@ -243,10 +268,16 @@ class PythonCall(ir.ExternKernelAlloc):
                 return f"({', '.join(map(written, sizes))}{',' * (len(sizes) == 1)})"
             return "None" if sizes is None else wrapper.codegen_sizevar(sizes)
 
-        if isinstance(self.callee, Definition):
-            callee = f"{self.callee.write(wrapper)}.run"
-        else:
-            callee = f"{self.callee[0].get_name()}[{self.callee[1]}]"
+        callee = self.callee
+        function = callee.codegen_reference() if isinstance(callee, Item) else f"{callee.write(wrapper)}.run"
         arguments = [] if self.sizes is None else [written(self.sizes)]
         arguments += ["None" if each is None else each.codegen_reference() for each in self.tensors]
-        wrapper.writeline(f"{self.get_name()} = {callee}({', '.join(arguments)})")
+        if self.should_allocate():
+            wrapper.writeline(f"{function}({', '.join([*arguments, self.get_name()])})")
+        else:
+            wrapper.writeline(f"{self.get_name()} = {function}({', '.join(arguments)})")
+
+
+def _fixed_layout(device: torch.device, dtype: torch.dtype, shape: Sequence[Any], strides: Sequence[Any]) -> Any:
+    sizes, steps = ([sympy.sympify(each) for each in values] for values in (shape, strides))
+    return ir.FixedLayout(device, dtype, sizes, steps)

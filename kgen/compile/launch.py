@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ LONG_EXACT_US = 50  # a winner that is built for its size and takes this long ga
 
 # The layer's input shape; x's strides if it is a slice; the stride of the weight's first axis if it is not dense.
 Sizes = tuple[Shape, Shape | None, tuple[int] | None]
-Run = Callable[..., Results]
+Run = Callable[..., Any]
 T = TypeVar("T")
 
 
@@ -60,8 +60,20 @@ def compile_ahead(problem: Problem, shape: Shape, device: torch.device, dynamic:
 class CompiledLayer:
     """One site of a graph. Settings, the TF32 flag and winners are read in each call, as in eager mode."""
 
-    def __init__(self, problem: str, device: str, example_shape: Shape | None, dynamic: bool, name: str | None) -> None:
-        """With an example shape, it starts to compile its kernels."""
+    def __init__(
+        self,
+        problem: str,
+        device: str,
+        example_shape: Shape | None,
+        dynamic: bool,
+        name: str | None,
+        is_given_result: bool = False,
+    ) -> None:
+        """With an example shape, it starts to compile its kernels.
+
+        With `is_given_result`, its one result follows its inputs. Inductor can then reuse a tensor that it has.
+        """
+        self._is_given_result = is_given_result
         self._problem, self.device, self._name = Problem.from_json(json.loads(problem)), torch.device(device), name
         self._settings: Hashable = None
         self._runs = SizeCache[Run]()
@@ -91,21 +103,25 @@ class CompiledLayer:
 
     def new_run(self, sizes: Sizes) -> Run:
         call = self._call(sizes)
-        return self._prepare(call).run if call else self._copying_run(sizes[0])
+        return self.runner(self._prepare(call)) if call else self._copying_run(sizes[0])
 
-    def planned(self, sizes: Sizes) -> tuple[Run, PackedWeights | None]:
-        """Its launch for these sizes. With a layout, that takes packed weights in place of `w`."""
+    def runner(self, prepared: PreparedPass) -> Run:
+        return prepared.run_into if self._is_given_result else prepared.run
+
+    def quickest_runner(self, prepared: PreparedPass) -> Run:
+        """For calls that no observer or profiler sees."""
+        return (self._is_given_result and prepared.bare_kernel()) or self.runner(prepared)
+
+    def planned(self, sizes: Sizes) -> tuple[PreparedPass | None, PackedWeights | None]:
+        """Its pass at these sizes, unless it needs copies first. With a layout, that takes packed weights as `w`."""
         call = self._call(sizes)
-        if call is None:
-            return self._copying_run(sizes[0]), None
-        prepared = self._prepare(call)
-        choice = prepared.choice
-        if prepared.fallback_reason or not choice:
-            return prepared.run, None
+        prepared = call and self._prepare(call)
+        if not call or not prepared or prepared.fallback_reason or not (choice := prepared.choice):
+            return prepared, None
         packed_call = Call(call.shape, call.x_strides, call.weight_stride, packed=1)
         if choice.config.exact:
             if choice.winner and (choice.winner.time_us or 0) > LONG_EXACT_US:
-                return prepared.run, None
+                return prepared, None
             choice = choice.for_call(packed_call)
         if (config := choice.config) not in self._packed_layouts:
             layout = packed_weights(self._layer_pass.problem, config, backend_for(self.device).plan_target)
@@ -113,7 +129,7 @@ class CompiledLayer:
             has_failed = layout and isinstance(self._layer_pass.load(config, packed_call), str)
             self._packed_layouts[config] = None if has_failed else layout
         layout = self._packed_layouts[config]
-        return (PreparedPass(self._layer_pass, packed_call, None, choice, "") if layout else prepared).run, layout
+        return PreparedPass(self._layer_pass, packed_call, None, choice, "") if layout else prepared, layout
 
     def _prepare(self, call: Call) -> PreparedPass:
         return self._layer_pass.prepare(call, allow_pytorch=self._allows_pytorch)
@@ -135,7 +151,7 @@ class CompiledLayer:
         return Call(shape, x_strides, weight_stride)
 
     def _copying_run(self, shape: Shape) -> Run:
-        run, operands = self._prepare(Call(shape)).run, self._problem.operands(shape)
+        run, operands = self.runner(self._prepare(Call(shape))), self._problem.operands(shape)
 
         def copy_and_run(*inputs: Tensor | None) -> Results:
             pairs = zip(operands, inputs, strict=False)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from kgen.generator.conv.tensor.packing import MOST_LAYERS, PackedWeights, PackL
 from kgen.generator.conv.weight_grad.norm_gradients import NormGradients
 from kgen.generator.sizes import round_up
 from kgen.nn.observers import observers
-from kgen.nn.passes import KernelWarning, Results, StrictError
+from kgen.nn.passes import KernelWarning, StrictError
 from kgen.nn.settings import Settings, allows_tf32, settings_key
 from kgen.ops import Shape, dense_strides
 from kgen.private import profiler_enabled, profiler_range
@@ -136,6 +136,7 @@ class _Packing:
     """For one set of sizes."""
 
     runs: list[Run]  # of each layer
+    profiled_runs: list[Run]
     packed: list[int]  # the layers that take a copy
     copy_bytes: list[int]
     launches: list[tuple[WeightsKernel, Geometry, range]]  # and which of the copies each makes
@@ -147,58 +148,55 @@ class PackedLayers:
     def __init__(self, *layers: CompiledLayer) -> None:
         self._layers, self._device = layers, layers[0].device
         self._empty = allocator(self._device)
-        self._kernels: dict[tuple[str, int], WeightsKernel] = {}
+        self._kernels: dict[tuple[str, int], WeightsKernel | None] = {}
         self._packings = SizeCache[_Packing]()
         self._settings: Hashable = None
 
-    def run(self, sizes: tuple[Sizes, ...], *weights: Tensor) -> list[Run]:
-        """For each layer, a function that takes its inputs and runs it."""
+    def run(self, sizes: tuple[Sizes, ...], *weights: Tensor) -> tuple[Sequence[Run], Sequence[Tensor]]:
+        """For each layer, a function that takes its tensors and runs it, and what that takes as its weight."""
         if observers:  # `tune` runs PyTorch's ops, which need the real weights
-            return [partial(layer.run, each) for layer, each in zip(self._layers, sizes, strict=True)]
+            return [partial(layer.run, each) for layer, each in zip(self._layers, sizes, strict=True)], weights
         if (settings := (settings_key(), allows_tf32())) != self._settings:
             for layer in self._layers:
                 layer.follow(settings)
             self._packings, self._settings = SizeCache(), settings
         packing = self._packings.get(sizes) or self._packings.offer(sizes, self._plan(sizes))
-        if not packing.packed:
-            return packing.runs
-        copies = self._empty((sum(packing.copy_bytes),), (1,), torch.uint8).split_with_sizes(packing.copy_bytes)
-        for kernel, geometry, chosen in packing.launches:
-            tensors: list[Tensor | None] = [None] * (2 * MOST_LAYERS)
-            tensors[0 : 2 * len(chosen) : 2] = [weights[packing.packed[index]] for index in chosen]
-            tensors[1 : 2 * len(chosen) : 2] = copies[chosen.start : chosen.stop]
-            kernel.launch(geometry, tensors)
-        runs = packing.runs.copy()
-        for index, copy in zip(packing.packed, copies, strict=True):
-            runs[index] = _with_weight(runs[index], copy)
-        return runs
+        taken = list(weights)
+        if packing.packed:
+            copies = self._empty((sum(packing.copy_bytes),), (1,), torch.uint8).split_with_sizes(packing.copy_bytes)
+            for kernel, geometry, chosen in packing.launches:
+                tensors: list[Tensor | None] = [None] * (2 * MOST_LAYERS)
+                tensors[0 : 2 * len(chosen) : 2] = [weights[packing.packed[index]] for index in chosen]
+                tensors[1 : 2 * len(chosen) : 2] = copies[chosen.start : chosen.stop]
+                kernel.launch(geometry, tensors)
+            for index, copy in zip(packing.packed, copies, strict=True):
+                taken[index] = copy
+        return packing.profiled_runs if profiler_enabled() else packing.runs, taken
 
     def _plan(self, sizes: tuple[Sizes, ...]) -> _Packing:
-        layers = list(zip(self._layers, sizes, strict=True))
-        packing = _Packing([partial(layer.run, each) for layer, each in layers], [], [], [])
-        kinds: dict[tuple[str, int], list[tuple[int, Run, PackedWeights]]] = defaultdict(list)
-        for index, (layer, each) in enumerate(layers):
-            run, layout = layer.planned(each)
-            if layout:
-                kinds[layout.dtype, layout.parts].append((index, run, layout))
-            else:
-                packing.runs[index] = run
-        for kind, members in kinds.items():
-            described = PackLayers(*kind, MOST_LAYERS)
-            if kind not in self._kernels:
-                self._kernels[kind] = WeightsKernel(described, self._device)
-            if not self._kernels[kind].load():
-                continue
+        packing = _Packing([], [], [], [], [])
+        kinds: dict[WeightsKernel, list[tuple[int, PackedWeights]]] = defaultdict(list)
+        for index, (layer, each) in enumerate(zip(self._layers, sizes, strict=True)):
+            prepared, layout = layer.planned(each)
+            if layout and (kernel := self._packing_kernel(layout.dtype, layout.parts)):
+                kinds[kernel].append((index, layout))
+            elif layout:
+                prepared = None
+            packing.runs.append(layer.quickest_runner(prepared) if prepared else partial(layer.run, each))
+            packing.profiled_runs.append(layer.runner(prepared) if prepared else packing.runs[-1])
+        for kernel, members in kinds.items():
             for start in range(0, len(members), MOST_LAYERS):
-                indices, runs, layouts = zip(*members[start : start + MOST_LAYERS], strict=True)
+                indices, layouts = zip(*members[start : start + MOST_LAYERS], strict=True)
                 chosen = range(len(packing.packed), len(packing.packed) + len(indices))
-                packing.launches.append((self._kernels[kind], described.geometry(layouts), chosen))
+                geometry = PackLayers(layouts[0].dtype, layouts[0].parts, MOST_LAYERS).geometry(layouts)
+                packing.launches.append((kernel, geometry, chosen))
                 packing.packed.extend(indices)
                 packing.copy_bytes.extend(round_up(layout.nbytes, PACKED_ALIGNMENT) for layout in layouts)
-                for index, run in zip(indices, runs, strict=True):
-                    packing.runs[index] = run
         return packing
 
-
-def _with_weight(run: Run, weight: Tensor) -> Callable[..., Results]:
-    return lambda x, _, *others: run(x, weight, *others)
+    def _packing_kernel(self, dtype: str, parts: int) -> WeightsKernel | None:
+        """None if it has failed to load. It is asked for only where a layer's own kernel may run."""
+        if (dtype, parts) not in self._kernels:
+            kernel = WeightsKernel(PackLayers(dtype, parts, MOST_LAYERS), self._device)
+            self._kernels[dtype, parts] = kernel if kernel.load() else None
+        return self._kernels[dtype, parts]

@@ -10,7 +10,7 @@ from torch.fx import Node
 from kgen.compile import inductor
 from kgen.compile.custom_op import lower_to_custom_op
 from kgen.compile.frames import layout_of
-from kgen.compile.inductor import Buffer, Definition, PythonCall
+from kgen.compile.inductor import Buffer, Definition, Item, PythonCall
 from kgen.compile.launch import CompiledLayer, compile_ahead
 from kgen.compile.launch_weights import PackedLayers
 from kgen.compile.nodes import fake
@@ -47,7 +47,11 @@ def lower(node: Node, given: Sequence[Buffer | None]) -> list[Buffer | None]:
     ]
     if not inductor.writes_python():
         return lower_to_custom_op(arguments, (shape, x_strides, weight_stride), tensors, results)
-    call = _call(site, Definition(CompiledLayer, list(arguments.values())), (shape, x_strides, weight_stride), tensors)
+    only_result = results[0] if len(results) == 1 else None
+    layer = Definition(CompiledLayer, [*arguments.values(), only_result is not None])
+    call = _call(site, layer, (shape, x_strides, weight_stride), tensors, only_result)
+    if only_result:
+        return [call.own_result()]
     return [kind and call.result(index, *kind) for index, kind in enumerate(results)]
 
 
@@ -57,10 +61,10 @@ def _kind(result: Operand, example: Any) -> tuple[Any, Sizes, Sizes]:
     return example.dtype, sizes, _strides(sizes, result.layout)
 
 
-def _call(site: Site, layer: Definition, sizes: Any, tensors: list[Buffer]) -> PythonCall:
-    """A layer whose weights can be packed with others' is called through what that packing returns."""
+def _call(site: Site, layer: Definition, sizes: Any, tensors: list[Buffer], only_result: Any) -> PythonCall:
+    """A layer whose weights can be packed with others' gets its function and its weight from that packing."""
     if not site.shares_packing or sizes[2] is not None or inductor.is_computed(tensors[1]):
-        return PythonCall(layer, sizes, tensors)
+        return PythonCall(layer, sizes, tensors, only_result)
     groups, device = inductor.graph_state(), str(tensors[0].get_device())
     if device in groups:
         groups[device].add_arguments(sizes, tensors[1:2])
@@ -68,7 +72,9 @@ def _call(site: Site, layer: Definition, sizes: Any, tensors: list[Buffer]) -> P
         groups[device].sizes.append(sizes)
     else:
         groups[device] = PythonCall(Definition(PackedLayers, [layer]), [sizes], tensors[1:2])
-    return PythonCall((groups[device], len(groups[device].sizes) - 1), None, tensors)
+    function, weight = (Item(groups[device], part, len(groups[device].sizes) - 1) for part in range(2))
+    # The packing's results hold the real weight where they need it, but Inductor must know not to overwrite it yet.
+    return PythonCall(function, None, [tensors[0], weight, *tensors[2:]], only_result, also_reads=tensors[1:2])
 
 
 def _like_input(site: Site) -> list[int]:

@@ -158,13 +158,13 @@ class _PackagedLayer(CompiledLayer):
 
     def new_run(self, sizes: Sizes) -> Run:
         plain_run = super().new_run(sizes)
-        packed_run, layout = self.planned(sizes) if self._has_constant_weight and not sizes[2] else (plain_run, None)
-        if layout is None:
+        packed, layout = self.planned(sizes) if self._has_constant_weight and not sizes[2] else (None, None)
+        if packed is None or layout is None:
             return plain_run
 
         def run(x: Tensor, weight: Tensor, *others: Tensor | None) -> Results:
             copy = None if observers else self._packed(weight, layout)
-            return plain_run(x, weight, *others) if copy is None else packed_run(x, copy, *others)
+            return plain_run(x, weight, *others) if copy is None else packed.run(x, copy, *others)
 
         return run
 

@@ -16,6 +16,7 @@ from kgen.compile.frames import is_rearrangement
 from kgen.compile.nodes import CAST, depends_on, emit, erase_unused, fake
 from kgen.compile.readers import is_inlined, is_reduction
 from kgen.compile.sites import Site
+from kgen.compile.statistics import sum_moments
 from kgen.ops import Conv
 
 MAX_PRODUCTS = 16  # for each output element
@@ -50,6 +51,8 @@ def split_off_statistics(node: Node, site: Site) -> bool:
     for reduction in reductions:
         source = reduction.all_input_nodes[0]
         reduction.replace_input_with(source, twins[source])
+        if site.dtype != "float32":
+            sum_moments(reduction)
     erase_unused(*forms, *twins.values())
     return True
 

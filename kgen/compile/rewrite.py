@@ -22,6 +22,7 @@ from kgen.compile.readers import is_inlined, is_view
 from kgen.compile.recompute import split_off_statistics
 from kgen.compile.saved import save_inputs_unpadded
 from kgen.compile.sites import replace, sites_in
+from kgen.compile.sizes import detach_sizes
 from kgen.compile.weight_gradients import fuse_result_casts, join_norm_gradients
 from kgen.compile.weights import derive_weights, share_packing
 
@@ -58,6 +59,7 @@ def rewrite(graph: torch.fx.Graph) -> None:
     inductor.stable_topological_sort(graph)
     if not sites_in(graph):
         return
+    detach_sizes(graph)
     erase_unused(*(node for node in graph.nodes if is_view(node) or is_inlined(node)))  # they would count as readers
     sites = sites_in(graph)
     # Work must not move across a write to a tensor that it reads. Writes nearly always come last in the graph.

@@ -165,13 +165,33 @@ class PreparedPass:
                 return pytorch()
         return self._run_with_care(inputs, pytorch)
 
-    def _run_kernel(self, inputs: tuple[Tensor | None, ...]) -> Results:
+    def run_into(self, *operands: Any) -> None:
+        """`run` for a pass with one result, which the caller has allocated and gives last."""
+        if self._quick and not observers and not profiler_enabled():
+            self._launch(*operands)
+        elif (result := self._run_with_care(operands[:-1], None, operands[-1])[0]) is not operands[-1]:
+            operands[-1].copy_(result)
+
+    def bare_kernel(self) -> Kernel | None:
+        """What `run_into` comes to while no observer or profiler runs, unless it must record or fall back."""
+        if self._launch is None and not self.fallback_reason:
+            self._load()
+        return self._launch if self._quick else None
+
+    def _run_kernel(self, inputs: tuple[Tensor | None, ...], result: Tensor | None = None) -> Results:
+        if result is not None:
+            self._launch(*inputs, result)
+            return (result,)
         empty, kinds = self.layer_pass.empty, self._kinds
+        if not kinds:
+            kinds = self._kinds = self.layer_pass.result_kinds(self.call.shape, self._geometry)
         results = (empty(*kinds[0]),) if len(kinds) == 1 else tuple([kind and empty(*kind) for kind in kinds])
         self._launch(*inputs, *results)
         return results
 
-    def _run_with_care(self, inputs: tuple[Tensor | None, ...], pytorch: Callable[[], Any] | None) -> Any:
+    def _run_with_care(
+        self, inputs: tuple[Tensor | None, ...], pytorch: Callable[[], Any] | None, result: Tensor | None = None
+    ) -> Any:
         owner, observer = self.layer_pass, current_observer()
         dry_run = observer is not None and observer.dry_run
         if self._launch is None and not self.fallback_reason and not dry_run:
@@ -181,9 +201,9 @@ class PreparedPass:
                 results = pytorch() if pytorch else self._run_pytorch(inputs)
             elif profiler_enabled():
                 with profiler_range(f"kgen::{owner.label}"):
-                    results = self._run_kernel(inputs)
+                    results = self._run_kernel(inputs, result)
             else:
-                results = self._run_kernel(inputs)
+                results = self._run_kernel(inputs, result)
         if owner.settings.record and not observer:
             record.note(owner.settings.record, owner.problem, self.call.shape, owner.recorded_name)
         return results
@@ -198,7 +218,6 @@ class PreparedPass:
         if isinstance(kernel, str):
             self.fallback_reason = kernel
         else:
-            self._kinds = self.layer_pass.result_kinds(self.call.shape, self._geometry)
             self._launch, self._quick = kernel, not self.layer_pass.settings.record
 
     def _run_pytorch(self, inputs: tuple[Tensor | None, ...]) -> Results:

@@ -18,6 +18,7 @@ from kgen.compile.nodes import dtype_name, example_shape, fake
 from kgen.compile.readers import is_view
 from kgen.compile.rewrite import with_passes
 from kgen.compile.sites import site_of, sites_in
+from kgen.compile.sizes import kgen_size
 from kgen.compile.weight_gradients import kgen_norm_gradients
 from kgen.compile.weights import kgen_weights
 from kgen.nn.observers import observed_by
@@ -30,6 +31,8 @@ class _Interpreter(torch.fx.Interpreter):
 
     def run_node(self, node):
         inputs, site = self.map_nodes_to_values(node.args, node), site_of(node)
+        if node.target is kgen_size:
+            return example_shape([fake(node)])[0]
         if node.target is kgen_weights:
             weights, norms = fake(node)[0::2], fake(node)[1::2]
             described = [(example_shape(w.shape), n is not None) for w, n in zip(weights, norms, strict=True)]

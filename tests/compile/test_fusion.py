@@ -79,6 +79,22 @@ def test_a_cheap_layer_runs_again_to_normalise_long_rows(device, norm, dynamic):
     assert len(rewritten(model, x[..., :50]).sites) == 1
 
 
+@pytest.mark.parametrize("first_samples", [1000.0, 0.0])
+def test_summed_moments_are_accurate_far_from_zero(device, first_samples):
+    def block(x, w):
+        y = F.conv1d(x, w).float()
+        variance, mean = torch.var_mean(y, 2, keepdim=True)
+        return variance, mean, (y - mean).half()
+
+    x, w = 1000 + torch.randn(2, 1, 6400, device=device), torch.ones(16, 1, 1, device=device)
+    x[..., :50] = first_samples
+    with torch.no_grad():
+        variance, mean, _ = torch.compile(block, backend=(graphs := Rewriting()))(x.half(), w.half())
+    assert "var_mean" not in graphs.left
+    expected = torch.var_mean(x.half().double().expand(2, 16, -1), 2, keepdim=True)
+    torch.testing.assert_close((variance.double(), mean.double()), expected, rtol=2**-14, atol=0)
+
+
 def test_the_last_branch_adds_up_all_branches(device, x):
     graphs = rewritten(
         Model(lambda x, *layers: sum(layer(x) for layer in layers) / 3, *(conv(device) for _ in "abc")), x

@@ -16,9 +16,9 @@ def launched(monkeypatch):
     """Each launch of a generated kernel, in order."""
     calls, run_kernel = [], PreparedPass._run_kernel
 
-    def logged(prepared, inputs):
+    def logged(prepared, *tensors):
         calls.append(prepared.observed())
-        return run_kernel(prepared, inputs)
+        return run_kernel(prepared, *tensors)
 
     monkeypatch.setattr(PreparedPass, "_run_kernel", logged)
     return calls
