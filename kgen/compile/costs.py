@@ -15,15 +15,18 @@ from kgen.compile.sites import Site
 from kgen.generator import H100, default_config, predicted_us
 from kgen.nn.settings import allows_tf32
 from kgen.ops import Conv, Expression, Fusion
+from kgen.ops.precision import at_precision
 from kgen.problems import Problem
 
 LAUNCH_US = 4.0  # of one more kernel
 ALLOCATION_US = 1.0  # of one more result
 BYTES_PER_US = 3e6
 TILE_CHANNELS = 128  # a prologue is computed again for each such tile of output channels
-# Few of a tensor-core kernel's warps run the prologue. They hide its first instructions, and then hold up the others.
-HIDDEN_INSTRUCTIONS = 2
-INSTRUCTIONS_PER_PASS = 6.5  # that take as long as it takes to read the input once
+# Few of a tensor-core kernel's warps run the prologue, so they soon hold up the others.
+PROLOGUE_INSTRUCTIONS_PER_US = 2.1e7
+CONVERTING_INSTRUCTIONS = 2  # to float32 and back
+HIDDEN_INSTRUCTIONS = 3  # a prologue this short is mostly hidden, as is any under the long products of TF32
+HIDING_TAPS, VISIBLE_SHARE = 7, 1 / 3
 LOAD_INSTRUCTIONS = 2  # for an operand that changes along a row
 LEAST_PROLOGUE_US = 1e-3
 HELD_ROW = 4096  # the longest row that a norm's kernel finds again in registers or in the L1 cache
@@ -53,14 +56,17 @@ def holds_its_input(reduction: Node) -> bool:
 def prologue_us(site: Site, input_: Node, prologue: Expression, x_dtype: str) -> float:
     """The time that its arithmetic adds to the layer's kernel. `x_dtype` is that of the tensor it starts from."""
     layer, layout = site.layer, layout_of(input_)
+    fusion = Fusion(prologue, input_dtype=x_dtype if x_dtype != site.dtype else None)
     if not isinstance(layer, Conv) or layer.family != "dense" or site.pass_ == "grad_weight":
-        return _modelled_prologue_us(site, layout, Fusion(prologue, None, x_dtype if x_dtype != site.dtype else None))
+        return _modelled_prologue_us(site, layout, fusion)
+    prologue = at_precision(fusion, site.dtype != "float32" or allows_tf32()).prologue or prologue
     tiles = math.ceil((layer.group_out if site.pass_ == "forward" else layer.group_in) / TILE_CHANNELS)
     inner_axis = "c" if layout == "channels_last" else "l"
     loads = sum(inner_axis in operand.axes or "l" in operand.axes for operand in prologue.operands)
     instructions = prologue.instructions + LOAD_INSTRUCTIONS * loads
-    visible = max(instructions - HIDDEN_INSTRUCTIONS, min(instructions, 1))
-    return tiles * traffic_us([input_]) * visible / INSTRUCTIONS_PER_PASS
+    us = tiles * elements(input_) * (instructions + CONVERTING_INSTRUCTIONS) / PROLOGUE_INSTRUCTIONS_PER_US
+    has_long_products = site.dtype == "float32" and layer.row.kernel_size >= HIDING_TAPS
+    return us * VISIBLE_SHARE if instructions <= HIDDEN_INSTRUCTIONS or has_long_products else us
 
 
 def _modelled_prologue_us(site: Site, layout: str, fusion: Fusion) -> float:

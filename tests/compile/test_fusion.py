@@ -51,10 +51,10 @@ def test_a_value_needed_raw_and_activated_is_written_once(device, x):
 def test_a_costly_activation_is_a_second_result(device):
     def block(x, first, second):
         x = first(x)
-        return second(x + torch.sin(x) ** 2) + x
+        return second(x + torch.sin(x) ** 2), x
 
-    x = torch.randn(8, 4, 8192, device=device)
-    graphs = rewritten(Model(block, conv(device, 4, 16, 1), conv(device, 16, 16, 1)), x)
+    x = torch.randn(2, 4, 8192, device=device)
+    graphs = rewritten(Model(block, conv(device, 4, 32, 1), conv(device, 32, 256, 1)), x)
     first, second = graphs.sites
     assert len(first.fusion.epilogue.results) == 2
     assert not second.fusion.prologue
