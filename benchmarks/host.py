@@ -1,4 +1,4 @@
-"""What kgen costs the host. Each part prints one line of JSON.
+"""What kgen costs the host. Each part prints a line of JSON, or one for each side that it compares.
 
     python benchmarks/host.py [calls passed lengths construction import cold]
 
@@ -23,7 +23,9 @@ import kgen
 from kgen import cache
 from kgen.generator import H100, default_config
 from kgen.problems import Problem, make_layer
+from kgen.selection import background
 
+DEVICE = "cuda"
 LAYERS = {
     "Conv1d": ((64, 64, 3), (1, 64, 64)),
     "Conv1d depthwise": ((64, 64, 3, 1, 0, 1, 64), (1, 64, 64)),
@@ -46,64 +48,46 @@ def microseconds(run, calls=200, rounds=9):
     return round(statistics.median(times), 1)
 
 
-def isolated(part, side):
-    """In a process of its own, since kgen's kernels stay in the dispatcher once it has run."""
-    return python(f"import json, host\nprint(json.dumps(host.{part.__name__}({side!r})))")
-
-
-def by_side(part, sides):
-    """{what: {side: microseconds}}"""
-    found = {side: isolated(part, side) for side in sides}
-    return {what: {side: found[side][what] for side in sides} for what in found[sides[0]]}
-
-
 def build(name, side):
-    """The layer and its input, for plain "torch", or under "convert" or "enable"."""
+    """The layer and its input."""
     args, shape = LAYERS[name]
-    layer = getattr(torch.nn, name.split()[0])(*args).cuda()
-    if side == "enable":
-        kgen.enable()
-    return kgen.convert(layer) if side == "convert" else layer, torch.randn(shape, device="cuda")
+    layer = getattr(torch.nn, name.split()[0])(*args).to(DEVICE)
+    return kgen.convert(layer) if side == "convert" else layer, torch.randn(shape, device=DEVICE)
 
 
-def calls():
-    """Microseconds for a call under inference_mode, and for forward plus backward."""
-    return by_side(calls_of, ("torch", "enable", "convert"))
+def warm_up(runs):
+    """Kernels for other sizes would compile while they are timed."""
+    for run in runs:
+        run()
+    background.finish()
 
 
-def calls_of(side):
-    found = {}
-    for name in LAYERS:
-        layer, x = build(name, side)
-        with torch.inference_mode():
-            found[name] = microseconds(partial(layer, x))
-        if name in ("Conv1d", "MaxPool2d"):
-            found[f"{name} training"] = round(microseconds(partial(train, layer, x.requires_grad_()), 3) / DEPTH)
-    return found
-
-
-def passed():
-    """Microseconds for calls that kgen passes on to PyTorch or never sees, before and after `kgen.enable()`."""
-    return isolated(passed_of, "enable")
-
-
-def passed_of(side):
-    image, row = torch.randn(1, 8, 16, 16, device="cuda"), torch.randn(1, 8, 16, device="cuda").double()
+def passed(side):
+    """Microseconds for calls that kgen passes on to PyTorch or never sees."""
+    image, row = torch.randn(1, 8, 16, 16, device=DEVICE), torch.randn(1, 8, 16, device=DEVICE).double()
     runs = {
-        "Conv2d": partial(torch.nn.Conv2d(8, 8, 3).cuda(), image),
-        "Conv1d float64": partial(torch.nn.Conv1d(8, 8, 3).cuda().double(), row),
+        "Conv2d": partial(torch.nn.Conv2d(8, 8, 3).to(DEVICE), image),
+        "Conv1d float64": partial(torch.nn.Conv1d(8, 8, 3).to(DEVICE).double(), row),
         "AvgPool1d float64": partial(torch.nn.AvgPool1d(2), row),
         "MaxPool2d float64": partial(torch.nn.MaxPool2d(2), image.double()),
         "relu": partial(torch.relu, image),
     }
     with torch.inference_mode():
-        found = {name: {"torch": microseconds(run, rounds=25)} for name, run in runs.items()}
-        kgen.enable()
-        return {name: found[name] | {side: microseconds(run, rounds=25)} for name, run in runs.items()}
+        return {name: microseconds(run, rounds=25) for name, run in runs.items()}
+
+
+def calls(side):
+    """Microseconds for a call under inference_mode, and for forward plus backward."""
+    runs = {name: partial(*build(name, side)) for name in LAYERS}
+    steps = {f"{name} training": partial(train, *build(name, side)) for name in ("Conv1d", "MaxPool2d")}
+    warm_up([*map(torch.inference_mode(), runs.values()), *steps.values()])
+    with torch.inference_mode():
+        found = {name: microseconds(run) for name, run in runs.items()}
+    return found | {name: round(microseconds(step, 3) / DEPTH) for name, step in steps.items()}
 
 
 def train(layer, x):
-    y = x
+    y = x.requires_grad_()
     for _ in range(DEPTH):
         y = layer(y)
     y.backward(y)
@@ -111,18 +95,20 @@ def train(layer, x):
     layer.zero_grad()
 
 
-def lengths():
-    """Microseconds for a call at a length that the process has not seen."""
-    return by_side(lengths_of, ("torch", "enable"))
+def lengths(side):
+    """Microseconds for a call at a length that the process has not seen, and for one at a length that it has.
 
-
-def lengths_of(side):
+    The mean also counts the calls that are the first in their bucket of sizes, and so run the cost model.
+    """
     found = {}
     for name in ("Conv1d", "AvgPool1d"):
-        layer, _ = build(name, side)
-        inputs = iter([torch.empty(1, 64, length, device="cuda") for length in range(100, 400)])
+        layer, x = build(name, side)
+        inputs = [x.new_empty(1, 64, length) for length in range(1000, 1301)]
         with torch.inference_mode():
-            found[name] = microseconds(lambda: layer(next(inputs)), 10, 29)  # noqa: B023
+            warm_up([partial(layer, inputs.pop())])
+            new, seen = ([microseconds(partial(layer, each), 1, 1) for each in inputs] for _ in range(2))
+        figures = {"new": statistics.median(new), "new, mean": statistics.mean(new), "seen": statistics.median(seen)}
+        found |= {f"{name} {what}": round(figure, 1) for what, figure in figures.items()}
     return found
 
 
@@ -158,33 +144,48 @@ def import_seconds():
 
 
 def cold():
-    """Seconds for a converted HiFi-GAN's first call with an empty cache, and then in a second process."""
+    """Seconds for HiFi-GAN's first call under `kgen.enable()` with an empty cache, and then in a second process."""
     program = """
-import kgen, models
-model, x = models.build("hifigan", torch.float32, "cuda")
+import kgen, whole_models
+case = whole_models.CASES["hifigan float32"]
+model, x = case.build().cuda(), torch.randn(case.shape, device="cuda")
+kgen.enable()
 start = time.perf_counter()
 with torch.inference_mode():
-    kgen.convert(model)(x).sum().item()
+    model(x).sum().item()
 print(round(time.perf_counter() - start, 2))
 """
     with tempfile.TemporaryDirectory() as folder:
         return {state: python(program, KGEN_CACHE_DIR=folder) for state in ("cold", "warm")}
 
 
-PARTS = {
-    "calls": calls,
-    "passed": passed,
-    "lengths": lengths,
-    "construction": construction,
-    "import": import_seconds,
-    "cold": cold,
-}
+# kgen's kernels stay in the dispatcher once it has run, so PyTorch's side of every part goes first.
+SIDES = {"torch": (calls, lengths, passed), "enable": (passed, calls, lengths), "convert": (calls,)}
+OTHERS = {"construction": construction, "import": import_seconds, "cold": cold}
+PARTS = ["calls", "passed", "lengths", *OTHERS]
+
+
+def report(label, measure):
+    try:
+        print(json.dumps({label: measure()}), flush=True)
+    except Exception:
+        traceback.print_exc()
+
+
+def main(wanted):
+    for side, parts in SIDES.items():
+        if side == "enable":
+            kgen.enable()
+        for part in parts:
+            if part.__name__ in wanted:
+                report(f"{part.__name__}, {side}", partial(part, side))
+        kgen.disable()
+    for name, measure in OTHERS.items():
+        if name in wanted:
+            report(name, measure)
+
 
 if __name__ == "__main__":
     if set(sys.argv[1:]) - set(PARTS):
         sys.exit(__doc__)
-    for part in sys.argv[1:] or PARTS:
-        try:
-            print(json.dumps({part: PARTS[part]()}), flush=True)
-        except Exception:
-            traceback.print_exc()
+    main(sys.argv[1:] or PARTS)

@@ -130,10 +130,9 @@ def _kernel(handler: Handler, original: Kernel, is_gradient: bool = False, strid
     return private.never_compiled(kernel)
 
 
-def _conv_arguments(
-    w: Tensor, stride: Any, padding: Any, dilation: Any, transposed: bool, output_padding: Any, groups: int, *_: Any
-) -> tuple[str | None, tuple[Any, ...]]:
-    """The op and its arguments, from those of `aten::convolution`."""
+def _conv_arguments(w: Tensor, rest: tuple[Any, ...]) -> tuple[str | None, tuple[Any, ...]]:
+    """The op and its arguments, from those that follow the bias in `aten::convolution`."""
+    stride, padding, dilation, transposed, output_padding, groups = rest[:6]
     op = _CONVOLUTIONS.get((w.dim() - 2, transposed))
     if transposed:
         return op, (stride, padding, output_padding, groups, dilation, "zeros")
@@ -143,7 +142,7 @@ def _conv_arguments(
 def _convolution(reason: str, original: Handler, x: Tensor, w: Tensor, b: Tensor | None, *rest: Any) -> Tensor:
     if private.jit_tracing():  # torch.jit.trace records no `convolution`, but the op that PyTorch's kernel calls next
         return original(x, w, b, *rest)
-    op, args = _conv_arguments(w, *rest)
+    op, args = _conv_arguments(w, rest)
     pytorch = partial(left_to_pytorch, original, x, w, b, *rest)
     if op is None:
         return pytorch()
@@ -156,7 +155,7 @@ def _convolution(reason: str, original: Handler, x: Tensor, w: Tensor, b: Tensor
 def _convolution_backward(
     reason: str, original: Handler, dy: Tensor, x: Tensor, w: Tensor, bias_sizes: list[int] | None, *rest: Any
 ) -> Any:
-    wanted, (op, args) = rest[-1], _conv_arguments(w, *rest)
+    wanted, (op, args) = rest[-1], _conv_arguments(w, rest)
     pytorch = partial(original, dy, x, w, bias_sizes, *rest[:-1])
     if op is None:
         return pytorch(wanted)

@@ -88,9 +88,9 @@ class ConvPlan(CallPlan):
         """`pytorch` takes a mask like `wanted`, and computes those that PyTorch should."""
         for_x = self.prepared("grad_input") if wanted[0] else None
         for_w = self.prepared("grad_weight") if wanted[1] else None
-        if pytorch and all(each is None or each.fallback_reason for each in (for_x, for_w)):  # noqa: SIM102
-            if not (observers or self.layer_plan.settings.record):  # which count the passes one by one
-                return pytorch(list(wanted))
+        runs_kernel = (for_x and not for_x.fallback_reason) or (for_w and not for_w.fallback_reason)
+        if pytorch and not (runs_kernel or observers or self.layer_plan.settings.record):  # those count each pass
+            return pytorch(list(wanted))
         dense, dx, dw, db = dy.contiguous(), None, None, None
         if for_x:
             by_pytorch = (lambda: pytorch([True, False, False])[:1]) if pytorch else None
@@ -117,4 +117,4 @@ class ConvPlan(CallPlan):
     def _prepare(self, pass_: str) -> PreparedPass:
         x_strides = None if pass_ == "grad_input" else self.x_strides
         call = Call(self.shape, x_strides, None if pass_ == "grad_weight" else self.layer_plan.weight_stride)
-        return self._layer_pass(pass_).prepare(call, fallback_reason=self.fallback_reason)
+        return self._layer_pass(pass_).prepare(call, None, self.fallback_reason)

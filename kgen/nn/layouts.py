@@ -7,6 +7,14 @@ from kgen.ops import MAX_EXTENT
 from kgen.problems import Shape, dense_strides
 
 
+def strides_of(shape: Shape, layout: str) -> Shape:
+    """`dense_strides`, but quicker for the usual shapes. Every call at a new length needs it."""
+    if layout != "contiguous" or len(shape) not in (3, 4) or 0 in shape:
+        return dense_strides(shape, layout)
+    plane = shape[-2] * shape[-1]
+    return (plane, shape[2], 1) if len(shape) == 3 else (shape[1] * plane, plane, shape[3], 1)
+
+
 def same_order(shape: Shape, a: Shape, b: Shape) -> bool:
     """Whether two sets of strides place every element alike."""
     return a == b or all(size == 1 or m == n for size, m, n in zip(shape, a, b, strict=True))
@@ -67,7 +75,7 @@ def input_gives_channels_last(args: Args, x: Tensor, w: Tensor) -> bool:
 
 def suggests_channels_last(shape: Shape, strides: Shape) -> bool:
     """PyTorch's test: the strides rise in that order, and not by a tie that the contiguous order explains."""
-    if strides[1] == 0:
+    if strides[1] == 0 or strides[-1] < strides[1] * shape[1]:
         return False
     if len(shape) == 3:  # a row counts as a plane of height 1
         shape, strides = (*shape[:2], 1, shape[2]), (*strides[:2], shape[2] * strides[2], strides[2])

@@ -16,14 +16,14 @@ from torch import Tensor
 from kgen.generator import PYTORCH, Config
 from kgen.generator.geometry import compiled_output_shape
 from kgen.nn import record
-from kgen.nn.layouts import with_strides
+from kgen.nn.layouts import strides_of, with_strides
 from kgen.nn.names import running_module_name
 from kgen.nn.observers import ObservedCall, Reason, current_observer, observers
 from kgen.nn.scope import left_to_pytorch
 from kgen.nn.settings import Settings
 from kgen.ops.pytorch import offsets_from_indices, pytorch_call
 from kgen.private import profiler_enabled, profiler_range
-from kgen.problems import Call, Pool, Problem, Shape, dense_strides
+from kgen.problems import Call, Pool, Problem, Shape
 from kgen.runtime import Kernel, backend_for
 from kgen.runtime.allocation import allocator
 from kgen.selection.choice import Choice
@@ -64,6 +64,7 @@ class LayerPass:
         self.allows_pytorch = not (settings.strict or settings.deterministic)  # where it was faster
         self.empty = allocator(device)
         self._results: list[Any] = []  # the written operands at the first size
+        self._dtypes: list[Any] = []  # theirs
         self._failures: dict[Config, str] = {}  # so that a kernel that does not compile is not tried at each length
 
     @cached_property
@@ -90,7 +91,7 @@ class LayerPass:
                 choice = choice.for_call(call) if choice.config.exact else choice
             except Exception as error:
                 reason = self._failed(error)
-            if choice is not None and choice.config == PYTORCH:
+            if choice is not None and choice.config.strategy == PYTORCH.strategy:
                 reason = choice.provenance
                 if self.settings.strict:
                     raise StrictError(self.problem, reason)
@@ -107,12 +108,14 @@ class LayerPass:
 
     def result_kinds(self, shape: Shape, geometry: Geometry | None) -> list[Any]:
         """The shape, strides and dtype of each result, or None for an absent one."""
-        results = self._results = self._results or self._written(shape)
+        if not (results := self._results):
+            results = self._written(shape)
+            self._dtypes, self._results = [each and getattr(torch, each.dtype) for each in results], results
         if geometry is None and results[0].name in ("y", "dx"):  # then all have the one shape
             common = shape if results[0].name == "dx" else self._output_shape(shape)
-            geometry = common, dense_strides(common, results[0].layout)
+            geometry = common, strides_of(common, results[0].layout)
         if geometry is not None:
-            return [each and (*geometry, getattr(torch, each.dtype)) for each in results]
+            return [dtype and (*geometry, dtype) for dtype in self._dtypes]
         if results[0].name != "dw":  # which no size changes
             results = self._written(shape)
         return [each and (each.shape, each.strides, getattr(torch, each.dtype)) for each in results]
@@ -159,6 +162,8 @@ class PreparedPass:
         Where PyTorch must run, `pytorch()` is returned if it is given, and otherwise the same results by PyTorch's ops.
         """
         if not observers:
+            if self._launch is None and not self.fallback_reason:
+                self._load()
             if self._quick and not profiler_enabled():
                 return self._run_kernel(inputs)
             if pytorch and self.fallback_reason and not self.layer_pass.settings.record:

@@ -91,11 +91,11 @@ class LayerPlan:
 
     def layer_pass(self, pass_: str, layout: str, output_layout: str) -> LayerPass:
         key = (pass_, layout, output_layout)
-        if key not in self._passes:
+        if (found := self._passes.get(key)) is None:
             assert self.layer is not None
             problem = Problem(self.layer, DTYPE_NAMES[self.dtype], layout, self.tf32, pass_, output_layout)
-            self._passes[key] = LayerPass(problem, self.device, lambda: self.name)
-        return self._passes[key]
+            found = self._passes[key] = LayerPass(problem, self.device, lambda: self.name)
+        return found
 
 
 class CallPlan:

@@ -16,7 +16,7 @@ from kgen.nn.calls import Args
 from kgen.nn.passes import Geometry, LayerPass, PreparedPass, Results
 from kgen.nn.plans import CallPlan, LayerPlan, arguments_key, call_plans, layer_plans, remember
 from kgen.nn.settings import settings_key
-from kgen.ops import OPS, Layer, Pool, Shape, dense_strides, make_layer
+from kgen.ops import OPS, Layer, Pool, Shape, make_layer
 from kgen.problems import Call
 
 _ROW_OPS = {op.kind: op for op in OPS.values() if op.rank == 1}
@@ -94,7 +94,7 @@ class PoolPlan(CallPlan):
         return getattr(torch, saved.dtype) if saved else None
 
     def grad_input(self, dy: Tensor, offsets: Tensor | None, pytorch: Callable[[], Tensor] | None = None) -> Tensor:
-        prepared = self.prepared("grad_input")
+        prepared = self.passes.get("grad_input") or self.prepared("grad_input")
         if not (pytorch and prepared.fallback_reason):
             dy = layouts.with_strides(dy, self.output[1])
             offsets = None if offsets is None else layouts.with_strides(offsets, self.output[1])
@@ -117,7 +117,7 @@ class PoolPlan(CallPlan):
         # Only avg_pool3d reads one layout and writes the other. With one channel the two are the same.
         self._layout = self._result_layout if self.shape[1] > 1 else "contiguous"
         dense = self._geometry(self._batched, self._layout)[1]
-        if not layouts.same_order(shape, strides, dense) and layer.op == "avg_pool3d":
+        if layer.op == "avg_pool3d" and not layouts.same_order(shape, strides, dense):
             last = self._geometry(self._batched, "channels_last")[1]
             if layouts.same_order(shape, strides, last):
                 self._layout, dense = "channels_last", last
@@ -127,8 +127,8 @@ class PoolPlan(CallPlan):
 
     def _geometry(self, batched: Shape, layout: str) -> Geometry:
         """Of a dense tensor, with the axes that the caller's have."""
-        first = int(self._unbatched)
-        return batched[first:], dense_strides(batched, layout)[first:]
+        strides = layouts.strides_of(batched, layout)
+        return (batched[1:], strides[1:]) if self._unbatched else (batched, strides)
 
     def _layer_pass(self, pass_: str) -> LayerPass:
         return self.layer_plan.layer_pass(pass_, self._layout, "")
@@ -136,7 +136,7 @@ class PoolPlan(CallPlan):
     def _prepare(self, pass_: str) -> PreparedPass:
         """A max pool's training passes go together, since PyTorch saves indices and kgen offsets."""
         prepared = self._prepare_alone(pass_)
-        if self.layer.is_max and pass_ != "forward" and prepared.fallback_reason and not self.fallback_reason:
+        if prepared.fallback_reason and self.layer.is_max and pass_ != "forward" and not self.fallback_reason:
             other = "grad_input" if pass_ == "forward_train" else "forward_train"
             if not self._prepare_alone(other).fallback_reason:
                 return self._prepare_alone(pass_, allow_pytorch=False)

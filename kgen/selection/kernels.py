@@ -34,7 +34,7 @@ class KernelSet:
         if config.exact or not self.problem.layer.has_formulas:
             planned = plan(self.problem, config, self.backend.plan_target, call)
             return self.backend.bind(planned, partial(self._cubin, planned.source, call))
-        key = (config, *[value is None for value in vars(call).values()])
+        key = (config.strategy, config.knobs, call.x_strides is None, call.weight_stride is None, call.packed is None)
         if (loaded := self._loaded.get(key)) is None:
             loaded = self._loaded[key] = self._load(config, call)
         program, geometry = loaded
