@@ -77,9 +77,9 @@ def _kernels(backend: str) -> list[Entry]:
         handlers: dict[str, Handler] = {}
         if op.kind == "max_pool":
             outer = partial(_kernel, partial(max_pool.without_indices, op))
-            shortcut = None if on_meta or op.rank == 1 else max_pool.pytorchs_without_indices(op, backend)
-            autograd_key = f"Autograd{backend.removeprefix('Autograd')}"  # which inference mode skips
-            table += [Entry(op.name, key, outer, shortcut) for key in dict.fromkeys((backend, autograd_key))]
+            below, above = (None, None) if on_meta or op.rank == 1 else max_pool.shortcuts(op, backend)
+            by_key = {backend: below, f"Autograd{backend.removeprefix('Autograd')}": above}  # inference mode skips one
+            table += [Entry(op.name, key, outer, shortcut) for key, shortcut in by_key.items()]
             handlers = {"_with_indices": max_pool.with_indices, "_with_indices_backward": max_pool.gradient}
         elif op.kind == "avg_pool":
             handlers = {"": _avg_pool, "_backward": _avg_pool_backward}

@@ -32,16 +32,21 @@ def _plan(op: Op, x: Tensor, window: Args, return_indices: bool) -> PoolPlan:
     return pool_plan(op.name, args, x.shape, x.stride(), x.dtype, x.device)
 
 
-def pytorchs_without_indices(op: Op, backend: str) -> Kernel:
-    """PyTorch's `max_pool2d`. Where nothing would notice, it goes round kgen's `with_indices` kernel, to save time."""
+def shortcuts(op: Op, backend: str) -> tuple[Kernel, Kernel]:
+    """PyTorch's `max_pool2d` for the backend's key and for its autograd key.
+
+    Where nothing would notice, they save time by going round kgen's `with_indices` kernel.
+    """
     whole, with_indices = pytorchs_kernel(op.name, backend), pytorchs_kernel(f"{op.name}_with_indices", backend)
 
-    def kernel(x: Tensor, *window: Any) -> Tensor:
-        if (x.requires_grad and is_grad_enabled()) or _is_intercepted(x):
-            return whole(x, *window)
-        return with_indices(x, *window)[0]
+    def below_autograd(*args: Any) -> Tensor:
+        return with_indices(*args)[0]
 
-    return kernel
+    def above_autograd(x: Tensor, *window: Any) -> Tensor:
+        needs_dispatch = (x.requires_grad and is_grad_enabled()) or _is_intercepted(x)
+        return whole(x, *window) if needs_dispatch else with_indices(x, *window)[0]
+
+    return below_autograd, above_autograd
 
 
 def without_indices(op: Op, reason: str, original: Callable[..., Tensor], x: Tensor, *window: Any) -> Tensor:

@@ -179,6 +179,16 @@ def test_other_convolutions_are_pytorchs(strict, x, launched):
     assert not launched
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_a_max_pool_that_is_passed_on_is_pytorchs(device, launched, mode, rank):
+    x = torch.randn(2, 3, *[7] * rank, device=device, dtype=torch.float64, requires_grad=True)
+    with kgen.enabled(), mode():
+        got = getattr(F, f"max_pool{rank}d")(x, 3, 2, 1, ceil_mode=True)
+        expected, _ = getattr(F, f"max_pool{rank}d_with_indices")(x, 3, 2, 1, ceil_mode=True)
+    assert torch.equal(got, expected) and type(got.grad_fn) is type(expected.grad_fn) and not launched
+
+
 def test_a_weight_that_follows_the_length_stops_compiling(device, launched):
     kgen.enable()
     for length in range(512, 518):
