@@ -115,8 +115,10 @@ class CompiledLayer:
     def planned(self, sizes: Sizes) -> tuple[PreparedPass | None, PackedWeights | None]:
         """Its pass at these sizes, unless it needs copies first. With a layout, that takes packed weights as `w`."""
         call = self._call(sizes)
-        prepared = call and self._prepare(call)
-        if not call or not prepared or prepared.fallback_reason or not (choice := prepared.choice):
+        if call is None:
+            return None, None
+        prepared = self._prepare(call)
+        if prepared.fallback_reason or not (choice := prepared.choice):
             return prepared, None
         packed_call = Call(call.shape, call.x_strides, call.weight_stride, packed=1)
         if choice.config.exact:

@@ -59,7 +59,7 @@ def split_off_statistics(node: Node, site: Site) -> bool:
 
 def _forms_of(output: Node) -> tuple[list[Node], list[Node]]:
     """The tensor with its casts and rearrangements, and the nodes that read any of those."""
-    forms, users = [output], []
+    forms, users = [output], list[Node]()
     for form in forms:
         for user in form.users:
             is_form = user.target is CAST or is_rearrangement(user)

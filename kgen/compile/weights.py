@@ -120,7 +120,7 @@ def _is_norm_of_rows(node: Node, parameter: Node) -> bool:
     shape = example_shape(fake(squares).shape)
     summed = sorted(dim % len(shape) for dim in arguments_of(total)["dim"] or ())
     is_by_row = summed == list(range(1, len(shape))) and shape[0] == fake(parameter).shape[0]
-    return is_by_row and squares.args[1] == 2 and _unreshaped(_argument(squares, 0)) is parameter
+    return is_by_row and bool(squares.args[1] == 2) and _unreshaped(_argument(squares, 0)) is parameter
 
 
 def _is_parameter(node: Node) -> bool:

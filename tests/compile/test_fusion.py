@@ -48,13 +48,13 @@ def test_a_value_needed_raw_and_activated_is_written_once(device, x):
     assert graphs.left == []
 
 
-def test_a_costly_activation_is_a_second_result(device):
+def test_a_costly_activation_is_a_second_result(device, x, monkeypatch):
     def block(x, first, second):
         x = first(x)
         return second(x + torch.sin(x) ** 2), x
 
-    x = torch.randn(2, 4, 8192, device=device)
-    graphs = rewritten(Model(block, conv(device, 4, 32, 1), conv(device, 32, 256, 1)), x)
+    monkeypatch.setattr(costs, "ALLOCATION_US", 0)  # as for a large input
+    graphs = rewritten(Model(block, conv(device, 4, 32, 1), conv(device, 32, 512, 1)), x)
     first, second = graphs.sites
     assert len(first.fusion.epilogue.results) == 2
     assert not second.fusion.prologue
