@@ -118,7 +118,7 @@ def _forget() -> None:
     """A forked child has none of the threads."""
     global _lock
     _lock = threading.Lock()
-    for collection in (*_queues.values(), _threads, _blocks):
+    for collection in (_queues[True], _queues[False], _threads, _blocks):
         collection.clear()
 
 

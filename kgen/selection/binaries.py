@@ -144,11 +144,12 @@ def _compile_likely(problem: Problem, shape: Shape, target: Target, device: obje
     tf32 = problem.tf32 or not problem.layer.can_use_tf32  # PyTorch's default, where this problem does not tell
     live = [(layer, _modules.get((number, layer))) for number, layer in list(_modules.keys())]
     known = {each[1]: each[2] for each in (shape, problem.layer.output_shape(shape))}  # lengths, by channels
-    near, far = [], []
+    near: list[tuple[Problem, Shape]] = []
+    far: list[tuple[Problem, Shape]] = []
     for layer in dict.fromkeys(layer for layer, module in live if _device(module) == device):
         channels = layer.args()["in_channels"]
         length = known.get(channels, shape[1] * shape[2] // channels)  # models tend to trade length for channels
-        guess = (shape[0], channels, max(length, *layer.least_sizes))
+        guess: Shape = (shape[0], channels, max(length, *layer.least_sizes))
         other, guess = Problem(layer, problem.dtype, "contiguous", tf32).for_pass(problem.pass_, guess)
         if (other, target) not in _called and (channels in known or (other, target) not in _guessed):
             (near if channels in known else far).append((other, guess))
