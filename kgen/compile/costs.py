@@ -55,6 +55,8 @@ def holds_its_input(reduction: Node) -> bool:
 
 def prologue_us(site: Site, input_: Node, prologue: Expression, x_dtype: str) -> float:
     """The time that its arithmetic adds to the layer's kernel. `x_dtype` is that of the tensor it starts from."""
+    if not prologue.steps and x_dtype == site.dtype:
+        return 0
     layer, layout = site.layer, layout_of(input_)
     fusion = Fusion(prologue, input_dtype=x_dtype if x_dtype != site.dtype else None)
     if not isinstance(layer, Conv) or layer.family != "dense" or site.pass_ == "grad_weight":

@@ -114,7 +114,11 @@ def lowering(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*tensors)
         return tree_map_only(torch.Tensor, torch.empty_like, node.meta["val"])
 
-    target._inductor_lowering_function = True  # type: ignore[attr-defined]
+    def fake_results(*_: Any, node_id: int) -> Any:
+        """Newer versions ask for them again when a fake input's strides or storage change."""
+        return _linked_nodes[node_id].meta["val"]
+
+    vars(target).update(_inductor_lowering_function=True, _inductor_lowering_output_metadata_fn=fake_results)
     _targets.add(target)
     return target
 
