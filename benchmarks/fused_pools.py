@@ -18,8 +18,8 @@ from kgen.check.checker import Checker, default_backend
 from kgen.check.operands import Operands
 from kgen.generator import default_config, plan, ranked_guesses
 from kgen.ops import LAYOUTS, Expression, FusedOperand, Fusion
-from kgen.ops.pytorch import indices_from_offsets, pytorch_call
 from kgen.problems import Problem, make_layer
+from kgen.problems.pytorch import indices_from_offsets, pytorch_call
 
 DTYPE, GUESSES = "bfloat16", 3  # of each strategy
 STEM = make_layer("max_pool2d", {"kernel_size": 3, "stride": 2, "padding": 1})

@@ -17,7 +17,7 @@ from whole_models import CASES
 import kgen
 import kgen.compile  # registers the backend where kgen is not installed
 from kgen.nn.passes import KernelWarning
-from kgen.ops.pytorch import tf32_allowed
+from kgen.problems.pytorch import tf32_allowed
 from kgen.selection import background
 
 TIMED_SECONDS = 0.3

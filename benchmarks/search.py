@@ -22,11 +22,10 @@ import numpy as np
 from kgen.generator import Config, Target, default_config, is_legal, predicted_us, ranked_guesses, spaces
 from kgen.problems.files import Entry, json_list, read_layers
 from kgen.tuner.errors import TuneError
-from kgen.tuner.executors import WORKER_MODULE, GpuExecutor
+from kgen.tuner.executors import WORKER_MODULE, GpuExecutor, local_executors, local_gpus
 from kgen.tuner.jobs import Job
 from kgen.tuner.process import Launcher
 from kgen.tuner.search import Search
-from kgen.tuner.session import local_executors, local_gpus
 
 HERE = Path(__file__).parent
 TABLES, PLOT = HERE / "search_trials.json", HERE.parent / "docs/search.svg"

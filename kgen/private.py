@@ -1,7 +1,7 @@
 """The private names of PyTorch's that kgen uses. tests/test_private.py checks what kgen assumes of each.
 
 A name that this PyTorch lacks is listed in `missing`. kgen then warns once, and leaves every call to PyTorch.
-The torch.compile backend keeps Inductor's names apart, in compile/inductor.py, since they take seconds to import.
+Inductor's names take seconds to import, so only the torch.compile backend asks for them, through `compiler_names`.
 """
 
 import operator
@@ -12,6 +12,8 @@ from collections.abc import Callable
 from functools import cache, reduce
 from importlib import import_module
 from importlib.metadata import EntryPoint
+from pkgutil import resolve_name
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -50,7 +52,8 @@ set_fp32_precision = _find("_C._set_fp32_precision_setter")
 set_cudnn_allow_tf32 = _find("_C._set_cudnn_allow_tf32")
 
 # The op that `convolution` calls, with four of those flags added to its arguments.
-convolution = _find("_convolution")
+CONVOLUTION_OP = "_convolution"
+convolution = _find(CONVOLUTION_OP)
 has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key")
 
 # What Inductor's programs allocate and launch with. The allocators skip the dispatcher, and use the current GPU.
@@ -109,6 +112,9 @@ def _ordinary_keys() -> frozenset[int]:
 # torch.nn.Module. `__call__` looks this method up on the instance, so one module can be given its own.
 CALL_METHOD = "_call_impl"
 _find("nn.Module._call_impl")
+CONV_METHOD = "_conv_forward"  # what a convolution module's `forward` calls with its input, weight and bias
+_find(f"nn.Conv1d.{CONV_METHOD}")
+COMPILED_CHILD = "_orig_mod"  # the name under which torch.compile's wrapper holds the model
 _has_global_hooks = _find("nn.modules.module._has_any_global_hook")
 _find("nn.modules.conv._ConvTransposeNd._output_padding")
 single = _find("nn.modules.utils._single")
@@ -121,7 +127,12 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 def is_compiled(module: torch.nn.Module) -> bool:
     """Whether it is what torch.compile returned, or was compiled in place."""
-    return "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None
+    return COMPILED_CHILD in module._modules or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def has_conv_method_of(module: Any, stock: Any) -> bool:
+    """Whether neither the module nor its class has replaced that method of the class `stock`."""
+    return type(module)._conv_forward is stock._conv_forward and CONV_METHOD not in module.__dict__
 
 
 def script_attributes(module: torch.nn.Module) -> dict[str, Any]:
@@ -189,6 +200,57 @@ def announce_backend(name: str, location: str) -> None:
 def inductor_backend(mode: str | None, options: dict[str, Any] | None) -> Any:
     """torch.compile's default backend. Its `config` holds the options, checked, with those that the mode stands for."""
     return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+# ATen's ops, as they appear in a compiled graph.
+OpOverload = _find("_ops.OpOverload")
+unsafe_index = _find("ops.aten._unsafe_index")
+unsafe_masked_index = _find("ops.aten._unsafe_masked_index")
+weight_norm_backward = _find("ops.aten._weight_norm_interface_backward")
+schema = operator.attrgetter("_schema")
+
+# Dynamo's and Inductor's names, by module. Only compile/inductor.py uses them.
+COMPILER_NAMES = {
+    "torch._dispatch.python": "enable_python_dispatcher",
+    "torch._dynamo.symbolic_convert": "TensorifyState TensorifyState.force_specializations",
+    "torch._guards": "CompileContext CompileContext.current_compile_id",
+    "torch._inductor": """
+        aoti_compile_and_package aoti_load_package config config.cpp_wrapper config.emulate_precision_casts
+        config.fx_wrapper config.triton.cudagraphs
+    """,
+    "torch._inductor.compile_fx": "compile_fx",
+    "torch._inductor.custom_graph_pass": "CustomGraphPass",
+    "torch._inductor.inductor_prims": "_low_memory_max_pool_offsets_to_indices _low_memory_max_pool_with_offsets",
+    "torch._inductor.ir": """
+        ConstantBuffer ExternKernel ExternKernel.realize_input ExternKernel.require_exact_strides
+        ExternKernel.unwrap_storage_for_input ExternKernelAlloc FixedLayout FlexibleLayout FlexibleLayout.fill_ordered
+        InputBuffer MultiOutput MultiOutputLayout TensorBox TensorBox.create
+    """,
+    "torch._inductor.lowering": "fallback_handler",
+    "torch._inductor.pattern_matcher": "stable_topological_sort",
+    "torch._inductor.virtualized": "V",
+    "torch._subclasses.fake_tensor": "unset_fake_temporarily",
+    "torch.utils._pytree": "tree_leaves tree_map_only",
+}
+
+
+def compiler_names() -> SimpleNamespace:
+    """Each of those, without a leading underscore. A name with a dot is listed only to check that it exists.
+
+    Raises ImportError or AttributeError if this PyTorch lacks one.
+    """
+    listed = ((module, name) for module, names in COMPILER_NAMES.items() for name in names.split())
+    return SimpleNamespace(**{name.lstrip("_"): resolve_name(f"{module}:{name}") for module, name in listed})
+
+
+def mark_as_lowering(target: Callable[..., Any], fake_results: Callable[..., Any]) -> None:
+    """Inductor calls such a target with tensors of its IR. Newer versions call `fake_results` for its fake ones."""
+    vars(target).update(_inductor_lowering_function=True, _inductor_lowering_output_metadata_fn=fake_results)
+
+
+def reset_cuda_graphs() -> None:
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
 
 
 # Python's, not PyTorch's: os.environ.get takes a microsecond for a missing name, and the dict behind it takes 30 ns.

@@ -1,10 +1,13 @@
 """What kgen assumes of each private name of PyTorch's."""
 
+import ast
 import contextlib
+import inspect
 import re
 import subprocess
 import sys
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -14,20 +17,79 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import kgen
 from kgen import private
-from kgen.ops.pytorch import tf32_allowed
+from kgen.problems.pytorch import tf32_allowed
 
 
 def test_every_name_is_found():
     assert private.missing == [] and private.usable()
 
 
-def test_no_other_file_names_a_private_module_of_pytorchs():
-    root = Path(kgen.__file__).parent
-    pattern = re.compile(r"\btorch(?!\.ops)(\.\w+)*\._[a-zA-Z]|from torch\S* import _")
-    found = {
-        path.relative_to(root).as_posix() for path in root.rglob("*.py") if pattern.search(path.read_text("utf-8"))
-    }
-    assert found == {"private.py", "compile/inductor.py"}
+def names_in(path):
+    """Its attributes, the parts of its imports, and its strings that could be names."""
+    found = set()
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        match node:
+            case ast.Attribute(attr=text) | ast.ImportFrom(module=text) | ast.alias(name=text):
+                found.update(text.split("."))
+            case ast.Constant(value=str(text)) if re.fullmatch(r"[\w.:]+", text):
+                found.update(re.split(r"[.:]", text))
+    return found
+
+
+def test_no_other_file_names_a_private_part_of_pytorch():
+    """That is a name with one leading underscore, which neither kgen nor Python defines."""
+    files = sorted(Path(kgen.__file__).parent.rglob("*.py"))
+    text = "\n".join(path.read_text("utf-8") for path in files if path.name != "private.py")
+    own = set(re.findall(r"(?:def |class |self\.|cls\.|^ *)(_\w+)", text, re.MULTILINE))
+    pythons = {"_at_fork_reinit", "_exit", "_getframe"}
+    suffixes = {"_backward", "_with_indices", "_with_indices_backward", "_KERNEL"}  # which kgen appends to names
+    known = own | pythons | suffixes
+    found = {(path.name, name) for path in files for name in names_in(path) - known if re.match(r"_[a-zA-Z]", name)}
+    assert {each for each in found if each[0] != "private.py"} == set()
+    assert ("private.py", "_call_impl") in found
+
+
+def test_eager_calls_import_no_compiler():
+    program = "import sys, kgen; kgen.enable(); assert not {'torch._dynamo', 'torch._inductor'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+# The keywords that the backend passes to a name. tests/compile runs each name in a real compilation.
+KEYWORDS = {
+    "aoti_compile_and_package": {"package_path", "inductor_configs"},
+    "aoti_load_package": {"device_index"},
+    "compile_fx": {"config_patches"},
+    "ExternKernelAlloc": {"python_kernel_name"},
+    "fallback_handler": {"add_to_fallback_set"},
+    "MultiOutput": {"skip_size_stride_alignment_checks"},
+    "MultiOutputLayout": {"device"},
+}
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [(module, name) for module, names in private.COMPILER_NAMES.items() for name in names.split()]
+)
+def test_a_name_of_the_compiler_is_there(module, name):
+    found = resolve_name(f"{module}:{name}")
+    assert found == vars(private.compiler_names())[name.lstrip("_")]
+    if name in KEYWORDS:
+        assert KEYWORDS[name] <= inspect.signature(found).parameters.keys()
+
+
+def test_private_ops_compute_what_the_backend_takes_them_for():
+    x, index = torch.arange(4.0), torch.tensor([3, 0])
+    assert private.unsafe_index(x, [index]).tolist() == [3, 0]
+    assert private.unsafe_masked_index(x, index > 0, [index], 7).tolist() == [3, 7]
+    v, g, dw = torch.randn(2, 3, requires_grad=True), torch.randn(2, 1, requires_grad=True), torch.randn(2, 3)
+    norms = v.norm(dim=1, keepdim=True)
+    expected = torch.autograd.grad(v * g / norms, (v, g), dw)
+    torch.testing.assert_close(private.weight_norm_backward(dw, v, g, norms, 0), expected)
+
+
+def test_an_op_has_a_schema():
+    op = torch.ops.aten.add_.Tensor
+    assert isinstance(op, private.OpOverload) and private.schema(op).is_mutable
+    assert [(each.name, each.default_value) for each in private.schema(op).arguments][-1] == ("alpha", 1)
 
 
 WITHOUT_NAMES = """
@@ -187,11 +249,19 @@ def test_a_module_is_called_through_its_instances_method():
     assert module(None) == "mine"
 
 
+def test_a_convolution_computes_through_its_method():
+    conv = nn.Conv1d(1, 1, 1)
+    assert private.has_conv_method_of(conv, nn.Conv1d)
+    setattr(conv, private.CONV_METHOD, lambda x, weight, bias: "mine")
+    assert conv(None) == "mine" and not private.has_conv_method_of(conv, nn.Conv1d)
+
+
 def test_what_modules_hold():
     conv = nn.Conv1d(1, 1, 4, padding="same", padding_mode="reflect", bias=False)
     assert (list(private.pad_argument(conv)), private.has_bias(conv), private.single(3)) == ([1, 2], False, (3,))
     assert list(private.output_padding(nn.ConvTranspose1d(1, 1, 3, 2), torch.ones(1, 1, 4), [10])) == [1]
     assert private.is_compiled(torch.compile(conv)) and private.dynamo_imported() and not private.is_compiled(conv)
+    assert dict(torch.compile(conv).named_children()) == {private.COMPILED_CHILD: conv}
     conv.compile()
     assert private.is_compiled(conv)
 

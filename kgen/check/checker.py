@@ -10,8 +10,8 @@ from kgen.check.errors import WrongResult
 from kgen.check.operands import Operands
 from kgen.check.reference import Limits
 from kgen.generator import Config, plan
-from kgen.ops.pytorch import pytorch_call, tf32_allowed
 from kgen.problems import Problem, Shape
+from kgen.problems.pytorch import pytorch_call, tf32_allowed
 from kgen.runtime import Backend, backend_for
 
 Kernel = Callable[..., object]  # takes the tensors of `Problem.operands`, in order

@@ -10,7 +10,7 @@ from kgen.check.pieces import Index, blocks
 from kgen.check.reference import ADDITION, SPARE_ADDITIONS, Limits, Reference, limits_of, part_of
 from kgen.check.reference_conv import ranges
 from kgen.ops.chain import DepthwiseChain
-from kgen.ops.pytorch_chain import cropped, padded, stage_operands
+from kgen.problems.pytorch_chain import cropped, padded, stage_operands
 
 
 class ChainReference(Reference):

@@ -10,8 +10,8 @@ from torch import Tensor
 from kgen.check.intervals import FLOAT32_MAX, FLOAT32_TINY, Interval, exactly
 from kgen.check.pieces import Index, blocks
 from kgen.check.reference import ADDITION, SPARE_ADDITIONS, Limits, Reference, within
-from kgen.ops.pytorch import indices_from_offsets, offsets_from_indices
 from kgen.problems import Pool, Shape
+from kgen.problems.pytorch import indices_from_offsets, offsets_from_indices
 
 
 class PoolReference(Reference):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from kgen import private
 from kgen.compile import inductor
 from kgen.compile.hyperparameters import float_attributes_fixed, forget_values
 from kgen.compile.rewrite import with_passes
@@ -19,4 +20,4 @@ def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any], options: M
 
 def reset() -> None:
     forget_values()
-    inductor.reset_cuda_graphs()
+    private.reset_cuda_graphs()

@@ -1,7 +1,6 @@
-"""Every private name of Dynamo and Inductor that the backend uses."""
+"""What the backend asks of Dynamo and Inductor, and the calls that it adds to Inductor's IR."""
 
 import functools
-import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,57 +9,33 @@ from weakref import WeakValueDictionary
 
 import sympy
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.symbolic_convert import TensorifyState
-from torch._inductor import aoti_compile_and_package as aoti_package
-from torch._inductor import aoti_load_package as aoti_load
-from torch._inductor import config, inductor_prims, ir
-from torch._inductor.compile_fx import compile_fx
-from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch._inductor.lowering import fallback_handler
-from torch._inductor.pattern_matcher import stable_topological_sort
-from torch._inductor.virtualized import V
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import unset_fake_temporarily as real_tensors
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = [
-    "CustomGraphPass",
-    "OpOverload",
-    "aoti_load",
-    "aoti_package",
-    "compile_fx",
-    "config",
-    "real_tensors",
-    "stable_topological_sort",
-]
+from kgen import private
+
+# A PyTorch that lacks one of the names fails this import, and `kgen.compile.backend` then leaves the graph to Inductor.
+_names = private.compiler_names()
+
+aoti_load, aoti_package = _names.aoti_load_package, _names.aoti_compile_and_package
+compile_fx, config = _names.compile_fx, _names.config
+real_tensors = _names.unset_fake_temporarily
+stable_topological_sort = _names.stable_topological_sort
+CustomGraphPass: Any = _names.CustomGraphPass
+_ExternCall: Any = _names.ExternKernelAlloc
+V = _names.V  # the graph that is being compiled, and its fake mode
 
 Buffer = Any  # a tensor in Inductor's IR. Its sizes and strides are SymPy expressions.
 
-# Looked up now, so that a PyTorch that lacks one fails this import, and `kgen.compile.backend` can do without.
-_USED_LATER = (
-    *(ir.ConstantBuffer, ir.FixedLayout, ir.FlexibleLayout.fill_ordered, ir.InputBuffer, ir.MultiOutputLayout),
-    *(ir.ExternKernel.realize_input, ir.ExternKernel.require_exact_strides, ir.ExternKernel.unwrap_storage_for_input),
-    *(ir.MultiOutput, ir.TensorBox.create, TensorifyState.force_specializations, torch._guards.CompileContext),
-    *(config.cpp_wrapper, config.emulate_precision_casts, config.fx_wrapper, config.triton.cudagraphs),
-)
-
 # A max pool of up to 25 taps, which gives each window's winning tap as an int8, and the step from those to indices.
-MAX_POOL_WITH_OFFSETS = inductor_prims._low_memory_max_pool_with_offsets
-OFFSETS_TO_INDICES = inductor_prims._low_memory_max_pool_offsets_to_indices
+MAX_POOL_WITH_OFFSETS = _names.low_memory_max_pool_with_offsets
+OFFSETS_TO_INDICES = _names.low_memory_max_pool_offsets_to_indices
 
 _targets: set[Callable[..., Any]] = set()
 _linked_nodes: WeakValueDictionary[int, torch.fx.Node] = WeakValueDictionary()
 
 
-def reset_cuda_graphs() -> None:
-    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
-        trees.reset_cudagraph_trees()
-
-
 def float_attributes(graph: torch.fx.Graph) -> Iterator[tuple[Hashable, torch.SymFloat, float]]:
     """Each float that Dynamo has read from an attribute and left variable: where it is, its symbol, and its value."""
-    compile_id = torch._guards.CompileContext.current_compile_id()
+    compile_id = _names.CompileContext.current_compile_id()
     for node in graph.find_nodes(op="call_method", target="item"):
         number, argument = node.meta.get("example_value"), node.all_input_nodes[0].meta.get("grapharg")
         is_float = isinstance(number, torch.SymFloat) and number.node.hint is not None
@@ -69,13 +44,13 @@ def float_attributes(graph: torch.fx.Graph) -> Iterator[tuple[Hashable, torch.Sy
 
 
 def release_float_symbols(names: set[str]) -> None:
-    TensorifyState.force_specializations -= names
+    _names.TensorifyState.force_specializations -= names
 
 
 @contextmanager
 def fake_tensors() -> Iterator[None]:
     """Ops run on the fake tensors of the graph that is being compiled."""
-    with V.fake_mode, enable_python_dispatcher():
+    with V.fake_mode, _names.enable_python_dispatcher():
         yield
 
 
@@ -93,12 +68,12 @@ def always_equal(a: sympy.Expr | int, b: sympy.Expr | int) -> bool:
 
 
 def is_mutation(node: torch.fx.Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, private.OpOverload) and private.schema(node.target).is_mutable
 
 
 def declared_arguments(op: Any) -> dict[str, Any]:
     """The names of an op's arguments, in order, with their defaults."""
-    return {argument.name: argument.default_value for argument in op._schema.arguments}
+    return {argument.name: argument.default_value for argument in private.schema(op).arguments}
 
 
 def lowering(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -112,13 +87,13 @@ def lowering(function: Callable[..., Any]) -> Callable[..., Any]:
         node = _linked_nodes[node_id]
         if getattr(V.graph, "current_node", None) is node:
             return function(*tensors)
-        return tree_map_only(torch.Tensor, torch.empty_like, node.meta["val"])
+        return _names.tree_map_only(torch.Tensor, torch.empty_like, node.meta["val"])
 
     def fake_results(*_: Any, node_id: int) -> Any:
         """Newer versions ask for them again when a fake input's strides or storage change."""
         return _linked_nodes[node_id].meta["val"]
 
-    vars(target).update(_inductor_lowering_function=True, _inductor_lowering_output_metadata_fn=fake_results)
+    private.mark_as_lowering(target, fake_results)
     _targets.add(target)
     return target
 
@@ -137,18 +112,18 @@ def node_being_lowered() -> torch.fx.Node:
 
 def realize(tensor: Buffer) -> tuple[Buffer, Sequence[sympy.Expr] | None]:
     """The tensor in memory, and its strides, or None if they can still be chosen."""
-    tensor = ir.ExternKernel.realize_input(tensor)
-    return tensor, None if isinstance(tensor.get_layout(), ir.FlexibleLayout) else tensor.get_stride()
+    tensor = _names.ExternKernel.realize_input(tensor)
+    return tensor, None if isinstance(tensor.get_layout(), _names.FlexibleLayout) else tensor.get_stride()
 
 
 def with_strides(tensor: Buffer, strides: Sequence[sympy.Expr]) -> Buffer:
     """The tensor in memory, copied if it lies otherwise already."""
-    return ir.ExternKernel.require_exact_strides(ir.ExternKernel.realize_input(tensor), strides)
+    return _names.ExternKernel.require_exact_strides(_names.ExternKernel.realize_input(tensor), strides)
 
 
 def dense_strides(sizes: Sequence[sympy.Expr], channels_last: bool) -> Sequence[sympy.Expr]:
     inner_first = [1, *range(len(sizes) - 1, 1, -1), 0] if channels_last else range(len(sizes) - 1, -1, -1)
-    return ir.FlexibleLayout.fill_ordered(sizes, list(inner_first))
+    return _names.FlexibleLayout.fill_ordered(sizes, list(inner_first))
 
 
 def can_order_strides(sizes: Sequence[Any]) -> bool:
@@ -166,21 +141,25 @@ def contiguous(tensor: Buffer) -> Buffer:
 
 def is_computed(tensor: Buffer) -> bool:
     """Whether it is more than a whole input of the graph or result of a call: a copy, for example."""
-    return not isinstance(ir.ExternKernel.unwrap_storage_for_input(tensor), ir.InputBuffer | ir.MultiOutput)
+    return not isinstance(_storage(tensor), _names.InputBuffer | _names.MultiOutput)
 
 
 def is_constant(tensor: Buffer | None) -> bool:
     """Whether it is a whole tensor that the compiled program itself holds, as an exported model's weights are."""
-    return tensor is not None and isinstance(ir.ExternKernel.unwrap_storage_for_input(tensor), ir.ConstantBuffer)
+    return tensor is not None and isinstance(_storage(tensor), _names.ConstantBuffer)
+
+
+def _storage(tensor: Buffer) -> Buffer:
+    return _names.ExternKernel.unwrap_storage_for_input(tensor)
 
 
 def writes_python() -> bool:
     return not (config.cpp_wrapper or config.fx_wrapper)
 
 
-def call_op(op: OpOverload, *arguments: Any) -> Any:
+def call_op(op: Any, *arguments: Any) -> Any:
     """Adds a call through the dispatcher to the program. Its tensors must be in memory already."""
-    return fallback_handler(op, add_to_fallback_set=False)(*arguments)
+    return _names.fallback_handler(op, add_to_fallback_set=False)(*arguments)
 
 
 def graph_state() -> dict[str, Any]:
@@ -224,12 +203,16 @@ class Item:
         return f"{self.call.get_name()}[{self.part}][{self.index}]"
 
 
-class PythonCall(ir.ExternKernelAlloc):
+class PythonCall(_ExternCall):
     """A line of the generated program: `results = callee.run(sizes, *tensors)`, where the callee allocates the results.
 
     With the dtype, sizes and strides of an `only_result`, Inductor provides that tensor, and passes it last. `sizes`
     are nested tuples of sizes and None, and are left out if None. A callee that is an `Item` is called itself.
     """
+
+    inputs: list[Any]
+    outputs: list[Any]
+    constant_args: list[Any]
 
     def __init__(
         self,
@@ -240,7 +223,7 @@ class PythonCall(ir.ExternKernelAlloc):
         also_reads: Sequence[Buffer] = (),
     ) -> None:
         device = next(tensor for tensor in tensors if tensor is not None).get_device()  # type: ignore[union-attr]
-        layout = _fixed_layout(device, *only_result) if only_result else ir.MultiOutputLayout(device=device)
+        layout = _fixed_layout(device, *only_result) if only_result else _names.MultiOutputLayout(device=device)
         super().__init__(layout, also_reads, python_kernel_name="kgen")
         self.callee, self.sizes, self.tensors, self.outputs = callee, sizes, list[Any](), []
         self.inputs = [*self.inputs, callee.call] if isinstance(callee, Item) else self.inputs
@@ -252,19 +235,19 @@ class PythonCall(ir.ExternKernelAlloc):
             if tensor is not None and not isinstance(tensor, Item):
                 self.inputs = [*self.inputs, tensor := self.unwrap_storage_for_input(tensor)]
             self.tensors.append(tensor)
-        self.constant_args = [*self.constant_args, *(size for size in tree_leaves(sizes) if size is not None)]
+        self.constant_args = [*self.constant_args, *(size for size in _names.tree_leaves(sizes) if size is not None)]
 
     def should_allocate(self) -> bool:
-        return isinstance(self.layout, ir.FixedLayout)
+        return isinstance(self.layout, _names.FixedLayout)
 
     def own_result(self) -> Buffer:
-        return ir.TensorBox.create(self)
+        return _names.TensorBox.create(self)
 
     def result(self, index: int, dtype: torch.dtype, shape: Sequence[Any], strides: Sequence[Any]) -> Buffer:
         layout = _fixed_layout(self.get_device_or_error(), dtype, shape, strides)
-        output = ir.MultiOutput(layout, self, [(list, index)], skip_size_stride_alignment_checks=True)
+        output = _names.MultiOutput(layout, self, [(list, index)], skip_size_stride_alignment_checks=True)
         self.outputs = [*self.outputs, output]
-        return ir.TensorBox.create(output)
+        return _names.TensorBox.create(output)
 
     def codegen(self, wrapper: Any) -> None:
         def written(sizes: Any) -> str:
@@ -284,4 +267,4 @@ class PythonCall(ir.ExternKernelAlloc):
 
 def _fixed_layout(device: torch.device, dtype: torch.dtype, shape: Sequence[Any], strides: Sequence[Any]) -> Any:
     sizes, steps = ([sympy.sympify(each) for each in values] for values in (shape, strides))
-    return ir.FixedLayout(device, dtype, sizes, steps)
+    return _names.FixedLayout(device, dtype, sizes, steps)

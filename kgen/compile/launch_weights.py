@@ -20,7 +20,7 @@ from kgen.nn.observers import observers
 from kgen.nn.passes import KernelWarning, StrictError
 from kgen.nn.settings import Settings, allows_tf32, settings_key
 from kgen.ops import Shape, dense_strides
-from kgen.private import profiler_enabled, profiler_range
+from kgen.private import profiler_enabled, profiler_range, weight_norm_backward
 from kgen.runtime import backend_for, binary_key
 from kgen.runtime.allocation import allocator
 from kgen.runtime.backend import Program
@@ -123,8 +123,8 @@ class WeightNormBackward:
     def run(self, *tensors: Tensor) -> list[Tensor]:
         """Takes each weight's gradient, directions, gains and norms. Gives the gradients of the middle two."""
         if not self._kernel.load():
-            backward = torch.ops.aten._weight_norm_interface_backward
-            return [each for start in range(0, len(tensors), 4) for each in backward(*tensors[start : start + 4], 0)]
+            starts = range(0, len(tensors), 4)
+            return [each for start in starts for each in weight_norm_backward(*tensors[start : start + 4], 0)]
         empty = self._empty
         results = [empty(*kind) for kind in self._kinds]
         self._kernel.launch(self._geometry, [*tensors, *results])

@@ -16,7 +16,7 @@ from kgen.compile.launch_weights import PackedLayers
 from kgen.compile.nodes import fake
 from kgen.compile.sites import Site, site_of
 from kgen.nn.settings import allows_tf32
-from kgen.ops import LAYOUTS, Conv, Expression, Operand, Pool
+from kgen.ops import LAYOUTS, Conv, Expression, Operand
 from kgen.problems import Problem
 
 Sizes = Sequence[Any]  # SymPy expressions
@@ -81,14 +81,14 @@ def _like_input(site: Site) -> list[int]:
     """The positions of the first input and of the prologue's full-size operands, which share their strides."""
     operands = site.fusion.prologue.operands if site.fusion.prologue else ()
     # They follow a pool's input, or x and dy, or the input, the weight and the bias.
-    first = 1 if isinstance(site.layer, Pool) else 2 if site.pass_ == "grad_weight" else 3
+    first = 1 if not site.has_weights else 2 if site.pass_ == "grad_weight" else 3
     return [0, *(first + index for index, operand in enumerate(operands) if operand.is_full)]
 
 
 def _arrange_input(node: Node, site: Site, tensors: list[Buffer]) -> tuple[str, Sizes | None]:
     """The first input's layout, and its strides if it is a slice. It is copied only if no kernel can read it."""
     alike, sizes = _like_input(site), tensors[0].get_size()
-    if site.pass_ == "grad_input" and isinstance(site.layer, Conv):
+    if site.pass_ == "grad_input" and site.has_weights:
         layout = "contiguous"
     else:
         # A max pool's gradient follows its saved offsets, since Inductor can often compute dy in either layout.

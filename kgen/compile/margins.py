@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from kgen.compile.elementwise import ZERO, filled_with
 from kgen.compile.nodes import arguments_of, aten, constant_size, example_shape, fake, is_ordinary, prims, same_size
+from kgen.private import unsafe_index
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Margins:
 def padding_of(node: Node) -> Margins | None:
     if node.target is aten.constant_pad_nd.default:
         return _constant_padding(node, 1) if fake(arguments_of(node)["value"]) in (0,) else None
-    if node.target is aten._unsafe_index.Tensor:
+    if node.target is unsafe_index.Tensor:
         return _gathered_padding(node)
     if node.target in (aten.slice_scatter.default, aten.cat.default) and is_ordinary(node):
         return _pasted_padding(node)

@@ -18,7 +18,7 @@ from kgen.compile.eligibility import kgen_should_run
 from kgen.compile.nodes import CAST, arguments_of, aten, constant_size, dtype_name, emit, fake, is_ordinary, same_size
 from kgen.compile.readers import is_inlined, is_view
 from kgen.compile.sites import Site, add_site, items, replace, result
-from kgen.ops import OPS, LayerError, Pool, make_layer
+from kgen.ops import OPS, LayerError, Pool, as_row, make_layer
 
 _COPIES = (aten.reshape.default, aten.unsqueeze.default, aten.clone.default)  # these keep the row-major order
 
@@ -66,11 +66,14 @@ def find_pools(graph: torch.fx.Graph) -> None:
                     _take_gradient(node, layer, given["grad_output"], saved["self"])
     for node, given in nodes(aten.scatter_add.default):
         _take_scattered_gradient(node, given)
+    for node, given in nodes(aten.where.self):
+        _take_gathered_gradient(node, given)
 
 
 def _take_forward(node: Node, op: str, given: dict[str, Any], saves_offsets: bool = False) -> None:
     x = node.all_input_nodes[0]
-    results = {index: item for index, item in items(node).items() if item.users} if "max" in op else {0: node}
+    gives_pair = OPS[op].kind == "max_pool"
+    results = {index: item for index, item in items(node).items() if item.users} if gives_pair else {0: node}
     second = {} if 1 not in results or saves_offsets else {"return_indices": True}
     pass_ = "forward_train" if saves_offsets and 1 in results else "forward"
     if 0 not in results or _is_gathered(x) or not (found := _site(_layer(op, given | second), pass_, x, results[0])):
@@ -107,11 +110,29 @@ def _take_scattered_gradient(scatter: Node, given: dict[str, Any]) -> None:
         dx = _only_user(dx, CAST)
     if dx and len(outputs) == 3:  # it gave unbatched input a batch axis
         dx = _only_user(dx, aten.squeeze.dim)
-    sizes = [fake(size) for size in saved["input_size"]]
-    if not dx or not _has_shape(dy, outputs) or not _has_shape(dx, [*outputs[:-2], *sizes]):
+    if not dx or not _has_shape(dy, outputs):
         return
     planes = math.prod(outputs[:-2])
     if not all(fake(each).ndim == 2 and same_size(fake(each).shape[0], planes) for each in (scatter, given["index"])):
+        return
+    _take_decomposed_gradient(dx, dy, saved)
+
+
+def _take_gathered_gradient(dx: Node, given: dict[str, Any]) -> None:
+    """If no windows overlap, PyTorch 2.16 writes where(inside & (indices[window] == position), dy[window], 0)."""
+    if dx.meta.get("original_aten") is not aten.max_pool2d_with_indices_backward.default:
+        return
+    index, both = aten.index.Tensor, aten.bitwise_and.Tensor
+    dy = _source(given["self"], (index, 0), (index, 0))
+    indices = _source(given["condition"], (both, 1), (aten.eq.Tensor, 0), (index, 0), (index, 0))
+    if dy and indices and indices.target is inductor.OFFSETS_TO_INDICES and _has_shape(dy, fake(indices).shape):
+        _take_decomposed_gradient(dx, dy, arguments_of(indices))
+
+
+def _take_decomposed_gradient(dx: Node, dy: Node, saved: dict[str, Any]) -> None:
+    """`saved` are the arguments of the step from a 2D max pool's offsets to its indices."""
+    sizes, outputs = [fake(size) for size in saved["input_size"]], fake(dy).shape
+    if not _has_shape(dx, [*outputs[:-2], *sizes]):
         return
     # Only the output's size tells ceil_mode. With symbolic sizes, only its absence can be proved.
     for ceil_mode in (False, True) if all(isinstance(size, int) for size in sizes) else (False,):
@@ -140,12 +161,9 @@ def _site(layer: Pool | None, pass_: str, x: Node, y: Node) -> tuple[Site, _View
     """`x` is like the layer's input, and `y` like its output."""
     if layer is None or not (is_ordinary(x) and is_ordinary(y)) or fake(x).dtype != fake(y).dtype:
         return None
-    is_flat = layer.rank == 2 and layer.kernel_size[0] == 1 and same_size(fake(x).shape[-2], 1)
-    views = _Views(fake(x).ndim == layer.rank + 1, is_flat and layer.divisor_override is None)
-    if views.drops_height:
-        args = {name: value[1:] if isinstance(value, tuple) else value for name, value in layer.args().items()}
-        layer = _layer(layer.op.replace("2d", "1d"), args)
-        assert layer is not None
+    row = as_row(layer) if same_size(fake(x).shape[-2], 1) else None
+    views = _Views(fake(x).ndim == layer.rank + 1, drops_height=row is not None)
+    layer = row or layer
     if not inductor.can_order_strides(fake(x if pass_ == "grad_input" else y).shape[-layer.rank :]):
         return None
     site = Site(layer, pass_, dtype_name(x), views.of_fake(x).shape)
@@ -157,6 +175,15 @@ def _is_gathered(x: Node) -> bool:
     while is_view(x):
         x = x.all_input_nodes[0]
     return is_inlined(x) and not is_elementwise(x) and x.target is not aten.cat.default and len(x.users) == 1
+
+
+def _source(node: Any, *path: tuple[Any, int]) -> Node | None:
+    """Walks back through these ops, each by the argument at that position. None if the graph has other ops there."""
+    for target, position in path:
+        if getattr(node, "target", None) is not target:
+            return None
+        node = node.args[position]
+    return node
 
 
 def _only_user(node: Node, target: Any) -> Node | None:

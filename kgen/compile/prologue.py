@@ -11,7 +11,7 @@ from kgen.compile.frames import long_dims, memory_order
 from kgen.compile.nodes import CAST, dtype_name, erase_unused, fake
 from kgen.compile.readers import is_in_memory, is_reduction, readers
 from kgen.compile.sites import Site, set_input
-from kgen.ops import DTYPES, Conv, Expression, LayerError
+from kgen.ops import DTYPES, Expression, LayerError
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def fuse_prologue(node: Node, site: Site) -> None:
 
 def fuse_bias_cast(node: Node, site: Site) -> None:
     """Under autocast, the kernel reads the float32 bias itself."""
-    bias = node.args[2] if isinstance(site.layer, Conv) else None
+    bias = node.args[2] if site.has_weights else None
     if isinstance(bias, Node) and bias.target is CAST and dtype_name(source := bias.all_input_nodes[0]) in DTYPES:
         site.fusion = replace(site.fusion, bias_dtype=dtype_name(source) if dtype_name(source) != site.dtype else None)
         set_input(node, 2, source)

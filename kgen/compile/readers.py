@@ -8,9 +8,9 @@ import torch
 from torch.fx import Node
 
 from kgen.compile.frames import is_rearrangement
-from kgen.compile.inductor import OpOverload
 from kgen.compile.nodes import CAST, aten, prims
 from kgen.compile.sites import site_of
+from kgen.private import OpOverload, unsafe_index, unsafe_masked_index
 
 # "memory" reads a whole tensor. "inductor" and "prologue" can each compute their input from what it is made of.
 Kind = Literal["memory", "inductor", "prologue"]
@@ -18,7 +18,7 @@ Kind = Literal["memory", "inductor", "prologue"]
 _REDUCTIONS = {aten.sum, aten.mean, aten.var, aten.var_mean, aten.amax, aten.amin, aten.max, aten.min, aten.any}
 _GATHERS = {
     *(aten.constant_pad_nd, aten.cat, aten.flip, aten.repeat, aten.index, aten.embedding, aten.gather, aten.copy),
-    *(aten._unsafe_index, aten._unsafe_masked_index, aten.slice_scatter, aten.select_scatter, aten.full, prims.iota),
+    *(unsafe_index, unsafe_masked_index, aten.slice_scatter, aten.select_scatter, aten.full, prims.iota),
 }
 
 

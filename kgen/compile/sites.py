@@ -1,6 +1,5 @@
 """A pass of a layer as a node of the graph."""
 
-import math
 import operator
 import re
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from torch.fx import Node
 
 from kgen.compile import inductor
 from kgen.compile.nodes import constant_size, erase_unused, example_shape, fake
-from kgen.ops import MAX_EXTENT, Conv, Fusion, Layer, Pool, Shape, label
+from kgen.ops import Fusion, Layer, LayerError, Shape, label, op_of
 
 
 @dataclass
@@ -43,15 +42,22 @@ class Site:
         return any(constant_size(size) is None for size in self.shape)
 
     @property
+    def has_weights(self) -> bool:
+        return op_of(self.layer).has_weights
+
+    @property
     def can_fuse(self) -> bool:
         """Whether its kernels take a Fusion."""
-        if isinstance(self.layer, Pool):
-            return math.prod(self.example_shape[:2]) <= MAX_EXTENT
-        return isinstance(self.layer, Conv) and self.layer.rank == 1
+        try:
+            self.layer.check_fusion(self.pass_, Fusion())
+            self.layer.check_fused_input(self.example_shape)
+        except LayerError:
+            return False
+        return True
 
     @property
     def takes_prologue(self) -> bool:
-        return self.can_fuse and not (isinstance(self.layer, Pool) and self.pass_ == "grad_input")
+        return self.can_fuse and self.layer.takes_prologue(self.pass_)
 
     def __str__(self) -> str:
         return f"{label(self.layer)} {self.pass_}" + f": {self.fusion}" * bool(self.fusion)

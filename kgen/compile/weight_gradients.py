@@ -11,11 +11,12 @@ from torch.fx import Node
 
 from kgen.compile import inductor, sites
 from kgen.compile.launch_weights import WeightNormBackward
-from kgen.compile.nodes import CAST, aten, constant_size, dtype_name, example_shape, fake, is_ordinary
+from kgen.compile.nodes import CAST, constant_size, dtype_name, example_shape, fake, is_ordinary
 from kgen.generator.conv.weight_grad.norm_gradients import MOST_NORMS
 from kgen.ops import DTYPES, MAX_EXTENT, Expression, dense_strides
+from kgen.private import weight_norm_backward
 
-NORM_BACKWARD = aten._weight_norm_interface_backward.default
+NORM_BACKWARD = weight_norm_backward.default
 
 
 def fuse_result_casts(node: Node, site: sites.Site) -> None:

@@ -12,7 +12,7 @@ from kgen.compile import inductor, sites
 from kgen.compile.launch_weights import DerivedWeights
 from kgen.compile.nodes import CAST, arguments_of, aten, constant_size, dtype_name, example_shape, fake
 from kgen.generator.conv.derived_weights import MOST_WEIGHTS
-from kgen.ops import DTYPES, Conv, dense_strides
+from kgen.ops import DTYPES, dense_strides
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def kgen_weights(*parameters: inductor.Buffer | None) -> list[inductor.Buffer | 
 
 
 def _reads_weight(site: sites.Site) -> bool:
-    return isinstance(site.layer, Conv) and site.pass_ != "grad_weight"
+    return site.has_weights and site.pass_ != "grad_weight"
 
 
 def _is_ready(weight: Any) -> bool:

@@ -104,7 +104,7 @@ def _is_stock_layer(op: str, module: Any) -> bool:
     if private.has_hooks(module) or kind.forward is not stock.forward or "forward" in own:
         return False
     if OPS[op].kind == "conv":
-        return kind._conv_forward is stock._conv_forward and "_conv_forward" not in own
+        return private.has_conv_method_of(module, stock)
     return OPS[op].kind != "conv_transpose" or module.padding_mode == "zeros"
 
 

@@ -20,8 +20,8 @@ from kgen.nn.plans import CallPlan
 from kgen.nn.pool_plan import PoolPlan, pool_plan
 from kgen.nn.scope import left_to_pytorch
 from kgen.ops import OPS, Layer, LayerError, Pool, Shape, dense_strides
-from kgen.ops.pytorch import indices_from_offsets
 from kgen.problems import Problem
+from kgen.problems.pytorch import indices_from_offsets
 
 _library = torch.library.Library("kgen", "FRAGMENT")
 kernels = torch.ops.kgen

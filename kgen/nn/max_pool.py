@@ -18,7 +18,7 @@ from kgen.nn.pool_plan import PoolPlan, pool_plan
 from kgen.nn.registration import Kernel, pytorchs_kernel
 from kgen.nn.scope import left_to_pytorch
 from kgen.ops import Op
-from kgen.ops.pytorch import indices_from_offsets, offsets_from_indices
+from kgen.problems.pytorch import indices_from_offsets, offsets_from_indices
 
 _DEFAULTS = (None, (), 0, 1, False)  # the dispatcher leaves out trailing arguments that have their default
 _NO_OFFSETS = Reason("only PyTorch's 64-bit indices were saved for it, as when they are offloaded")

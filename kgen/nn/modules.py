@@ -28,7 +28,7 @@ def _conv_methods(op: Op, base: Any) -> dict[str, Method]:
     def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return dispatch(op.name, call_arguments(op, self), input, weight, bias)
 
-    return {"_conv_forward": _conv_forward}
+    return {private.CONV_METHOD: _conv_forward}
 
 
 def _conv_transpose_methods(op: Op, base: Any) -> dict[str, Method]:

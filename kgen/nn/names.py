@@ -5,6 +5,7 @@ from types import FrameType
 
 from torch import nn
 
+from kgen.private import COMPILED_CHILD
 from kgen.problems.files import MAX_NAME
 
 
@@ -32,4 +33,4 @@ def running_module_name() -> str:
 
 def short_name(name: str) -> str:
     """Without the level that torch.compile adds, and no longer than a layer file allows."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")[-MAX_NAME:]
+    return ".".join(part for part in name.split(".") if part != COMPILED_CHILD)[-MAX_NAME:]

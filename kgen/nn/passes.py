@@ -21,9 +21,9 @@ from kgen.nn.names import running_module_name
 from kgen.nn.observers import ObservedCall, Reason, current_observer, observers
 from kgen.nn.scope import left_to_pytorch
 from kgen.nn.settings import Settings
-from kgen.ops.pytorch import offsets_from_indices, pytorch_call
 from kgen.private import profiler_enabled, profiler_range
 from kgen.problems import Call, Pool, Problem, Shape
+from kgen.problems.pytorch import offsets_from_indices, pytorch_call
 from kgen.runtime import Kernel, backend_for
 from kgen.runtime.allocation import allocator
 from kgen.selection.choice import Choice

@@ -16,10 +16,8 @@ from kgen.nn.calls import Args
 from kgen.nn.passes import Geometry, LayerPass, PreparedPass, Results
 from kgen.nn.plans import CallPlan, LayerPlan, arguments_key, call_plans, layer_plans, remember
 from kgen.nn.settings import settings_key
-from kgen.ops import OPS, Layer, Pool, Shape, make_layer
+from kgen.ops import OPS, Layer, Pool, Shape, as_row
 from kgen.problems import Call
-
-_ROW_OPS = {op.kind: op for op in OPS.values() if op.rank == 1}
 
 
 def pool_plan(
@@ -45,18 +43,9 @@ class PoolLayerPlan(LayerPlan):
         self.describe(args)
         self.rank = OPS[op].rank  # as it was called
         self.training_pass = OPS[op].training_passes[0]
-        row = _as_row(self.layer) if one_row and isinstance(self.layer, Pool) else None
+        row = as_row(self.layer) if one_row and self.layer else None
         self.drops_height = row is not None
         self.layer = row or self.layer
-
-
-def _as_row(layer: Pool) -> Layer | None:
-    """The 1D pool that does the same to a plane of height 1, if there is one."""
-    if layer.kernel_size[0] != 1 or layer.divisor_override is not None:
-        return None
-    op = _ROW_OPS[OPS[layer.op].kind]
-    given = {name: value[1:] if isinstance(value, tuple) else value for name, value in layer.args().items()}
-    return make_layer(op.name, {name: given[name] for name in op.arguments})
 
 
 class PoolPlan(CallPlan):

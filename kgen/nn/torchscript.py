@@ -21,8 +21,8 @@ _registering = threading.Lock()
 
 def when_used(library: torch.library.Library, backend: str, make: Callable[[Kernel], Kernel]) -> None:
     """Arranges for `make`'s kernel to replace the backend's `_convolution` before a traced program calls it."""
-    _pending.append(partial(register, library, [Entry("_convolution", backend, make)]))
-    register(library, [Entry("_convolution", f"Autograd{backend}", _registering_first)])
+    _pending.append(partial(register, library, [Entry(private.CONVOLUTION_OP, backend, make)]))
+    register(library, [Entry(private.CONVOLUTION_OP, f"Autograd{backend}", _registering_first)])
     if hasattr(torch.jit, "ScriptModule"):  # later versions of PyTorch have no TorchScript
         setattr(torch.jit.ScriptModule, private.CALL_METHOD, _call_script_module)
 

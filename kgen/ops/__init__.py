@@ -7,7 +7,7 @@ from kgen.ops.layer import Layer, Op
 from kgen.ops.operand import DTYPES, ITEM_SIZE, LAYOUTS, Operand, Shape, dense_strides
 from kgen.ops.pool import Pool
 from kgen.ops.rewrite import simplify
-from kgen.ops.table import ALL_OPS, OPS, label, make_layer, op_of, stated_args
+from kgen.ops.table import ALL_OPS, OPS, as_row, label, make_layer, op_of, op_of_rank, stated_args
 
 __all__ = [
     "ALL_OPS",
@@ -28,11 +28,13 @@ __all__ = [
     "Pool",
     "RowConv",
     "Shape",
+    "as_row",
     "dense_strides",
     "label",
     "make_layer",
     "one_of",
     "op_of",
+    "op_of_rank",
     "simplify",
     "stated_args",
 ]

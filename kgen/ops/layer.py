@@ -119,6 +119,10 @@ class Layer(ABC):
         """Raises LayerError unless that pass's kernels can run this fusion."""
         raise LayerError("fusion", f"{self.op} takes none")
 
+    def takes_prologue(self, pass_: str) -> bool:
+        """Whether a fusion of that pass may also work on its input."""
+        return True
+
     def check_fused_input(self, shape: Shape) -> None:  # noqa: B027
         """Raises LayerError for an input that only its unfused kernels take."""
 

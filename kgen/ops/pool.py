@@ -135,8 +135,11 @@ class Pool(Layer):
     def check_fusion(self, pass_: str, fusion: Fusion) -> None:
         if fusion.bias_dtype:
             raise LayerError("fusion", f"{self.op} has no bias")
-        if pass_ == "grad_input" and (fusion.prologue or fusion.input_dtype):
+        if not self.takes_prologue(pass_) and (fusion.prologue or fusion.input_dtype):
             raise LayerError("fusion", "a pool's input gradient takes an epilogue, but no prologue or input_dtype")
+
+    def takes_prologue(self, pass_: str) -> bool:
+        return pass_ != "grad_input"
 
     def check_fused_input(self, shape: Shape) -> None:
         if (planes := shape[0] * shape[1]) > MAX_EXTENT:

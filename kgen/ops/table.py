@@ -35,7 +35,7 @@ def _conv(kind: str, module: str, rank: int, arguments: tuple[str, ...], call_ar
         required=_CONV[:3],
         call_arguments=call_arguments,
         training_passes=("forward", "grad_input", "grad_weight"),
-        pytorch="kgen.ops.pytorch:conv_call",
+        pytorch="kgen.problems.pytorch:conv_call",
         reference="kgen.check.reference_conv:ConvReference",
     )
 
@@ -51,7 +51,7 @@ def _pool(kind: str, module: str, rank: int, arguments: tuple[str, ...], trainin
         required=("kernel_size",),
         call_arguments=arguments,
         training_passes=(training_forward, "grad_input"),
-        pytorch="kgen.ops.pytorch:pool_call",
+        pytorch="kgen.problems.pytorch:pool_call",
         reference="kgen.check.reference_pool:PoolReference",
     )
 
@@ -87,7 +87,7 @@ CHAIN = Op(
     required=("in_channels", "stages"),
     call_arguments=(),
     training_passes=("forward",),
-    pytorch="kgen.ops.pytorch_chain:chain_call",
+    pytorch="kgen.problems.pytorch_chain:chain_call",
     reference="kgen.check.reference_chain:ChainReference",
 )
 ALL_OPS = OPS | {CHAIN.name: CHAIN, TEMPLATE_OP.name: TEMPLATE_OP}  # what a layer file or a cache may hold
@@ -108,6 +108,24 @@ def make_layer(op: str, args: Mapping[str, Any]) -> Layer:
 def op_of(layer: Layer) -> Op:
     """The layer's row of the table."""
     return ALL_OPS[layer.op]
+
+
+def op_of_rank(layer: Layer, rank: int) -> Op:
+    """The row of the same kind as the layer's, with that many spatial axes."""
+    return next(op for op in OPS.values() if (op.kind, op.rank) == (op_of(layer).kind, rank))
+
+
+def as_row(layer: Layer) -> Pool | None:
+    """The 1D pool that does to a row what this layer does to a plane of height 1, if there is one."""
+    if (
+        not isinstance(layer, Pool)
+        or layer.rank != 2
+        or layer.kernel_size[0] != 1
+        or layer.divisor_override is not None
+    ):
+        return None
+    given = {name: value[1:] if isinstance(value, tuple) else value for name, value in layer.args().items()}
+    return Pool.build(op_of_rank(layer, 1), given)
 
 
 def stated_args(layer: Layer) -> dict[str, Any]:

@@ -14,11 +14,10 @@ from kgen.generator import H100, TARGETS, Target
 from kgen.generator.targets import model_of
 from kgen.ops.template import pack_definition, unpack_definition
 from kgen.tuner.errors import TuneError
-from kgen.tuner.executors import WORKER_MODULE
+from kgen.tuner.executors import WORKER_MODULE, local_executors, local_gpus
 from kgen.tuner.jobs import Job, Outcome, Result, measured_winners
 from kgen.tuner.process import Launcher
 from kgen.tuner.scheduler import REFRESH_S, Executor, ExecutorLost, Scheduler, Slot
-from kgen.tuner.session import local_executors, local_gpus
 
 PLACE_S = 60  # to wait for the cluster to find room for a worker
 

@@ -2,9 +2,10 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from kgen import cache
@@ -15,7 +16,7 @@ from kgen.generator.sizes import ceil_div
 from kgen.ops.template import KernelError, pack_definition
 from kgen.problems import Shape
 from kgen.problems.files import shape_text
-from kgen.runtime import CompileError, LaunchError
+from kgen.runtime import CompileError, LaunchError, visible_targets
 from kgen.runtime.driver import checked
 from kgen.selection.choice import Choice, choose
 from kgen.tuner.compilers import Compiled, Compilers
@@ -29,6 +30,7 @@ WORKER_MODULE = "kgen.tuner.worker.gpu"
 HANG_S, HANG_FLOORS = 5.0, 500  # a candidate has this long, plus so many times the layer's floor
 MOST_FALLBACKS = 11  # configs that an estimate tries after its first choice has failed
 SLOW_S = 120.0  # for what loads libraries or computes in float64
+CORES_PER_LANE, JOBS_PER_LANE, MOST_LANES = 2, 2, 8
 
 
 def memory_bytes(index: int) -> int:
@@ -154,3 +156,33 @@ class EstimateExecutor(Executor):
             if slot.interrupted:
                 return None
         return compiling.result(), checking.result()
+
+
+def local_gpus(target: Target | None, devices: Sequence[int] | None = None) -> dict[int, Target]:
+    """The supported GPUs among `devices` that are of the target's model, by their index."""
+    present = {index: gpu for index, gpu in enumerate(visible_targets()) if devices is None or index in devices}
+    if target is None and present and all(gpu.unsupported for gpu in present.values()):
+        raise TuneError(next(iter(present.values())).unsupported)
+    return {
+        index: gpu
+        for index, gpu in present.items()
+        if (target is None or target.name == gpu.name) and not gpu.unsupported
+    }
+
+
+@contextmanager
+def local_executors(
+    launcher: Launcher, gpus: dict[int, Target], absent: Target, jobs: int
+) -> Iterator[Sequence[Executor]]:
+    """An executor for each of `gpus` or, if there are none, executors that estimate for `absent`."""
+    with closing(Compilers()) as compilers:
+        if not gpus:
+            yield [EstimateExecutor(absent, launcher, compilers) for _ in range(min(compilers.cores, jobs))]
+            return
+        cores = max(compilers.cores // min(len(gpus), jobs), 1)
+        lanes = max(min(cores // CORES_PER_LANE, jobs // len(gpus) // JOBS_PER_LANE, MOST_LANES), 1)
+        alike = defaultdict(list)
+        for index, gpu in gpus.items():
+            alike[gpu].append(index)
+        needed = [index for indices in alike.values() for index in indices[:jobs]]
+        yield [GpuExecutor(index, gpus[index], launcher, compilers, lanes, cores) for index in needed]

@@ -1,23 +1,19 @@
 """Tunes a list of layers, or compiles it."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing
 
 from kgen import cache
 from kgen.generator import H100, Target
 from kgen.problems.files import Entry
-from kgen.runtime import CompileError, visible_targets
+from kgen.runtime import CompileError
 from kgen.selection.binaries import Variant, variants
 from kgen.tuner.compilers import Compilers
-from kgen.tuner.errors import TuneError
-from kgen.tuner.executors import WORKER_MODULE, EstimateExecutor, GpuExecutor
+from kgen.tuner.executors import WORKER_MODULE, local_executors, local_gpus
 from kgen.tuner.jobs import OnProgress, Progress, Result, make_jobs, skipped
 from kgen.tuner.process import Launcher
 from kgen.tuner.scheduler import Executor, Scheduler
-
-CORES_PER_LANE, JOBS_PER_LANE, MOST_LANES = 2, 2, 8
 
 
 def tune(
@@ -48,9 +44,8 @@ def tune(
             executors = stack.enter_context(cluster_executors(ray, target))
             targets = [executor.target for executor in executors]
         else:
-            launcher = stack.enter_context(
-                closing(Launcher(WORKER_MODULE))
-            )  # first, since importing torch takes seconds
+            # Started first, since it takes seconds to import torch.
+            launcher = stack.enter_context(closing(Launcher(WORKER_MODULE)))
             gpus = local_gpus(target, devices)
             targets = list(gpus.values()) or [target or H100]
         jobs = [job for each in dict.fromkeys(targets) for job in make_jobs(entries, each)]
@@ -59,36 +54,6 @@ def tune(
             executors = executors or stack.enter_context(local_executors(launcher, gpus, targets[0], len(left)))
             results |= Scheduler(left, executors, budget).run(on_progress)
     return [results[job] for job in jobs]
-
-
-def local_gpus(target: Target | None, devices: Sequence[int] | None = None) -> dict[int, Target]:
-    """The supported GPUs among `devices` that are of the target's model, by their index."""
-    present = {index: gpu for index, gpu in enumerate(visible_targets()) if devices is None or index in devices}
-    if target is None and present and all(gpu.unsupported for gpu in present.values()):
-        raise TuneError(next(iter(present.values())).unsupported)
-    return {
-        index: gpu
-        for index, gpu in present.items()
-        if (target is None or target.name == gpu.name) and not gpu.unsupported
-    }
-
-
-@contextmanager
-def local_executors(
-    launcher: Launcher, gpus: dict[int, Target], absent: Target, jobs: int
-) -> Iterator[Sequence[Executor]]:
-    """An executor for each of `gpus` or, if there are none, executors that estimate for `absent`."""
-    with closing(Compilers()) as compilers:
-        if not gpus:
-            yield [EstimateExecutor(absent, launcher, compilers) for _ in range(min(compilers.cores, jobs))]
-            return
-        cores = max(compilers.cores // min(len(gpus), jobs), 1)
-        lanes = max(min(cores // CORES_PER_LANE, jobs // len(gpus) // JOBS_PER_LANE, MOST_LANES), 1)
-        alike = defaultdict(list)
-        for index, gpu in gpus.items():
-            alike[gpu].append(index)
-        needed = [index for indices in alike.values() for index in indices[:jobs]]
-        yield [GpuExecutor(index, gpus[index], launcher, compilers, lanes, cores) for index in needed]
 
 
 def precompile(entries: Iterable[Entry], target: Target, on_progress: OnProgress | None = None) -> int:

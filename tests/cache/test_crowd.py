@@ -30,9 +30,9 @@ def compiled_at_once(*job):
 
 def test_16_processes_construct_tune_and_import_into_a_new_cache(monkeypatch):
     # The tuner's own workers would make it 64 processes, and they write nothing.
-    monkeypatch.setattr(session, "visible_targets", list)
+    monkeypatch.setattr(executors, "visible_targets", list)
     monkeypatch.setattr(session, "Launcher", Mock())
-    monkeypatch.setattr(session, "Compilers", lambda: Mock(cores=1, submit=compiled_at_once))
+    monkeypatch.setattr(executors, "Compilers", lambda: Mock(cores=1, submit=compiled_at_once))
     monkeypatch.setattr(executors.Worker, "call", lambda *args: (1, 1, 3))
     together, conv = multiprocessing.get_context("fork").Barrier(16), kgen.nn.Conv1d
 

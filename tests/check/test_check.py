@@ -6,8 +6,8 @@ import torch
 from kgen.check import reference
 from kgen.check.checker import Checker, WrongResult
 from kgen.check.operands import FILLS, Operands
-from kgen.ops.pytorch import offsets_from_indices, pytorch_call
 from kgen.problems import Problem, make_layer
+from kgen.problems.pytorch import offsets_from_indices, pytorch_call
 from tests.support import random_call
 
 CPU = torch.device("cpu")

@@ -11,9 +11,9 @@ from kgen.check import checker, reference
 from kgen.check.checker import Checker, WrongResult
 from kgen.check.operands import FILLS, Operands
 from kgen.ops import Fusion
-from kgen.ops.pytorch import offsets_from_indices, pytorch_call
 from kgen.ops.pytorch_elementwise import evaluate
 from kgen.problems import Problem, make_layer
+from kgen.problems.pytorch import offsets_from_indices, pytorch_call
 from tests.expressions import expression
 from tests.support import SCALE, random_call, random_fused_call
 

@@ -11,7 +11,6 @@ from kgen.cache import Winner
 from kgen.cli.kernel_flags import load_kernel
 from kgen.generator import H100, PYTORCH
 from kgen.ops.template import DEFINITIONS
-from kgen.tuner import session
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SCALE = "--kernel scale.py:scale --input 3x50 --arg factor=3.0"
@@ -30,7 +29,7 @@ def test_show_takes_several_tensors_and_keyword_arguments(kgen):
 
 
 def test_a_winner_is_tuned_shared_listed_and_reported_without_its_code(kgen, monkeypatch, tmp_path):
-    monkeypatch.setattr(session, "visible_targets", list)
+    monkeypatch.setattr("kgen.tuner.executors.visible_targets", list)
     assert kgen(f"tune {SCALE}").status == kgen("cache export winners.json").status == 0
     text = Path("winners.json").read_text()
     assert "__global__" not in text and "lambda" not in text

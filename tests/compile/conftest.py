@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kgen.ops.pytorch import tf32_allowed
+from kgen.problems.pytorch import tf32_allowed
 
 
 @pytest.fixture(autouse=True)

@@ -22,8 +22,8 @@ from kgen.compile.sizes import kgen_size
 from kgen.compile.weight_gradients import kgen_norm_gradients
 from kgen.compile.weights import kgen_weights
 from kgen.nn.observers import observed_by
-from kgen.ops.pytorch import offsets_from_indices, pytorch_call
 from kgen.problems import Problem
+from kgen.problems.pytorch import offsets_from_indices, pytorch_call
 
 
 class _Interpreter(torch.fx.Interpreter):

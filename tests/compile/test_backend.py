@@ -18,7 +18,7 @@ from kgen import cache
 from kgen.compile.launch import MAX_SIZES, SizeCache
 from kgen.compile.rewrite import KgenPass, rewrite
 from kgen.generator import PYTORCH
-from kgen.ops.pytorch import tf32_allowed
+from kgen.problems.pytorch import tf32_allowed
 from kgen.runtime import backend_for
 from tests.compile.support import Model, assert_as_accurate_as_eager, observed_calls, rewritten
 

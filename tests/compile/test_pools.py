@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from kgen.ops import label
-from kgen.ops.pytorch import tf32_allowed
+from kgen.problems.pytorch import tf32_allowed
 from tests.compile.support import Model, assert_as_accurate_as_eager, observed_calls, rewritten, steps
 
 

@@ -11,8 +11,8 @@ from kgen.generator import TARGETS, Config, is_legal, plan, ranked_guesses, spac
 from kgen.generator.plans import instantiate
 from kgen.generator.pool.extents import PoolAxis
 from kgen.generator.pool.walks import Walk
-from kgen.ops.pytorch import pytorch_call
 from kgen.problems import Call, Problem, make_layer
+from kgen.problems.pytorch import pytorch_call
 
 
 def pool(op, dtype="float32", layout="contiguous", pass_="forward", **args):

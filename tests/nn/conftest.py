@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kgen.nn.passes import PreparedPass
-from kgen.ops.pytorch import tf32_allowed
+from kgen.problems.pytorch import tf32_allowed
 
 
 @pytest.fixture(autouse=True)

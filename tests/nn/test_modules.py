@@ -13,7 +13,7 @@ import kgen
 from kgen.nn import functional, plans
 from kgen.nn.conv_plan import conv_plan
 from kgen.nn.passes import StrictError
-from kgen.ops.pytorch import tf32_allowed
+from kgen.problems.pytorch import tf32_allowed
 from tests.nn.layers import assert_close, assert_same_training, conv, exact, network, pair, passes, transposed
 
 

@@ -11,9 +11,9 @@ from kgen.check import reference
 from kgen.check.checker import Checker, WrongResult
 from kgen.check.operands import FILLS, Operands
 from kgen.ops import Fusion, LayerError, label, make_layer
-from kgen.ops.pytorch import pytorch_call
 from kgen.problems import Problem
 from kgen.problems.files import parse_entry, problem_json
+from kgen.problems.pytorch import pytorch_call
 from tests.chains import bigvgan_activation, bigvgan_in_pytorch, random_chain_call
 from tests.expressions import expression
 

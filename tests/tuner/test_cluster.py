@@ -13,7 +13,7 @@ import pytest
 from kgen import cache
 from kgen.generator import H100, TARGETS
 from kgen.generator.targets import KNOWN_GPUS
-from kgen.tuner import cluster, session
+from kgen.tuner import cluster
 from kgen.tuner.errors import TuneError
 from kgen.tuner.session import tune
 
@@ -29,7 +29,7 @@ def test_without_ray_the_error_names_the_extra(monkeypatch):
 
 def test_a_node_tunes_its_own_card_of_the_model_that_is_asked_for(monkeypatch):
     pcie = KNOWN_GPUS["NVIDIA H100 PCIe"]
-    monkeypatch.setattr(session, "visible_targets", lambda: [TARGETS["A100"], pcie])
+    monkeypatch.setattr("kgen.tuner.executors.visible_targets", lambda: [TARGETS["A100"], pcie])
     assert cluster._gpus_of_model(H100) == cluster._gpus_of_model(pcie) == {1: pcie}
     assert cluster._gpus_of_model(KNOWN_GPUS["NVIDIA H100 NVL"]) == {}
 

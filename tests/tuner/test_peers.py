@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from kgen.ops.pytorch import pytorch_call
 from kgen.problems import Problem, make_layer
+from kgen.problems.pytorch import pytorch_call
 from kgen.tuner.worker.peers import has_matmul_peer, matmul_call, weight_matrix
 
 CHANNELS = {"in_channels": 6, "out_channels": 4}

@@ -16,7 +16,7 @@ from kgen.problems import Call, Problem, make_layer
 from kgen.problems.files import Entry
 from kgen.runtime import binary_key, visible_targets
 from kgen.selection.choice import choose
-from kgen.tuner import executors, run, session
+from kgen.tuner import executors, run
 from kgen.tuner.errors import TuneError
 from kgen.tuner.jobs import Outcome
 from kgen.tuner.session import precompile, tune
@@ -114,7 +114,7 @@ def test_the_smallest_budget_hides_no_better_shipped_winner(plant, monkeypatch):
 
 def test_two_gpus_share_a_list_and_a_layer_that_is_too_large_fails_alone(plant, monkeypatch):
     plant({})
-    monkeypatch.setattr(session, "visible_targets", lambda: [H100, H100])
+    monkeypatch.setattr("kgen.tuner.executors.visible_targets", lambda: [H100, H100])
     huge, empty = Entry(PROBLEM, (2**20, 1000, 10**5)), Entry(PROBLEM, (0, 3, 101))
     results = tune([ENTRY, huge, empty, replace(ENTRY, shape=(4, 3, 99))], budget=300)
     assert [result.outcome for result in results] == [Outcome.TUNED, Outcome.FAILED, Outcome.SKIPPED]
@@ -123,7 +123,7 @@ def test_two_gpus_share_a_list_and_a_layer_that_is_too_large_fails_alone(plant, 
 
 
 def test_with_no_gpu_it_stores_a_checked_estimate_and_keeps_measured_winners(monkeypatch):
-    monkeypatch.setattr(session, "visible_targets", list)
+    monkeypatch.setattr("kgen.tuner.executors.visible_targets", list)
     target = TARGETS["A100"]
     config = ranked_guesses(PROBLEM, target, SHAPE)[-1]
     measured = Winner(PROBLEM, target.name, (4, 3, 200), config, time_us=3.0)
@@ -137,20 +137,20 @@ def test_with_no_gpu_it_stores_a_checked_estimate_and_keeps_measured_winners(mon
 
 
 def test_with_no_gpu_a_layer_too_large_for_the_named_one_is_refused(monkeypatch):
-    monkeypatch.setattr(session, "visible_targets", list)
+    monkeypatch.setattr("kgen.tuner.executors.visible_targets", list)
     (result,) = tune([Entry(PROBLEM, (2**20, 3, 2**20))], target=TARGETS["L4"])
     assert result.outcome == Outcome.FAILED and "too large for NVIDIA L4" in result.note
     assert cache.all_winners() == []
 
 
 def test_an_unsupported_gpu_is_named_and_nothing_is_estimated_in_its_place(monkeypatch):
-    monkeypatch.setattr(session, "visible_targets", lambda: [replace(H100, name="Tesla T4", capability=75)])
+    monkeypatch.setattr("kgen.tuner.executors.visible_targets", lambda: [replace(H100, name="Tesla T4", capability=75)])
     with pytest.raises(TuneError, match="Tesla T4 is unsupported"):
         tune([ENTRY])
 
 
 def test_ctrl_c_during_an_estimate_stores_nothing(monkeypatch):
-    monkeypatch.setattr(session, "visible_targets", list)
+    monkeypatch.setattr("kgen.tuner.executors.visible_targets", list)
     presses = [KeyboardInterrupt]
 
     def press_once(_):

@@ -47,14 +47,14 @@ def test_a_model_that_calls_a_kernel_gets_the_fastest_right_config(emulated_gpu,
 @pytest.mark.parametrize("has_gpu", [True, False])
 def test_if_no_config_is_right_tuning_says_so_and_stores_no_winner(emulated_gpu, monkeypatch, has_gpu):
     if not has_gpu:
-        monkeypatch.setattr(session, "visible_targets", list)
+        monkeypatch.setattr("kgen.tuner.executors.visible_targets", list)
     with pytest.warns(UserWarning, match=r"no candidate worked: .*output0\[0\] is .*, but should be"):
         (result,) = kgen.tune(elementwise("if (i < n) y[i] = x[i];"), X, budget=300)
     assert (result.outcome, result.rejected, cache.all_winners()) == (Outcome.FAILED, 2, [])
 
 
 def test_with_no_gpu_a_default_that_fails_gives_way_to_a_right_config(monkeypatch):
-    monkeypatch.setattr(session, "visible_targets", list)
+    monkeypatch.setattr("kgen.tuner.executors.visible_targets", list)
     (result,) = session.tune([elementwise(MIXED, knobs={"threads": [2048, 32]}).entry(X)])
     assert (result.outcome, result.winner.config, result.rejected) == (Outcome.ESTIMATED, config(32), 1)
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from kgen.check.checker import USUAL_FILLS, Checker, Kernel, default_backend
 from kgen.check.operands import Operands
 from kgen.generator import Ceilings, Config, plan
-from kgen.ops.pytorch import pytorch_call
 from kgen.problems import Problem, Shape
+from kgen.problems.pytorch import pytorch_call
 from kgen.runtime import Backend
 from kgen.tuner.worker.peers import matmul_call, matmul_precision, peer_precision
 from kgen.tuner.worker.timing import MOST_CALLS, REPLAY_US, Replay, Run, Stopwatch, copies_to_rotate, median_us, once_us

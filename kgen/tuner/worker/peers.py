@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kgen.ops import op_of
-from kgen.ops.pytorch import tf32_allowed
 from kgen.problems import Problem
+from kgen.problems.pytorch import tf32_allowed
 
 
 @contextmanager

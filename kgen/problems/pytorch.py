@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kgen.ops import op_of
+from kgen.ops import op_of, op_of_rank
 from kgen.ops.pytorch_elementwise import evaluate
 from kgen.private import fp32_precision, set_cudnn_allow_tf32, set_fp32_precision
 from kgen.problems import Conv, Operand, Pool, Problem, Shape, dense_strides
@@ -156,7 +156,7 @@ def _pool_gradient(layer: Pool, dy: Tensor, x: Tensor, indices: Tensor | None) -
     if layer.rank == 1:  # PyTorch pools a row as a plane of height 1
         plane = replace(
             layer,
-            op=layer.op.replace("1d", "2d"),
+            op=op_of_rank(layer, 2).name,
             kernel_size=(1, *layer.kernel_size),
             stride=(1, *layer.stride),
             padding=(0, *layer.padding),

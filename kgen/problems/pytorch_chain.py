@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kgen.ops.chain import DepthwiseChain, Stage
-from kgen.ops.pytorch import Results, Tensors, conv_call
 from kgen.ops.pytorch_elementwise import evaluate
 from kgen.problems import Problem, Shape
+from kgen.problems.pytorch import Results, Tensors, conv_call
 
 
 def chain_call(problem: Problem, shape: Shape, operands: Tensors) -> Callable[[], Results]:
