@@ -24,10 +24,12 @@ ULP = torch.finfo(torch.float32).eps
 # exact, but for their rounding to float32.
 ULPS = {"div": 2, "reciprocal": 2, "sqrt": 2, "rsqrt": 2, "pow": 4, "exp": 2, "expm1": 2, "log": 2, "log1p": 2}
 ULPS |= {"sin": 2, "cos": 2, "sin_squared": 4, "tanh": 2, "erf": 2, "sigmoid": 4, "silu": 4, "gelu": 2, "gelu_tanh": 4}
+ULPS |= {"quick_sin_squared": 8}
 # These multiply their argument by a factor from 0 to 1, whose absolute error is at most this.
 FACTOR_ERROR = {"silu": 2 * FLOAT32_TINY, "gelu": ULP, "gelu_tanh": ULP}
 # A quick op gives what the accurate one gives for an argument that is off by so much, relatively and absolutely.
 ARGUMENT_ERROR = {"quick_sigmoid": (ULP, 0.0), "quick_silu": (ULP, 0.0), "quick_sin_squared": (2 * ULP, 8 * ULP)}
+LARGEST_QUICK_ANGLE = 2.0**18
 
 _APPROXIMATED = {quick: op for op, quick in QUICK.items()}
 _ZEROS = (0.0, -0.0)  # a sum's zero may have either sign
@@ -105,7 +107,8 @@ def evaluate(expression: Expression, x: Interval, operands: Sequence[Interval]) 
 def apply(op: str, *args: Interval) -> Interval:
     """An interval that is given twice stands for the same value both times, as in x * x."""
     if op in _APPROXIMATED:
-        return apply(_APPROXIMATED[op], _blurred(op, args[0]))
+        result = apply(_APPROXIMATED[op], _blurred(op, args[0]))
+        return _outward(_with_error(op, args[0], result)) if op in ULPS else result
     distinct = {id(arg): arg for arg in args}
     result = None
     for samples in itertools.product(*(_samples(op, arg, args) for arg in distinct.values())):
@@ -122,6 +125,10 @@ def _blurred(op: str, arg: Interval) -> Interval:
     relative, absolute = ARGUMENT_ERROR[op]
     low, high = (end.double() for end in (arg.low, arg.high))
     down, up = (end.abs().nan_to_num(0, 0) * relative + absolute for end in (low, high))
+    if op == "quick_sin_squared":  # it may be anything from 0 to 1 for an angle this large
+        down, up = (
+            torch.where(end.abs() > LARGEST_QUICK_ANGLE, math.pi, side) for end, side in ((low, down), (high, up))
+        )
     return Interval(low - down, high + up, arg.may_be_nan)
 
 

@@ -21,7 +21,7 @@ from kgen.problems import Problem
 LAUNCH_US = 4.0  # of one more kernel
 ALLOCATION_US = 1.0  # of one more result
 BYTES_PER_US = 3e6
-TILE_CHANNELS = 128  # a prologue is computed again for each such tile of output channels
+TILE_CHANNELS = 192  # a prologue is computed again for each such tile of output channels
 # Few of a tensor-core kernel's warps run the prologue, so they soon hold up the others.
 PROLOGUE_INSTRUCTIONS_PER_US = 2.1e7
 CONVERTING_INSTRUCTIONS = 2  # to float32 and back

@@ -79,7 +79,8 @@ class CompiledLayer:
         self._runs = SizeCache[Run]()
         # Where PyTorch won the plain layer, it would still need a pass of its own for each fused op.
         self._allows_pytorch = not self._problem.fusion
-        self._awaits_kernels = dynamic and example_shape is not None
+        self._dynamic, self._awaits_kernels = dynamic, dynamic and example_shape is not None
+        self._loads_ahead = self._preloads = self._awaits_kernels and self.device.type == "cuda"
         if example_shape is not None:
             compile_ahead(self._problem, tuple(example_shape), self.device, dynamic)
 
@@ -99,7 +100,7 @@ class CompiledLayer:
             self._runs, self._settings = SizeCache(), settings
 
     def new_layer_pass(self, problem: Problem, name: str | None) -> LayerPass:
-        return LayerPass(problem, self.device, name)
+        return LayerPass(problem, self.device, name, fixed_size=not self._dynamic)
 
     def new_run(self, sizes: Sizes) -> Run:
         call = self._call(sizes)
@@ -125,16 +126,26 @@ class CompiledLayer:
             if choice.winner and (choice.winner.time_us or 0) > LONG_EXACT_US:
                 return prepared, None
             choice = choice.for_call(packed_call)
-        if (config := choice.config) not in self._packed_layouts:
-            layout = packed_weights(self._layer_pass.problem, config, backend_for(self.device).plan_target)
-            # A kernel that fails to load leaves the work to PyTorch, which needs the real weights.
-            has_failed = layout and isinstance(self._layer_pass.load(config, packed_call), str)
-            self._packed_layouts[config] = None if has_failed else layout
-        layout = self._packed_layouts[config]
+        try:
+            layout = self._packed_layouts[choice.config]
+        except KeyError:
+            for config in {choice.config, *(self._layer_pass.general_configs() if self._loads_ahead else ())}:
+                self._packed_layouts[config] = self._load_packed(config, packed_call)
+            layout = self._packed_layouts[choice.config]
         return PreparedPass(self._layer_pass, packed_call, None, choice, "") if layout else prepared, layout
 
+    def _load_packed(self, config: Config, call: Call) -> PackedWeights | None:
+        layout = packed_weights(self._layer_pass.problem, config, backend_for(self.device).plan_target)
+        # A kernel that fails to load leaves the work to PyTorch, which needs the real weights.
+        return None if layout and isinstance(self._layer_pass.load(config, call), str) else layout
+
     def _prepare(self, call: Call) -> PreparedPass:
-        return self._layer_pass.prepare(call, allow_pytorch=self._allows_pytorch)
+        prepared = self._layer_pass.prepare(call, allow_pytorch=self._allows_pytorch)
+        if self._preloads and not prepared.fallback_reason:
+            self._preloads = False  # loading takes milliseconds, which would otherwise fall on some later size
+            for config in self._layer_pass.general_configs():
+                self._layer_pass.load(config, call)
+        return prepared
 
     def _call(self, sizes: Sizes) -> Call | None:
         """None if no kernel can read such strides."""

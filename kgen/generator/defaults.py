@@ -95,14 +95,20 @@ def default_config(problem: Problem, target: Target, shape: Shape) -> Config:
     Billions of short rows may need too large a grid for it, and then get the best guess that can be launched.
     """
     defaults, call = _defaults(problem, target), _checked_call(problem, shape)
-
-    def can_launch(strategy: Strategy[Any]) -> bool:
-        return all(launch.blocks < 2**31 for launch in strategy.schedule(call).launches)
-
     best = min(defaults, key=lambda each: _time_us(each, call)) if len(defaults) > 1 else defaults[0]
-    if problem.layer.has_formulas and not can_launch(best):  # a user's launch is judged only when it runs
-        best = next(filter(can_launch, _Ranking(problem, target).rank(shape)), best)
+    if problem.layer.has_formulas and not _can_launch(best, call):  # a user's launch is judged only when it runs
+        best = next((each for each in _Ranking(problem, target).rank(shape) if _can_launch(each, call)), best)
     return best.config
+
+
+def best_guess(problem: Problem, target: Target, shape: Shape) -> Config:
+    """The cost model's pick for this one shape, where no other will come. It is often quicker than the default."""
+    best = _Ranking(problem, target).best(shape, 1)[0]
+    return best.config if _can_launch(best, Call(shape)) else default_config(problem, target, shape)
+
+
+def _can_launch(strategy: Strategy[Any], call: Call) -> bool:
+    return all(launch.blocks < 2**31 for launch in strategy.schedule(call).launches)
 
 
 def default_configs(problem: Problem, target: Target) -> list[Config]:

@@ -54,9 +54,15 @@ class LayerPass:
     """
 
     def __init__(
-        self, problem: Problem, device: torch.device, name: str | Callable[[], str] | None = None, raises: bool = False
+        self,
+        problem: Problem,
+        device: torch.device,
+        name: str | Callable[[], str] | None = None,
+        raises: bool = False,
+        fixed_size: bool = False,
     ) -> None:
         self.problem, self.device, self.raises = problem, device, raises
+        self._fixed_size = fixed_size  # no call will have another size
         self.name = name if isinstance(name, str) else None
         self._find_name = name if callable(name) else running_module_name
         self.settings = settings = Settings.current()
@@ -87,7 +93,9 @@ class LayerPass:
         reason, choice = self.fallback_reason or fallback_reason, None
         if not reason:
             try:
-                choice = self._kernels.choose(call.shape, allow_pytorch and self.allows_pytorch)
+                kernels = self._kernels
+                choose = kernels.choose_for_fixed_size if self._fixed_size else kernels.choose
+                choice = choose(call.shape, allow_pytorch and self.allows_pytorch)
                 choice = choice.for_call(call) if choice.config.exact else choice
             except Exception as error:
                 reason = self._failed(error)
@@ -96,6 +104,10 @@ class LayerPass:
                 if self.settings.strict:
                     raise StrictError(self.problem, reason)
         return PreparedPass(self, call, geometry, choice, reason)
+
+    def general_configs(self) -> list[Config]:
+        """Those that a call of some size may run."""
+        return [config for config in self._kernels.configs() if not config.exact]
 
     def load(self, config: Config, call: Call) -> Kernel | str:
         """The kernel, or why it failed."""

@@ -23,7 +23,7 @@ from kgen.problems import OPS, Call, Layer, LayerError, Problem, Shape
 from kgen.runtime import Binary, binary_key, compile_cubin, usable_cores
 from kgen.selection import background
 from kgen.selection.buckets import neighbours
-from kgen.selection.choice import Selector, choose, selector
+from kgen.selection.choice import Selector, selector
 from kgen.selection.progress import waiting
 
 MAX_GUESSES = 256  # layers that are compiled on a guess, for each kernel that a call waits for
@@ -82,7 +82,7 @@ def compile_all(wanted: Iterable[Variant], target: Target) -> dict[str, bytes]:
 def compile_ahead(calls: Iterable[tuple[Problem, Shape | Call]], target: Target, other_sizes: bool = True) -> None:
     """Returns at once. Threads compile what these calls need, in order, and then what `other_sizes` would need."""
     distinct = dict.fromkeys((problem, call if isinstance(call, Call) else Call(call)) for problem, call in calls)
-    background.submit([partial(_compile_chosen, *each, target) for each in distinct], soon=True)
+    background.submit([partial(_compile_chosen, *each, target, not other_sizes) for each in distinct], soon=True)
     for problem, call in distinct:
         if other_sizes:
             _called.add((problem, target))
@@ -167,9 +167,10 @@ def _compile_guess(problem: Problem, shape: Shape, target: Target) -> None:
         _compile_chosen(problem, Call(shape), target)
 
 
-def _compile_chosen(problem: Problem, call: Call, target: Target) -> None:
+def _compile_chosen(problem: Problem, call: Call, target: Target, fixed_size: bool = False) -> None:
+    chooser = selector(problem, target)
     with _choosing:
-        config = choose(problem, call.shape, target).for_call(call).config
+        config = (chooser.choose_for_fixed_size if fixed_size else chooser.choose)(call.shape).for_call(call).config
     if config != PYTORCH:
         _future(*_prepare(Variant(problem, config, call.shape), target), target, None)
 

@@ -31,10 +31,11 @@ def _round(size: int, scale: int) -> int:
 
 
 def neighbours(shape: Shape, doublings: int) -> Iterator[Shape]:
-    """Shapes that are aligned like this one, with a last size that is up to this many doublings shorter or longer."""
+    """A shape of each bucket whose last size is up to this many doublings shorter or longer."""
     *others, last = shape
-    for step in range(-6 * doublings, 6 * doublings + 1):
-        yield (*others, int(last * 2 ** (step / 6)) // 8 * 8 + last % 8)
+    for step in range(-8 * doublings, 8 * doublings + 1):
+        for remainder in (0, 1, 2, 4):
+            yield (*others, int(last * 2 ** (step / 8)) // 8 * 8 + remainder)
 
 
 def size_distance(a: Shape, b: Shape) -> float:

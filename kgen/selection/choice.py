@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from kgen.cache import Winner
 from kgen.generator import PYTORCH, Config, Target, default_config, default_configs, is_legal, predicted_us, spaces
+from kgen.generator.defaults import best_guess
 from kgen.generator.targets import capability_of
 from kgen.problems import Call, LayerError, Problem, Shape, make_layer
 from kgen.problems.files import shape_text
@@ -71,6 +72,7 @@ class Selector:
         self._least_sizes = problem.layer.least_sizes
         self._tuned: dict[Shape, _Decision | None] = dict.fromkeys(each.shape for each in self.winners)
         self._buckets: dict[Shape, _Decision] = {}
+        self._guesses: dict[Shape, Choice] = {}
 
     def choose(self, shape: Shape, allow_pytorch: bool = True) -> Choice:
         """The config is exact only for the size that it was tuned at, and then serves only dense operands."""
@@ -87,6 +89,16 @@ class Selector:
                 if size_distance(won_at, shape) <= NEAR_FOR_PYTORCH:
                     return pytorch
         return choice
+
+    def choose_for_fixed_size(self, shape: Shape, allow_pytorch: bool = True) -> Choice:
+        """For a compiled graph whose sizes never change. With no winner, it gets a guess for its own size."""
+        if self.winners or not spaces(self.problem, self.target):
+            choice = self.choose(shape, allow_pytorch)
+            if choice.origin != "default":
+                return choice
+        if shape not in self._guesses:
+            self._guesses[shape] = Choice(best_guess(self.problem, self.target, shape), "default")
+        return self._guesses[shape]
 
     def configs(self) -> dict[Config, list[Shape]]:
         """Every config that `choose` can give at a size that fits a GPU. An exact one lists its shapes."""

@@ -22,7 +22,11 @@ class KernelSet:
 
     def __init__(self, chooser: Selector, backend: Backend, cubins: Mapping[str, bytes] | None = None) -> None:
         self.problem, self.backend, self._cubins = chooser.problem, backend, cubins
-        self.choose = chooser.choose
+        self.choose, self.choose_for_fixed_size, self.configs = (
+            chooser.choose,
+            chooser.choose_for_fixed_size,
+            chooser.configs,
+        )
         layer = self.problem.layer
         self.output_shape = compiled_output_shape(layer) if layer.has_formulas else layer.output_shape
         self._loaded: dict[tuple[object, ...], tuple[Program, Callable[[Call], Geometry]]] = {}

@@ -68,6 +68,14 @@ def test_every_op_is_within_its_error_for_arguments_of_any_size(device):
     assert not wrong
 
 
+def test_the_quick_snake_keeps_far_more_bits_than_float16_for_arguments_of_any_size(device):
+    args = arguments(2**14 if device == "cpu" else 2**18)
+    (got,), x = run_on_rows(device, ["EACH r[i] = a[i] + quick_sine_squared(a[i])"], args), args[0].double()
+    finite = x.isfinite()
+    assert got[~finite].isnan().all()
+    assert ((got - (x + x.sin().square())).abs() <= x.abs() * 2.0**-17)[finite].all()
+
+
 def test_a_power_is_accurate_for_results_of_any_size(device):
     bases = torch.cat([torch.rand(2**14) * 2, (1 + torch.randn(2**14) * 0.01), torch.randn(2**15).mul(20).exp()])
     exponents = (torch.rand(len(bases)) * 290 - 155) / bases.log2()
@@ -108,5 +116,5 @@ def test_the_interval_of_a_point_is_narrow(op):
     args = torch.rand(ELEMENTWISE[op].arity, 1000) * 3 + 0.1
     allowed = intervals.apply(op, *map(intervals.exactly, args))
     assert not allowed.may_be_nan.any()
-    absolute = 4e-6 if op == "quick_sin_squared" else 0  # the one op whose error is not relative
+    absolute = 6e-6 if op == "quick_sin_squared" else 0  # the one op whose error is not relative
     torch.testing.assert_close(allowed.low, allowed.high, rtol=2e-6, atol=absolute)

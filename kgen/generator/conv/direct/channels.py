@@ -89,5 +89,5 @@ class Channels(DirectStrategy[ChannelsKnobs]):
             stores_along_rows=False,
         )
         overlap = self.window / (knobs.run * layer.stride) - 1  # neighbouring runs read it again, from L2
-        traffic = 0.95 + 0.15 * overlap + 0.2 / (knobs.width * size)
+        traffic = 0.9 + 0.1 * overlap + 0.03 / (knobs.width * size) + self.registers / 1500
         return self.launch_cost(call, self.schedule(call).launches[0], work, traffic)
