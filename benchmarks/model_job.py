@@ -74,6 +74,9 @@ class Job:
         if self.way in ("compile", "kgen"):
             backend = "kgen" if self.way == "kgen" else "inductor"
             self.call = torch.compile(self.model, backend=backend, dynamic=self.case.lengths is not None)
+        elif self.way == "package":
+            program = torch.export.export(self.model, tuple(self.inputs))
+            self.call = kgen.aoti_load_package(kgen.aoti_compile_and_package(program))
         elif self.way == "convert":
             self.call = kgen.convert(self.model)
         elif self.way == "enable":

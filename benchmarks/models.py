@@ -5,7 +5,8 @@
     python benchmarks/models.py audio train --dump layers.json     # their layers, for `kgen tune --file`; needs no GPU
 
 A model is named by its group in whole_models.py, by its name, or by the first word of that. The ways are eager,
-compile (torch.compile), enable (kgen.enable), convert (kgen.convert) and kgen (torch.compile with kgen's backend).
+compile (torch.compile), enable (kgen.enable), convert (kgen.convert), kgen (torch.compile with kgen's backend) and
+package (kgen.aoti_compile_and_package, for inference).
 
 Each model and way has its own process, with empty caches and no shipped winners. All compile at once, and are then
 timed one at a time. So `first_call_s`, which includes compiling, is fair only with more cores than processes.
@@ -28,7 +29,7 @@ from pathlib import Path
 
 from whole_models import CASES, GROUPS
 
-PYTORCH_WAYS, KGEN_WAYS = ("eager", "compile"), ("enable", "convert", "kgen")
+PYTORCH_WAYS, KGEN_WAYS = ("eager", "compile"), ("enable", "convert", "kgen", "package")
 TURN_SECONDS = 60  # that timing or profiling one job may take
 EXIT_SECONDS = 3
 

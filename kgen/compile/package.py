@@ -104,8 +104,11 @@ def _variants(layer: Mapping[str, Any], target: Target) -> list[binaries.Variant
     every = binaries.variants(problem, target)
     if arguments["dynamic"]:
         return every
-    chosen = selector(problem, target).choose(tuple(arguments["example_shape"]), allow_pytorch=False).config
-    return [variant for variant in every if replace(variant.config, exact=False) == replace(chosen, exact=False)]
+    shape = tuple(arguments["example_shape"])
+    chosen = selector(problem, target).choose_for_fixed_size(shape, allow_pytorch=False).config
+    general = replace(chosen, exact=False)
+    exact = [variant for variant in every if variant.config == chosen and variant.shape == shape]
+    return [binaries.Variant(problem, general), *exact]
 
 
 def _packing_kernel(layout: PackedWeights) -> PackLayers:
@@ -138,8 +141,10 @@ class _Package:
 
 
 class _PackagedPass(LayerPass):
-    def __init__(self, problem: Problem, device: torch.device, name: str | None, package: _Package) -> None:
-        super().__init__(problem, device, name)
+    def __init__(
+        self, problem: Problem, device: torch.device, name: str | None, package: _Package, fixed_size: bool
+    ) -> None:
+        super().__init__(problem, device, name, fixed_size=fixed_size)
         if not self.fallback_reason:
             backend = backend_for(device)
             self._kernels = KernelSet(Selector(problem, backend.target, package.winners), backend, package.cubins)
@@ -154,7 +159,7 @@ class _PackagedLayer(CompiledLayer):
         super().__init__(**described["arguments"] | {"device": str(device), "example_shape": None})
 
     def new_layer_pass(self, problem: Problem, name: str | None) -> LayerPass:
-        return _PackagedPass(problem, self.device, name, self._package)
+        return _PackagedPass(problem, self.device, name, self._package, not self._dynamic)
 
     def new_run(self, sizes: Sizes) -> Run:
         plain_run = super().new_run(sizes)

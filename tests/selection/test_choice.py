@@ -152,9 +152,9 @@ def test_the_cost_model_runs_once_for_each_bucket(monkeypatch):
     for shape in neighbours(SHAPE, 2):
         selector.choose(shape)
     before = len(asked)
-    for length in range(256, 4000, 8):
+    for length in range(256, 4000):
         selector.choose((8, 48, length))
-    assert len(asked) == before <= 18
+    assert len(asked) == before <= 4 * 18  # each size has a bucket for each alignment
 
 
 def test_a_bucket_is_valid_near_and_aligned_alike():
@@ -176,3 +176,11 @@ def test_sizes_at_the_limit_are_chosen_for_and_impossible_ones_refused():
     assert chosen((1, 48, 2**30 - 1)) == ("default", default_config(PROBLEM, H100, (1, 48, 2**30 - 1)))
     with pytest.raises(LayerError, match="wider than the padded input"):
         chosen((1, 48, 2))
+
+
+def test_a_fixed_size_gets_its_own_guess_until_there_is_a_winner(configs):
+    shape = (1, 48, 37)
+    found = choice.selector(PROBLEM, H100).choose_for_fixed_size(shape)
+    assert (found.origin, found.config) == ("default", ranked_guesses(PROBLEM, H100, shape)[0])
+    save(configs[3], shape)
+    assert choice.selector(PROBLEM, H100).choose_for_fixed_size(shape).config == configs[3]
