@@ -14,6 +14,7 @@ from kgen.ops import Fusion, LayerError, label, make_layer
 from kgen.problems import Problem
 from kgen.problems.files import parse_entry, problem_json
 from kgen.problems.pytorch import pytorch_call
+from kgen.problems.pytorch_chain import cropped
 from tests.chains import bigvgan_activation, bigvgan_in_pytorch, random_chain_call
 from tests.expressions import expression
 
@@ -45,7 +46,15 @@ def test_random_chains_survive_json_and_have_pytorchs_sizes_and_values(monkeypat
             assert problem.layer.output_shape(usual)[2] > 0
 
 
-def test_the_least_length_is_the_least_that_pytorch_takes():
+def test_the_least_length_is_the_least_that_leaves_no_stage_empty_in_pytorch(monkeypatch):
+    """PyTorch would pad an empty tensor with zeros and go on. The backend never puts one in a chain."""
+
+    def never_empty(stage, rows):
+        if not (result := cropped(stage, rows)).numel():
+            raise RuntimeError("a stage's result is empty")
+        return result
+
+    monkeypatch.setattr("kgen.problems.pytorch_chain.cropped", never_empty)
     rng = random.Random(1)
     for _ in range(60):
         problem, shape = random_chain_call(rng)
@@ -57,8 +66,8 @@ def test_the_least_length_is_the_least_that_pytorch_takes():
             shorter = (*shape[:2], least - 1)
             with pytest.raises(LayerError, match=f"need {least}"):
                 problem.layer.output_shape(shorter)
-            with pytest.raises(RuntimeError):  # also for an empty result
-                pytorch_call(problem, shorter, operands.tensors | {"x": operands.tensors["x"][..., 1:]})()["y"].max()
+            with pytest.raises(RuntimeError):
+                pytorch_call(problem, shorter, operands.tensors | {"x": operands.tensors["x"][..., 1:]})()
 
 
 @pytest.mark.parametrize(
