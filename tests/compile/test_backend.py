@@ -201,7 +201,7 @@ def dense_block(device):
 
 @torch.no_grad()
 def test_weights_are_prepared_together_and_again_in_each_call(device):
-    model, x = dense_block(device), torch.randn(1, 128, 24, device=device).bfloat16()
+    model, x = dense_block(device), torch.randn(1, 128, 1024, device=device).bfloat16()  # a size for tensor cores
     function = compiled(model)
     function(x)
     for parameter in model.parameters():
