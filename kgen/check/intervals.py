@@ -107,8 +107,8 @@ def evaluate(expression: Expression, x: Interval, operands: Sequence[Interval]) 
 def apply(op: str, *args: Interval) -> Interval:
     """An interval that is given twice stands for the same value both times, as in x * x."""
     if op in _APPROXIMATED:
-        result = apply(_APPROXIMATED[op], _blurred(op, args[0]))
-        return _outward(_with_error(op, args[0], result)) if op in ULPS else result
+        exact = apply(_APPROXIMATED[op], _blurred(op, args[0]))
+        return _outward(_with_error(op, args[0], exact)) if op in ULPS else exact
     distinct = {id(arg): arg for arg in args}
     result = None
     for samples in itertools.product(*(_samples(op, arg, args) for arg in distinct.values())):

@@ -12,7 +12,7 @@ import torch
 from kgen.generator import H100, PYTORCH, Config, Target, named_target, plan, readable
 from kgen.nn.observers import ObservedCall
 from kgen.nn.probe import Probe
-from kgen.nn.profiled import Step, profiled_step
+from kgen.nn.profiled import ProfiledStep, profiled_step
 from kgen.nn.settings import Settings
 from kgen.ops import Shape
 from kgen.problems import Call
@@ -67,7 +67,7 @@ def explain(model: Any, *inputs: Any, backward: bool = False, **keywords: Any) -
     return explanation
 
 
-def _rows(step: Step) -> list[Row]:
+def _rows(step: ProfiledStep) -> list[Row]:
     times: dict[Row, list[float | None]] = {}
     for call, time_us in step.calls:
         times.setdefault(_row(call, timed=step.gpu_us is not None), []).append(time_us)
@@ -89,7 +89,7 @@ def _row(call: ObservedCall, timed: bool) -> Row:
     return Row(name, call.what, call.shape, call.choice.config, why, advice)
 
 
-def _summary(step: Step, rows: list[Row]) -> Iterable[str]:
+def _summary(step: ProfiledStep, rows: list[Row]) -> Iterable[str]:
     if not step.complete:
         yield "Another profiler is running, so there are no times, and ops that kgen has no kernels for are not listed."
     if step.gpu_us:

@@ -29,7 +29,7 @@ from kgen.runtime.allocation import allocator
 from kgen.selection.choice import Choice
 from kgen.selection.kernels import KernelSet, kernel_set
 
-Geometry = tuple[Shape, Shape]  # a tensor's shape and strides
+ShapeAndStrides = tuple[Shape, Shape]
 Results = tuple[Any, ...]  # the operands that a pass writes, in order, with None for absent ones
 
 _warned: set[str] = set()
@@ -87,7 +87,7 @@ class LayerPass:
         return kernel_set(self.problem, backend_for(self.device))
 
     def prepare(
-        self, call: Call, geometry: Geometry | None = None, fallback_reason: str = "", allow_pytorch: bool = True
+        self, call: Call, geometry: ShapeAndStrides | None = None, fallback_reason: str = "", allow_pytorch: bool = True
     ) -> "PreparedPass":
         """Compiles nothing. `geometry` is given to every result, and may differ from theirs only in axes of size 1."""
         reason, choice = self.fallback_reason or fallback_reason, None
@@ -118,7 +118,7 @@ class LayerPass:
         except Exception as error:
             return self._failures.setdefault(config, self._failed(error))
 
-    def result_kinds(self, shape: Shape, geometry: Geometry | None) -> list[Any]:
+    def result_kinds(self, shape: Shape, geometry: ShapeAndStrides | None) -> list[Any]:
         """The shape, strides and dtype of each result, or None for an absent one."""
         if not (results := self._results):
             results = self._written(shape)
@@ -160,7 +160,12 @@ class PreparedPass:
     __slots__ = ("_geometry", "_kinds", "_launch", "_quick", "call", "choice", "fallback_reason", "layer_pass")
 
     def __init__(
-        self, layer_pass: LayerPass, call: Call, geometry: Geometry | None, choice: Choice | None, fallback_reason: str
+        self,
+        layer_pass: LayerPass,
+        call: Call,
+        geometry: ShapeAndStrides | None,
+        choice: Choice | None,
+        fallback_reason: str,
     ) -> None:
         self.layer_pass, self.call, self._geometry = layer_pass, call, geometry
         self.choice, self.fallback_reason = choice, fallback_reason

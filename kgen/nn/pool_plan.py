@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kgen.nn import layouts
 from kgen.nn.calls import Args
-from kgen.nn.passes import Geometry, LayerPass, PreparedPass, Results
+from kgen.nn.passes import LayerPass, PreparedPass, Results, ShapeAndStrides
 from kgen.nn.plans import CallPlan, LayerPlan, arguments_key, call_plans, layer_plans, remember
 from kgen.nn.settings import settings_key
 from kgen.ops import OPS, Layer, Pool, Shape, as_row
@@ -114,7 +114,7 @@ class PoolPlan(CallPlan):
         if layer.kernel_size == self.shape[2:]:  # as in max_pool1d(x, x.shape[2])
             self._limit_windows(self.shape[1], layer.kernel_size)
 
-    def _geometry(self, batched: Shape, layout: str) -> Geometry:
+    def _geometry(self, batched: Shape, layout: str) -> ShapeAndStrides:
         """Of a dense tensor, with the axes that the caller's have."""
         strides = layouts.strides_of(batched, layout)
         return (batched[1:], strides[1:]) if self._unbatched else (batched, strides)

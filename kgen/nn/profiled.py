@@ -20,16 +20,16 @@ _NO_KERNELS = Reason("kgen has kernels only for 1D convolutions and for average 
 
 
 @dataclass(frozen=True)
-class Step:
+class ProfiledStep:
     calls: list[tuple[ObservedCall, float | None]]  # in order, each with its microseconds on the GPU
     gpu_us: float | None  # of the whole step
     complete: bool  # false if another profiler was running, so that only kgen's own ops were seen
 
 
-def profiled_step(probe: Probe) -> Step:
+def profiled_step(probe: Probe) -> ProfiledStep:
     on_gpu = any(device.type == "cuda" for device in probe.devices)
     if private.profiler_enabled():
-        return Step([(call, None) for call in probe.run(dry_run=False)], None, complete=False)
+        return ProfiledStep([(call, None) for call in probe.run(dry_run=False)], None, complete=False)
     if on_gpu or private.dynamo_imported():
         probe.run(dry_run=False)  # so that neither cuDNN's trials nor the compiler's tracing are in the profile
     modules = [module for module in probe.eager_modules() if op_of(module) is None]
@@ -43,8 +43,10 @@ def profiled_step(probe: Probe) -> Step:
         if event.cpu_parent is None:
             reader.read(event, None)
     if not on_gpu:
-        return Step([(call, None) for call, _ in reader.found], None, complete=True)
-    return Step(reader.found, sum(kernel.duration for event in events for kernel in event.kernels), complete=True)
+        return ProfiledStep([(call, None) for call, _ in reader.found], None, complete=True)
+    return ProfiledStep(
+        reader.found, sum(kernel.duration for event in events for kernel in event.kernels), complete=True
+    )
 
 
 @contextlib.contextmanager

@@ -2,13 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
 from typing import ClassVar
 
-from kgen.generator.render import render
+from kgen.generator.conv.weight_rows import WeightRows
 from kgen.generator.sizes import ceil_div
-from kgen.generator.strategy import Geometry, Launch
+from kgen.generator.strategy import Launch
 from kgen.problems import Shape
 
 MOST_WEIGHTS = 120  # of one launch, whose arguments may take 4 KiB
@@ -32,7 +30,7 @@ class DerivedWeight:
 
 
 @dataclass(frozen=True)
-class DeriveWeights:
+class DeriveWeights(WeightRows):
     """The kernel takes, for each weight: the parameter, its gains, the result, and the float32 norms.
 
     The gains are null unless it is normalised. The norms, which weight norm's gradient needs, may be null.
@@ -43,22 +41,12 @@ class DeriveWeights:
     dtype: str
 
     template: ClassVar = "conv/derive_weights.cu.jinja"
-    THREADS: ClassVar = 256
-    launches: ClassVar = (Launch("derive_weights", 1, THREADS),)
+    launches: ClassVar = (Launch("derive_weights", 1, WeightRows.THREADS),)
 
     def __post_init__(self) -> None:
         if not 0 < len(self.weights) <= MOST_WEIGHTS:
             raise ValueError(f"one launch derives 1 to {MOST_WEIGHTS} weights, not {len(self.weights)}")
 
-    @cached_property
-    def first_blocks(self) -> list[int]:
-        """Of each weight, and then the number of blocks."""
-        return list(accumulate((ceil_div(each.elements, each.row_length) for each in self.weights), initial=0))
-
     @property
-    def source(self) -> str:
-        return render(self)
-
-    @property
-    def geometry(self) -> Geometry:
-        return bytes(8), ((self.first_blocks[-1], self.THREADS, 4 * self.THREADS // 32),), None
+    def row_counts(self) -> list[int]:
+        return [ceil_div(each.elements, each.row_length) for each in self.weights]

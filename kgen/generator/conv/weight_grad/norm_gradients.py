@@ -2,19 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
 from typing import ClassVar
 
-from kgen.generator.render import render
-from kgen.generator.strategy import Geometry, Launch
+from kgen.generator.conv.weight_rows import WeightRows
+from kgen.generator.strategy import Launch
 from kgen.problems import Shape
 
 MOST_NORMS = 80  # weights of one launch, whose arguments may take 4 KiB
 
 
 @dataclass(frozen=True)
-class NormGradients:
+class NormGradients(WeightRows):
     """For dense, non-empty weights that are normalised along their first axis.
 
     The kernel takes each weight's gradient, directions, gains and float32 norms. Then it takes what it writes for each
@@ -25,8 +23,7 @@ class NormGradients:
     dtype: str
 
     template: ClassVar = "conv/weight_grad/norm_gradients.cu.jinja"
-    THREADS: ClassVar = 256
-    launches: ClassVar = (Launch("norm_gradients", 1, THREADS),)
+    launches: ClassVar = (Launch("norm_gradients", 1, WeightRows.THREADS),)
 
     def __post_init__(self) -> None:
         if not 0 < len(self.shapes) <= MOST_NORMS:
@@ -36,15 +33,6 @@ class NormGradients:
     def row_lengths(self) -> list[int]:
         return [math.prod(shape[1:]) for shape in self.shapes]
 
-    @cached_property
-    def first_blocks(self) -> list[int]:
-        """Of each weight, and then the number of blocks."""
-        return list(accumulate((shape[0] for shape in self.shapes), initial=0))
-
     @property
-    def source(self) -> str:
-        return render(self)
-
-    @property
-    def geometry(self) -> Geometry:
-        return bytes(8), ((self.first_blocks[-1], self.THREADS, 4 * self.THREADS // 32),), None
+    def row_counts(self) -> list[int]:
+        return [shape[0] for shape in self.shapes]
