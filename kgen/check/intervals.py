@@ -124,10 +124,12 @@ def apply(op: str, *args: Interval) -> Interval:
 def _blurred(op: str, arg: Interval) -> Interval:
     relative, absolute = ARGUMENT_ERROR[op]
     low, high = (end.double() for end in (arg.low, arg.high))
-    down, up = (end.abs().nan_to_num(0, 0) * relative + absolute for end in (low, high))
-    if op == "quick_sin_squared":  # it may be anything from 0 to 1 for an angle this large
+    sizes = [end.abs().nan_to_num(0, 0) for end in (low, high)]
+    down, up = (size * relative + absolute for size in sizes)
+    if op == "quick_sin_squared":  # it may be anything from 0 to 1 for a large angle, to which adding pi adds nothing
         down, up = (
-            torch.where(end.abs() > LARGEST_QUICK_ANGLE, math.pi, side) for end, side in ((low, down), (high, up))
+            torch.where(size > LARGEST_QUICK_ANGLE, size / 2, side)
+            for size, side in zip(sizes, (down, up), strict=True)
         )
     return Interval(low - down, high + up, arg.may_be_nan)
 

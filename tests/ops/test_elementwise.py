@@ -118,3 +118,10 @@ def test_the_interval_of_a_point_is_narrow(op):
     assert not allowed.may_be_nan.any()
     absolute = 6e-6 if op == "quick_sin_squared" else 0  # the one op whose error is not relative
     torch.testing.assert_close(allowed.low, allowed.high, rtol=2e-6, atol=absolute)
+
+
+def test_the_quick_sine_of_a_huge_angle_may_be_anything_from_zero_to_one():
+    angles = torch.tensor([2.0**19, -1e20, 1.7e38, -3.4e38])
+    allowed = limits_of("sine", (), intervals.apply("quick_sin_squared", intervals.exactly(angles)), torch.float32)
+    for value, is_right in ((0.0, True), (1.0, True), (1.01, False), (-0.01, False), (math.nan, False)):
+        assert allowed.admits(torch.full_like(angles, value)).tolist() == [is_right] * 4
