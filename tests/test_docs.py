@@ -118,3 +118,9 @@ def test_the_layer_files_in_the_docs_are_read(tmp_path):
         (tmp_path / "layers.json").write_text(text)
         assert read_layers(tmp_path / "layers.json")
     assert examples
+
+
+def test_the_tables_of_whole_models_show_the_stored_results(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    for page, text in importlib.import_module("model_table").pages().items():
+        assert "| Over PyTorch's best |" in text and page.read_text("utf-8") == text
