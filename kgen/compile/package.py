@@ -4,7 +4,6 @@ import json
 import os
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -101,14 +100,9 @@ def _winners_and_cubins(layers: Sequence[Mapping[str, Any]]) -> tuple[list[Winne
 def _variants(layer: Mapping[str, Any], target: Target) -> list[binaries.Variant]:
     """All of the problem's or, where the sizes are fixed, those of the one config that serves them."""
     problem, arguments = custom_op.problem_of(layer), layer["arguments"]
-    every = binaries.variants(problem, target)
     if arguments["dynamic"]:
-        return every
-    shape = tuple(arguments["example_shape"])
-    chosen = selector(problem, target).choose_for_fixed_size(shape, allow_pytorch=False).config
-    general = replace(chosen, exact=False)
-    exact = [variant for variant in every if variant.config == chosen and variant.shape == shape]
-    return [binaries.Variant(problem, general), *exact]
+        return binaries.variants(problem, target)
+    return binaries.fixed_size_variants(problem, tuple(arguments["example_shape"]), target)
 
 
 def _packing_kernel(layout: PackedWeights) -> PackLayers:

@@ -93,8 +93,8 @@ class LayerPass:
         reason, choice = self.fallback_reason or fallback_reason, None
         if not reason:
             try:
-                kernels = self._kernels
-                choose = kernels.choose_for_fixed_size if self._fixed_size else kernels.choose
+                chooser = self._kernels.chooser
+                choose = chooser.choose_for_fixed_size if self._fixed_size else chooser.choose
                 choice = choose(call.shape, allow_pytorch and self.allows_pytorch)
                 choice = choice.for_call(call) if choice.config.exact else choice
             except Exception as error:
@@ -107,7 +107,7 @@ class LayerPass:
 
     def general_configs(self) -> list[Config]:
         """Those that a call of some size may run."""
-        return [config for config in self._kernels.configs() if not config.exact]
+        return [config for config in self._kernels.chooser.configs() if not config.exact]
 
     def load(self, config: Config, call: Call) -> Kernel | str:
         """The kernel, or why it failed."""

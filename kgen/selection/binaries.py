@@ -10,7 +10,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
@@ -54,6 +54,15 @@ def variants(problem: Problem, target: Target) -> list[Variant]:
     """Every kernel that the problem can run, at any batch and size: its winners and its defaults."""
     configs = selector(problem, target).configs()
     return [Variant(problem, config, shape) for config, shapes in configs.items() for shape in shapes or [()]]
+
+
+def fixed_size_variants(problem: Problem, shape: Shape, target: Target) -> list[Variant]:
+    """Every kernel that a compiled graph of this one size can run."""
+    config = selector(problem, target).choose_for_fixed_size(shape, allow_pytorch=False).config
+    if config == PYTORCH:
+        return []
+    general = Variant(problem, replace(config, exact=False))
+    return [general, Variant(problem, config, shape)] if config.exact else [general]
 
 
 def cubin(source: str, target: Target, before_compiling: Callable[[], None] | None = None) -> bytes:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 
 from kgen.generator import Config, Geometry, plan
-from kgen.generator.geometry import compiled_output_shape, compiled_schedule
+from kgen.generator.geometry import compiled_schedule
 from kgen.generator.plans import legal_strategy
 from kgen.problems import Call, Problem
 from kgen.runtime import Backend, Kernel, binary_key
@@ -22,13 +22,7 @@ class KernelSet:
 
     def __init__(self, chooser: Selector, backend: Backend, cubins: Mapping[str, bytes] | None = None) -> None:
         self.problem, self.backend, self._cubins = chooser.problem, backend, cubins
-        self.choose, self.choose_for_fixed_size, self.configs = (
-            chooser.choose,
-            chooser.choose_for_fixed_size,
-            chooser.configs,
-        )
-        layer = self.problem.layer
-        self.output_shape = compiled_output_shape(layer) if layer.has_formulas else layer.output_shape
+        self.chooser = chooser
         self._loaded: dict[tuple[object, ...], tuple[Program, Callable[[Call], Geometry]]] = {}
 
     def bind(self, config: Config, call: Call) -> Kernel:

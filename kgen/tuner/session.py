@@ -5,11 +5,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
 
 from kgen import cache
-from kgen.generator import H100, PYTORCH, Target
+from kgen.generator import H100, Target
 from kgen.problems.files import Entry
 from kgen.runtime import CompileError
-from kgen.selection.binaries import Variant, variants
-from kgen.selection.choice import selector
+from kgen.selection.binaries import Variant, fixed_size_variants, variants
 from kgen.tuner.compilers import Compilers
 from kgen.tuner.executors import WORKER_MODULE, local_executors, local_gpus
 from kgen.tuner.jobs import OnProgress, Progress, Result, make_jobs, skipped
@@ -63,10 +62,9 @@ def precompile(entries: Iterable[Entry], target: Target, on_progress: OnProgress
     for entry in entries:
         for variant in variants(entry.problem, target):
             wanted.setdefault(variant, entry)
-        if entry.shape[0] and entry.problem.layer.has_formulas:  # what a compiled graph of this one size runs
-            config = selector(entry.problem, target).choose_for_fixed_size(entry.shape, allow_pytorch=False).config
-            if config != PYTORCH and not config.exact:
-                wanted.setdefault(Variant(entry.problem, config), entry)
+        if entry.shape[0] and entry.problem.layer.has_formulas:
+            for variant in fixed_size_variants(entry.problem, entry.shape, target):
+                wanted.setdefault(variant, entry)
     with closing(Compilers()) as compilers:
         futures = [
             compilers.submit(each.problem, each.config, target, each.shape or entry.shape)

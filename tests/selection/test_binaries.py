@@ -36,7 +36,7 @@ class Loader(Backend):
 
 
 def run(kernels, shape):
-    return kernels.bind(kernels.choose(shape).config, Call(shape))()
+    return kernels.bind(kernels.chooser.choose(shape).config, Call(shape))()
 
 
 @pytest.fixture
@@ -158,7 +158,7 @@ def test_a_graph_of_fixed_sizes_compiles_nothing_else(compiled):
     binaries.compile_ahead([(conv(3), call)], H100, other_sizes=False)
     background.finish()
     kernels = kernel_set(conv(3), Loader())
-    kernels.bind(kernels.choose(call.shape).config, call)
+    kernels.bind(kernels.chooser.choose(call.shape).config, call)
     background.finish()
     assert compiled == ["kgen-compile"]
 
@@ -178,7 +178,7 @@ def test_a_problems_variants_serve_every_size_with_no_cache(compiled, monkeypatc
 def test_an_exact_kernel_does_not_get_a_slice(compiled):
     save_winners(conv(3))
     kernels, shape = kernel_set(conv(3), Loader()), (2, 24, 500)
-    config = kernels.choose(shape).config
+    config = kernels.chooser.choose(shape).config
     sources = [kernels.bind(config, call)()[0] for call in (Call(shape), Call(shape, (24000, 1000, 1)))]
     assert [b"sizes of the one call" in source for source in sources] == [True, False]
 

@@ -17,7 +17,7 @@ class PoolRates:
     barrier_us: float = 0.6
     block_us: float = 0.05  # between the starts of two blocks on one multiprocessor
     trip_us: float = 0.2  # to memory and back
-    issue_us: float = 4.3e-4  # for a multiprocessor to issue 128 threads' instructions
+    issue_us: float = 4.3e-4  # for a multiprocessor to issue the instructions of 128 threads
     chain_us: float = 1.8e-3  # for a thread's instruction, where no other warp hides it
     access_us: float = 3.3e-4
     l2_bytes_per_us: float = 2e7
