@@ -673,15 +673,23 @@ template <int COUNT, bool ALONG_ROW> struct OutputRun {
 
 // Splits a flat index into coordinates.
 
-DEVICE u32 quotient(u32 i, const Divisor& base) { return (int)i / base; }
-DEVICE u32 quotient(u32 i, int base) { return i / base; }
+// A base is an int or a Divisor. A Divisor's multiplication serves only indices below 2^31.
+template <class Index, class Base> DEVICE Index quotient(Index index, const Base& base) {
+  if constexpr (sizeof(Index) == 4 && sizeof(Base) == sizeof(Divisor)) return (int)index / base;
+  else return index / (int)base;
+}
+
+// Removes and returns the lowest digit of `index`.
+template <class Index, class Base> DEVICE int take_digit(Index& index, const Base& base) {
+  const Index whole = index;
+  index = quotient(whole, base);
+  return (int)((u32)whole - (u32)index * (int)base);  // a digit fits in 32 bits
+}
+
 template <class Index> DEVICE void split_index(int* digits, Index index) { *digits = (int)index; }
 template <class Index, class Base, class... Bases> DEVICE void split_index(int* digits, Index index, Base base, Bases... bases) {
-  Index rest;
-  if constexpr (sizeof(Index) == 4) rest = quotient(index, base);
-  else rest = index / (int)base;
-  *digits = (int)((u32)index - (u32)rest * (int)base);
-  split_index(digits + 1, rest, bases...);
+  *digits = take_digit(index, base);
+  split_index(digits + 1, index, bases...);
 }
 
 // The digits of an index below `count` in these bases, lowest first, then what is left of it.

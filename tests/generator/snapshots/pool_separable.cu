@@ -581,6 +581,36 @@ template <class Visit> DEVICE void for_each_result(const Tensors& io, Visit visi
 // Only a fused kernel tells a contiguous tensor's channels from its batch items.
 DEVICE auto channel_count(const Sizes& n) { return 1; }
 
+// Splits a flat index into coordinates.
+
+// A base is an int or a Divisor. A Divisor's multiplication serves only indices below 2^31.
+template <class Index, class Base> DEVICE Index quotient(Index index, const Base& base) {
+  if constexpr (sizeof(Index) == 4 && sizeof(Base) == sizeof(Divisor)) return (int)index / base;
+  else return index / (int)base;
+}
+
+// Removes and returns the lowest digit of `index`.
+template <class Index, class Base> DEVICE int take_digit(Index& index, const Base& base) {
+  const Index whole = index;
+  index = quotient(whole, base);
+  return (int)((u32)whole - (u32)index * (int)base);  // a digit fits in 32 bits
+}
+
+template <class Index> DEVICE void split_index(int* digits, Index index) { *digits = (int)index; }
+template <class Index, class Base, class... Bases> DEVICE void split_index(int* digits, Index index, Base base, Bases... bases) {
+  *digits = take_digit(index, base);
+  split_index(digits + 1, index, bases...);
+}
+
+// The digits of an index below `count` in these bases, lowest first, then what is left of it.
+template <int COUNT> struct Digits { int at[COUNT]; };
+template <class... Bases> DEVICE Digits<sizeof...(Bases) + 1> digits_of(i64 index, i64 count, Bases... bases) {
+  Digits<sizeof...(Bases) + 1> digits;
+  if (count < (1ll << 31)) split_index(digits.at, (u32)index, bases...);
+  else split_index(digits.at, (u64)index, bases...);
+  return digits;
+}
+
 // Finding an output from its number, and the input under it.
 
 struct Position {
@@ -594,18 +624,6 @@ DEVICE int output_volume(const Sizes& n) { return Depth::size(n.out_depth) * Hei
 DEVICE i64 input_number(const Position& p, const Sizes& n) { return ((i64)p.d * n.height + p.h) * n.width + p.w; }
 DEVICE int output_number(const Position& o, const Sizes& n) { return (o.d * n.out_height + o.h) * n.out_width + o.w; }
 DEVICE Position window_corner(const Position& o) { return {Depth::start(o.d), Height::start(o.h), Width::start(o.w)}; }
-
-// Removes and returns the lowest digit of `index`.
-template <class Base> DEVICE int take_digit(int& index, const Base& base) {
-  const int whole = index;
-  index = whole / base;
-  return whole - index * base;
-}
-DEVICE int take_digit(i64& index, int base) {
-  const i64 whole = index;
-  index = whole / base;
-  return (int)(whole - index * base);
-}
 
 // Whether position p after the start of output `o` is in the input. Most of a real output's own window always is.
 template <class A> DEVICE bool inside(int o, int p, int size) {

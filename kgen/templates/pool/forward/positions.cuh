@@ -1,4 +1,5 @@
 #pragma once
+#include "lib/index.cuh"
 #include "pool/forward/window.cuh"
 // Finding an output from its number, and the input under it.
 
@@ -13,18 +14,6 @@ DEVICE int output_volume(const Sizes& n) { return Depth::size(n.out_depth) * Hei
 DEVICE i64 input_number(const Position& p, const Sizes& n) { return ((i64)p.d * n.height + p.h) * n.width + p.w; }
 DEVICE int output_number(const Position& o, const Sizes& n) { return (o.d * n.out_height + o.h) * n.out_width + o.w; }
 DEVICE Position window_corner(const Position& o) { return {Depth::start(o.d), Height::start(o.h), Width::start(o.w)}; }
-
-// Removes and returns the lowest digit of `index`.
-template <class Base> DEVICE int take_digit(int& index, const Base& base) {
-  const int whole = index;
-  index = whole / base;
-  return whole - index * base;
-}
-DEVICE int take_digit(i64& index, int base) {
-  const i64 whole = index;
-  index = whole / base;
-  return (int)(whole - index * base);
-}
 
 // Whether position p after the start of output `o` is in the input. Most of a real output's own window always is.
 template <class A> DEVICE bool inside(int o, int p, int size) {
