@@ -18,6 +18,7 @@ from tests.expressions import random_fusion
 CONV_OPS = tuple(name for name, op in OPS.items() if op.has_weights)
 POOL_OPS = tuple(name for name, op in OPS.items() if op.kind.endswith("pool"))
 SCALE = float(os.environ.get("KGEN_TEST_SCALE", 1))
+MOST_FLOPS, MOST_OUTPUTS = 10**8, 300_000  # of a random 2D convolution
 ROOT = Path(__file__).parent.parent
 EDGE_CASES = json.loads((ROOT / "tests/edge_cases.json").read_bytes())
 LISTS = [ROOT / f"benchmarks/workloads/{name}.json" for name in ("headline", "kernelbench", "models", "reported_slow")]
@@ -44,7 +45,7 @@ def passes_of(entry, tf32=True):
 
 
 def random_conv(random):
-    op = random.choice(CONV_OPS)
+    op = random.choice(("conv1d", "conv_transpose1d"))
     kind = random.choice(["dense", "dense", "thin", "depthwise", "ends"])
     groups, group_in, group_out = {
         "dense": (random.choice([1, 1, 1, 2]), random.randint(16, 72), random.randint(16, 72)),
@@ -81,6 +82,51 @@ def random_conv(random):
     return make_layer(op, args), (random.randint(1, 3), args["in_channels"], length)
 
 
+def random_conv2d(random):
+    """Half of the layers have a geometry that models use, and the others have any, different on each axis."""
+    op = random.choice(("conv2d", "conv2d", "conv_transpose2d"))
+    kind = random.choice(["dense", "dense", "thin", "depthwise", "depthwise", "ends"])
+
+    def many():
+        return random.choice([random.randint(16, 72), 8 * random.randint(2, 9), 64])
+
+    groups, group_in, group_out = {
+        "dense": (random.choice([1, 1, 1, 2]), many(), many()),
+        "thin": (random.choice([1, 2, 3, 8]), *random.choice([random.choices(range(1, 10), k=2), (4, 4), (8, 8)])),
+        "depthwise": (random.choice([1, 3, 8, 24, 37, 64]), 1, random.choice([1, 1, 1, 2, 3])),
+        "ends": (1, *random.sample([random.choice([1, 1, 2, 3, 3, 6]), many()], 2)),
+    }[kind]
+    if random.random() < 0.5:
+        large = [(5, 1), (7, 1), (7, 2), (13, 1), (31, 1)] if kind == "depthwise" else [(7, 2), (16, 16)]
+        size, stride = random.choice([(1, 1), (1, 2), (3, 1), (3, 1), (3, 1), (3, 2), (2, 2), (4, 2), (4, 4), *large])
+        axes = [(size, stride, 1, (size - stride + 1) // 2)] * 2
+    else:
+        axes = [_random_axis(random) for _ in range(2)]
+    args = dict(zip(("kernel_size", "stride", "dilation", "padding"), zip(*axes, strict=True), strict=True))
+    args |= {"in_channels": groups * group_in, "out_channels": groups * group_out, "groups": groups}
+    args["bias"] = random.random() < 0.5
+    if op == "conv_transpose2d":
+        args["output_padding"] = [random.randrange(max(stride, dilation)) for _, stride, dilation, _ in axes]
+    else:
+        args["padding_mode"] = random.choice(("zeros",) * 4 + PADDING_MODES)
+    layer = make_layer(op, args)
+    sizes = [
+        random.choice([random.randint(1, 7), random.randint(8, most), 8 * random.randint(1, 4)]) for most in (40, 75)
+    ]
+    if op == "conv2d":
+        sizes = [size + (least - 1) * (size < least) for size, least in zip(sizes, layer.least_sizes, strict=True)]
+    return layer, (random.randint(1, 3), args["in_channels"], *sizes)
+
+
+def _random_axis(random):
+    """Its kernel size, stride, dilation and padding."""
+    size, stride = random.choice([1, 1, 2, 3, 3, 4, 5, 9]), random.choice([1, 1, 1, 2, 2, 3, 5])
+    dilation = random.choice([1, 1, 1, 2, 3])
+    reach = dilation * (size - 1)
+    uneven = (random.randint(0, reach + 2), random.randint(0, reach + 2))
+    return size, stride, dilation, random.choice([0, reach // 2, reach // 2, random.randint(0, reach + 2), uneven])
+
+
 def random_pool(random):
     op = random.choice(POOL_OPS)
     rank = OPS[op].rank
@@ -105,7 +151,7 @@ def random_pool(random):
 
 
 def random_call(random):
-    """A valid (problem, shape) of any op, dtype, layout and pass."""
+    """A valid (problem, shape) of any op but a 2D convolution, and any dtype, layout and pass."""
     while True:
         layer, shape = random.choice([random_conv, random_pool])(random)
         try:
@@ -117,25 +163,45 @@ def random_call(random):
         return random.choice([(problem, shape), *problem.training_passes(shape)])
 
 
+def random_planar_call(random, fused=False):
+    """Any pass of a 2D convolution that is small enough to emulate. It has any mix of layouts, but mostly one."""
+    while True:
+        layer, shape = random_conv2d(random)
+        try:
+            if layer.flops(shape) > MOST_FLOPS or math.prod(layer.output_shape(shape)) > MOST_OUTPUTS:
+                continue
+        except LayerError:
+            continue
+        problem = Problem(layer, random.choice(DTYPES), random.choice(LAYOUTS), random.random() < 0.6)
+        problem, shape = random.choice(problem.training_passes(shape))
+        names = ("output_layout", "weight_layout")
+        problem = replace(problem, **{name: random.choice([problem.layout, *LAYOUTS]) for name in names})
+        return replace(problem, fusion=random_fusion(random, problem)) if fused else problem, shape
+
+
 def random_fused_call(random):
-    """Any pass of any op, with any fusion that it takes. A convolution has either output layout."""
+    """Any pass of `random_call`'s ops, with any fusion that it takes. A convolution has either output layout."""
     problem, shape = random_call(random)
     layout = random.choice([problem.layout, *LAYOUTS])
     return replace(problem, output_layout=layout, fusion=random_fusion(random, problem)), shape
 
 
-def random_case(random, strategy, target, fused=None):
+def random_case(random, strategy, target, fused=None, planar=None):
     """A (problem, config, shape) that `strategy` serves: one of its guesses, with some knobs moved anywhere legal.
 
-    Unless `fused` says otherwise, half of the problems are fused, if the strategy fuses.
+    Unless `fused` says otherwise, half of the problems are fused, if the strategy fuses. Unless `planar` does,
+    half of those drawn are 2D convolutions, if the strategy serves any.
     """
     kind = STRATEGIES[strategy]
     fused = kind.fuses and random.random() < 0.5 if fused is None else fused
     draw = random_chain_call if strategy == "depthwise_chain" else random_fused_call if fused else random_call
     for _ in range(2000):
-        problem, shape = draw(random)
-        if kind.fuses and not fused and problem.pass_ != "grad_weight" and random.random() < 0.3:
-            problem = replace(problem, output_layout="channels_last")
+        if kind.planar and (random.random() < 0.5 if planar is None else planar):
+            problem, shape = random_planar_call(random, fused)
+        else:
+            problem, shape = draw(random)
+            if kind.fuses and not fused and problem.pass_ != "grad_weight" and random.random() < 0.3:
+                problem = replace(problem, output_layout="channels_last")
         space = kind.space(problem, target)
         guesses = (
             [kind(problem, target, knobs).config for knobs in kind.guesses(problem, target, shape)] if space else []
@@ -153,8 +219,8 @@ def random_case(random, strategy, target, fused=None):
 
 
 @st.composite
-def cases(draw, strategy, target, fused=None):
-    case = random_case(draw(st.randoms(use_true_random=True)), strategy, target, fused)
+def cases(draw, strategy, target, fused=None, planar=None):
+    case = random_case(draw(st.randoms(use_true_random=True)), strategy, target, fused, planar)
     assume(case)
     return case
 

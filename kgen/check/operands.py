@@ -45,8 +45,8 @@ class Operands:
                 continue
             strides = operand.strides
             if operand.name == "x" and sliced and problem.layer.takes_sliced_input:
-                larger = (shape[0], shape[1] + 1, *(size + 3 for size in shape[2:]))
-                strides = x_strides = dense_strides(larger, operand.layout)
+                *outer, step = dense_strides((shape[0], shape[1] + 1, math.prod(shape[2:]) + 3), operand.layout)
+                strides = x_strides = (*outer, *(step * each for each in dense_strides(shape[2:], "contiguous")))
             if x_strides and operand.name in problem.fusion.full_size_names("p"):
                 strides = x_strides
             if operand.name == "w" and expanded:

@@ -1,5 +1,7 @@
 """Cutting a reference into pieces, so that a layer that fills the GPU can still be checked in float64."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -25,3 +27,15 @@ def blocks(rows: int, columns: int, most: int) -> Iterator[tuple[slice, slice]]:
     for row in range(0, rows, height):
         for column in range(0, columns, width):
             yield slice(row, min(row + height, rows)), slice(column, min(column + width, columns))
+
+
+def boxes(spans: Index, most: int) -> Iterator[Index]:
+    """`blocks` for a part of a grid of any rank. Later axes are kept whole where they fit."""
+    steps: list[int] = []
+    for span in reversed(spans):
+        steps.insert(0, max(min(span.stop - span.start, most // math.prod(steps)), 1))
+    cuts = (
+        [slice(start, min(start + step, span.stop)) for start in range(span.start, span.stop, step)]
+        for span, step in zip(spans, steps, strict=True)
+    )
+    return itertools.product(*cuts)

@@ -1,7 +1,7 @@
 """The op table, each op's layer class, and fused expressions. Only the `pytorch*` modules import torch."""
 
 from kgen.ops.arguments import MAX_EXTENT, LayerError, one_of
-from kgen.ops.conv import PADDING_MODES, Conv, RowConv
+from kgen.ops.conv import FLAT, PADDING_MODES, Axis, Conv, RowConv
 from kgen.ops.fusion import Expression, FusedOperand, Fusion
 from kgen.ops.layer import Layer, Op
 from kgen.ops.operand import DTYPES, ITEM_SIZE, LAYOUTS, Operand, Shape, dense_strides
@@ -12,11 +12,13 @@ from kgen.ops.table import ALL_OPS, OPS, as_row, label, make_layer, op_of, op_of
 __all__ = [
     "ALL_OPS",
     "DTYPES",
+    "FLAT",
     "ITEM_SIZE",
     "LAYOUTS",
     "MAX_EXTENT",
     "OPS",
     "PADDING_MODES",
+    "Axis",
     "Conv",
     "Expression",
     "FusedOperand",

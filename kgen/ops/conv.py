@@ -16,6 +16,11 @@ MAX_CONV_BATCH = 2 * 10**9  # counted in 32 bits, and threads step past its end
 REDUCED_POSITIONS = 1101  # odd, and more than a few of any tile
 # Batch and positions.
 TYPICAL_SIZES = ((32, 8), (1, 900), (16, 256), (16, 16000), (1, 4), (2, 60), (32, 50), (4, 2001), (64, 700), (1, 30000))
+# Batch, rows and columns.
+TYPICAL_PLANES = (
+    *((128, 14, 14), (1, 28, 28), (32, 56, 56), (1, 512, 512), (128, 7, 7)),
+    *((2, 8, 8), (2, 64, 64), (128, 56, 56), (16, 200, 5), (8, 90, 129)),
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,9 @@ class Axis:
     @property
     def window(self) -> int:
         return self.dilation * (self.kernel_size - 1) + 1
+
+
+FLAT = Axis(1, 1, (0, 0), 1, 0)  # the height of a 1D layer
 
 
 @dataclass(frozen=True)
@@ -62,9 +70,19 @@ class Channels:
 class RowConv(Axis, Channels):
     """A convolution as a kernel that walks along rows sees it: the channels, and the geometry of the last axis."""
 
+    vertical: Axis = FLAT
+
+    @property
+    def kernel_area(self) -> int:
+        return self.vertical.kernel_size * self.kernel_size
+
     @property
     def weight_shape(self) -> Shape:
-        return (*self.weight_channels, self.kernel_size)
+        """With all of a filter's taps on one axis."""
+        return (*self.weight_channels, self.kernel_area)
+
+    def output_height(self, height: int) -> int:
+        return _output_size(self, self.vertical, height)
 
     def output_length(self, length: int) -> int:
         return _output_size(self, self, length)
@@ -122,10 +140,14 @@ class Conv(Channels, Layer):
     def weight_shape(self) -> Shape:
         return (*self.weight_channels, *(axis.kernel_size for axis in self.axes))
 
+    @property
+    def vertical(self) -> Axis:
+        return self.axes[0] if self.rank == 2 else FLAT
+
     @cached_property
     def row(self) -> RowConv:
         channels = (self.transposed, self.in_channels, self.out_channels, self.groups, self.bias, self.padding_mode)
-        return RowConv(*channels, **vars(self.axes[-1]))
+        return RowConv(*channels, **vars(self.axes[-1]), vertical=self.vertical)
 
     def args(self) -> dict[str, Any]:
         """Padding that torch.nn cannot state, such as a causal layer's, is a (before, after) pair for each axis."""
@@ -152,9 +174,13 @@ class Conv(Channels, Layer):
         return tuple(_least_size(self, axis) for axis in self.axes)
 
     def typical_shapes(self) -> list[Shape]:
-        (least,) = self.least_sizes
-        least, step = (max(least, 2), 1) if self.transposed else (least, self.row.stride)
-        return [(batch, self.in_channels, least + min((count - 1) * step, 2**18)) for batch, count in TYPICAL_SIZES]
+        def size(axis: Axis, least: int, count: int) -> int:
+            if self.transposed:
+                return max(least, 2) + count - 1
+            return least + min((count - 1) * axis.stride, 2**18 if self.rank == 1 else 2**11)
+
+        typical = TYPICAL_SIZES if self.rank == 1 else TYPICAL_PLANES
+        return [(n, self.in_channels, *map(size, self.axes, self.least_sizes, counts)) for n, *counts in typical]
 
     def output_shape(self, shape: Shape) -> Shape:
         self.check_input(shape)
@@ -171,30 +197,47 @@ class Conv(Channels, Layer):
         bias = Operand("bias", (self.out_channels,), x.dtype) if self.bias else None
         if pass_ == "forward":
             return (x, w, bias, y.as_result("y"))
-        dy = replace(y, name="dy", layout="contiguous")
+        dy = replace(y, name="dy")
         if pass_ == "grad_input":
-            return (dy, w, None, replace(x, layout=y.layout).as_result("dx"))
+            return (replace(dy, layout=x.layout), w, None, replace(x, layout=y.layout).as_result("dx"))
         return (x, dy, w.as_result("dw"), bias and bias.as_result("dbias"))
 
     def reduced_shape(self, shape: Shape, channels_last: bool, work: float) -> Shape:
-        row = self.row
-        each = math.prod(row.weight_shape) + 500 * (self.in_channels + self.out_channels) * row.stride
+        """A plane that is narrow stays so. Any other is made four times as wide as it is high."""
+        strides = math.prod(axis.stride for axis in self.axes)
+        each = math.prod(self.weight_shape) + 500 * (self.in_channels + self.out_channels) * strides
         batch = 3 if 30 * each < work else 1
-        positions = int(min(REDUCED_POSITIONS, work / each / batch)) | 1
-        reach = row.window - sum(row.padding)
+        counts = [int(min(REDUCED_POSITIONS, work / each / batch)) | 1]
+        if self.rank == 2:
+            width = shape[3] if self.transposed else self.row.output_length(shape[3])
+            columns = min(width, 2 * math.isqrt(counts[0]), counts[0]) | 1
+            counts = [counts[0] // columns | 1, columns]
+        return (batch, shape[1], *map(self._odd_size, self.axes, counts))
+
+    def _odd_size(self, axis: Axis, positions: int) -> int:
+        """An input size at which the window has at least that many positions."""
+        reach = axis.window - sum(axis.padding)
         if self.transposed:
-            return (batch, shape[1], positions + max(-reach, 0) // row.stride + 1 | 1)
-        least = max(row.padding) + 1 if self.padding_mode != "zeros" else 1
-        return (batch, shape[1], max(positions * row.stride + max(reach, 0), least) | 1)
+            return positions + max(-reach, 0) // axis.stride + 1 | 1
+        least = max(axis.padding) + 1 if self.padding_mode != "zeros" else 1
+        return max(positions * axis.stride + max(reach, 0), least) | 1
 
     def flops(self, shape: Shape) -> int:
         positions = shape[0] * math.prod((shape if self.transposed else self.output_shape(shape))[2:])
         return 2 * positions * math.prod(self.weight_shape)
 
     def layouts(self, pass_: str, layout: str, output_layout: str | None) -> tuple[str, str]:
-        """Gradients read a contiguous dy. The output of "grad_input" is dx."""
+        """A 2D pass takes any mix. A 1D gradient reads a contiguous dy."""
+        if self.rank == 2:
+            return layout, output_layout or layout
         written = output_layout if output_layout and pass_ != "grad_weight" else "contiguous"
         return "contiguous" if pass_ == "grad_input" else layout, written
+
+    def weight_layout(self, layout: str, wanted: str) -> str:
+        """Where both layouts place the weights alike, as in a depthwise or 1x1 layer, it is the input's."""
+        if self.rank == 1:
+            return "contiguous"
+        return wanted if wanted and min(self.row.weight_shape[1:]) > 1 else layout
 
     def for_pass(self, pass_: str, shape: Shape) -> tuple[Self, Shape]:
         """Unless the padding is zeros, "grad_input" gives the gradient of the padded input, for the caller to fold."""

@@ -130,6 +130,10 @@ class Layer(ABC):
         """The layouts of a pass's input and output, given those that were asked for. None asks for PyTorch's."""
         return layout, output_layout or "contiguous"
 
+    def weight_layout(self, layout: str, wanted: str) -> str:
+        """The layout of its weight, given the input's and the one that was asked for, if any."""
+        return "contiguous"
+
     def for_pass(self, pass_: str, shape: Shape) -> tuple[Self, Shape]:
         """The layer and the input shape that a pass is computed at, without the arguments that it ignores."""
         return self, shape

@@ -21,6 +21,7 @@ _CONV = (
     "bias",
     "padding_mode",
 )
+_TRANSPOSED_CALL = ("stride", "padding", "output_padding", "groups", "dilation")
 _WINDOW = ("kernel_size", "stride", "padding")
 
 
@@ -62,13 +63,10 @@ _MAX = (*_WINDOW, "dilation", "ceil_mode", "return_indices")
 OPS = {
     op.name: op
     for op in (
-        _conv("conv", "Conv", 1, _CONV, ("stride", "padding", "dilation", "groups")),
-        _conv(
-            "conv_transpose",
-            "ConvTranspose",
-            1,
-            (*_CONV, "output_padding"),
-            ("stride", "padding", "output_padding", "groups", "dilation"),
+        *(_conv("conv", "Conv", rank, _CONV, ("stride", "padding", "dilation", "groups")) for rank in (1, 2)),
+        *(
+            _conv("conv_transpose", "ConvTranspose", rank, (*_CONV, "output_padding"), _TRANSPOSED_CALL)
+            for rank in (1, 2)
         ),
         _pool("avg_pool", "AvgPool", 1, _AVERAGE, "forward"),
         *(_pool("avg_pool", "AvgPool", rank, (*_AVERAGE, "divisor_override"), "forward") for rank in (2, 3)),
@@ -147,5 +145,6 @@ def label(layer: Layer) -> str:
 
 
 def _compact(value: Any) -> Any:
-    """One number for a size that is the same on every axis."""
-    return value[0] if isinstance(value, tuple) and len(set(value)) == 1 else value
+    """One number for a size that is the same on every axis. One pair for two axes would read as a size for each."""
+    is_uniform = isinstance(value, tuple) and len(set(value)) == 1
+    return value[0] if is_uniform and (len(value) == 1 or not isinstance(value[0], tuple)) else value

@@ -20,7 +20,7 @@ MAX_ENTRIES = 100_000
 MAX_NAME = 200
 MAX_ELEMENTS = 2**48
 
-PROBLEM_FIELDS = ("op", "input", "args", "dtype", "layout", "output_layout", "tf32", "pass", "fusion")
+PROBLEM_FIELDS = ("op", "input", "args", "dtype", "layout", "output_layout", "weight_layout", "tf32", "pass", "fusion")
 _FIELDS = ("name", *PROBLEM_FIELDS, "count", "fill", "note")
 _ALIASES = {
     "fp32": "float32",
@@ -61,7 +61,9 @@ class Entry:
         if self.problem.pass_ != "forward":
             return [self]
         problem, (layer, shape) = self.problem, self.problem.layer.in_training(self.shape)
-        if layer != problem.layer and problem == problem.plain:  # else a compiled graph pads in the kernel
+        if layer != problem.layer and problem.is_conv2d and not problem.fusion:
+            problem = replace(problem, layer=layer)
+        elif layer != problem.layer and problem == problem.plain:  # else a compiled graph pads in the kernel
             problem = replace(problem, layer=layer, layout="contiguous")
         passes = problem.training_passes(shape if problem.layer == layer else self.shape)
         return [replace(self, problem=problem, shape=shape) for problem, shape in passes]
@@ -121,6 +123,10 @@ def _problem_and_shape(given: Mapping[str, Any]) -> tuple[Problem, Shape]:
         problem = replace(problem, output_layout=wanted)
         if problem.output_layout != wanted:
             raise LayerError("output_layout", f"this {op.name}'s {pass_} can only write {problem.output_layout}")
+    if "weight_layout" in given:
+        if not problem.is_conv2d:
+            raise LayerError("weight_layout", "only a 2D convolution has one")
+        problem = replace(problem, weight_layout=spelled("weight_layout", given["weight_layout"], LAYOUTS))
     if "fusion" in given:
         problem = replace(problem, fusion=Fusion.from_json(given["fusion"]))
     return problem, shape

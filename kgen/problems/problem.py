@@ -9,6 +9,7 @@ from kgen.ops import (
     DTYPES,
     ITEM_SIZE,
     LAYOUTS,
+    Conv,
     Fusion,
     Layer,
     LayerError,
@@ -33,7 +34,7 @@ class Call:
     """
 
     shape: Shape  # of the layer's batched input, in every pass
-    x_strides: Shape | None = None  # a convolution's `x` may be a slice, if the layout's innermost axis has stride 1
+    x_strides: Shape | None = None  # a convolution's `x` may be a slice with any batch stride and pitch
     weight_stride: int | None = None  # of the first axis of `w`: 0 for expanded weights
     packed: int | None = None  # 1 if `w` is not the weight but its copy from `kgen.generator.conv.tensor.packing`
 
@@ -44,17 +45,19 @@ class Problem:
 
     layer: Layer
     dtype: str = "float32"
-    layout: str = "contiguous"  # of the layer's input
+    layout: str = "contiguous"  # of the layer's input, but of dy in a convolution's "grad_input"
     tf32: bool = False  # cleared where it cannot apply
     pass_: str = "forward"
-    output_layout: str = ""  # of what the pass writes; left empty, it becomes the one that PyTorch gives
+    output_layout: str = ""  # of y or dx, and of dy in "grad_weight"; left empty, it becomes PyTorch's
     fusion: Fusion = field(default_factory=Fusion)  # false if nothing is fused
+    weight_layout: str = ""  # of w and dw. Only a 2D convolution has a choice; left empty, it becomes `layout`
 
     def __post_init__(self) -> None:
         layer = self.layer
         one_of("dtype", self.dtype, DTYPES)
         one_of("layout", self.layout, LAYOUTS)
         one_of("output_layout", self.output_layout or self.layout, LAYOUTS)
+        one_of("weight_layout", self.weight_layout or self.layout, LAYOUTS)
         one_of("pass", self.pass_, list(dict.fromkeys(("forward", *op_of(layer).training_passes))))
         probe = (1,) * (layer.rank + 2)
         layer, shape = layer.for_pass(self.pass_, probe)
@@ -73,6 +76,7 @@ class Problem:
         tf32 = bool(self.tf32) and self.dtype == "float32" and layer.can_use_tf32
         if self.fusion:
             object.__setattr__(self, "fusion", at_precision(self.fusion, tf32 or self.dtype != "float32"))
+        object.__setattr__(self, "weight_layout", layer.weight_layout(layout, self.weight_layout))
         for name, value in {"layer": layer, "layout": layout, "output_layout": output_layout, "tf32": tf32}.items():
             object.__setattr__(self, name, value)
 
@@ -98,13 +102,24 @@ class Problem:
 
     @property
     def plain(self) -> "Problem":
-        """The same pass with nothing fused, and its output laid out as PyTorch does."""
-        return replace(self, output_layout="", fusion=Fusion())
+        """The same pass with nothing fused, and the layouts that follow from `layout` alone."""
+        return replace(self, output_layout="", weight_layout="", fusion=Fusion())
+
+    @property
+    def is_conv2d(self) -> bool:
+        return isinstance(self.layer, Conv) and self.layer.rank == 2
 
     def for_pass(self, pass_: str, shape: Shape) -> tuple["Problem", Shape]:
-        """Another pass of this forward problem, and the input shape to run it at. Only the same pass stays fused."""
+        """Another pass of this forward problem, and the input shape to run it at. Only the same pass stays fused.
+
+        As in PyTorch, all the gradients of a 2D convolution have the layout of its output.
+        """
         layer, shape = self.layer.for_pass(pass_, shape)
-        return replace(self if pass_ == self.pass_ else self.plain, layer=layer, pass_=pass_), shape
+        if pass_ == self.pass_ or not self.is_conv2d:
+            return replace(self if pass_ == self.pass_ else self.plain, layer=layer, pass_=pass_), shape
+        gradients = self.output_layout
+        read, weight = (gradients, self.weight_layout) if pass_ == "grad_input" else (self.layout, gradients)
+        return Problem(layer, self.dtype, read, self.tf32, pass_, gradients, weight_layout=weight), shape
 
     def training_passes(self, shape: Shape) -> list[tuple["Problem", Shape]]:
         """The passes of one training step through this forward problem."""
@@ -115,6 +130,11 @@ class Problem:
         x = Operand("x", shape, self.dtype, self.layout)
         y = Operand("y", self.layer.output_shape(shape), self.dtype, self.output_layout)
         operands = self.layer.operands(self.pass_, x, y)
+        if self.weight_layout != "contiguous":
+            operands = tuple(
+                replace(each, layout=self.weight_layout) if each and each.name in ("w", "dw") else each
+                for each in operands
+            )
         if not self.fusion:
             return operands
         self.layer.check_fused_input(shape)
@@ -133,19 +153,23 @@ class Problem:
 
     def variant_json(self) -> dict[str, Any]:
         """The fields in which it differs from `plain`: none for most problems."""
-        layout = {"output_layout": self.output_layout} if self.output_layout != self.plain.output_layout else {}
-        return layout | ({"fusion": self.fusion.to_json()} if self.fusion else {})
+        plain, names = self.plain, ("output_layout", "weight_layout")
+        layouts = {name: getattr(self, name) for name in names if getattr(self, name) != getattr(plain, name)}
+        return layouts | ({"fusion": self.fusion.to_json()} if self.fusion else {})
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Problem":
         layer, fusion = make_layer(data["op"], data["args"]), Fusion.from_json(data.get("fusion", {}))
+        output_layout, weight_layout = data.get("output_layout", ""), data.get("weight_layout", "")
         return cls(
-            layer, data["dtype"], data["layout"], data["tf32"], data["pass"], data.get("output_layout", ""), fusion
+            layer, data["dtype"], data["layout"], data["tf32"], data["pass"], output_layout, fusion, weight_layout
         )
 
     def __str__(self) -> str:
         notes = [self.dtype, "TF32" * self.tf32, "channels_last" * self.channels_last, self.pass_]
-        notes += [f"to {self.output_layout}"] * ("output_layout" in self.variant_json())
+        variant, side = self.variant_json(), "dy" if self.pass_ == "grad_weight" else "to"
+        notes += [f"{side} {self.output_layout}"] * ("output_layout" in variant)
+        notes += [f"{self.weight_layout} weight"] * ("weight_layout" in variant)
         notes += [f"fused {self.fusion}"] * bool(self.fusion)
         return ", ".join([label(self.layer), *(note for note in notes if note and note != "forward")])
 

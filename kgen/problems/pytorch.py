@@ -33,7 +33,8 @@ def pytorch_call(problem: Problem, shape: Shape, operands: Tensors) -> Callable[
     if problem.fusion:
         return partial(_run_fused, problem, shape, operands)
     run = resolve_name(op_of(problem.layer).pytorch)(problem, shape, operands)
-    return lambda: {name: _laid_out(result, problem.output_layout) for name, result in run().items()}
+    layout = problem.weight_layout if problem.pass_ == "grad_weight" else problem.output_layout
+    return lambda: {name: _laid_out(result, layout) for name, result in run().items()}
 
 
 def _run_fused(problem: Problem, shape: Shape, operands: Tensors) -> Results:
@@ -91,6 +92,9 @@ def _set_precision(conv: str, rnn: str) -> None:
 
 def conv_call(problem: Problem, shape: Shape, operands: Tensors) -> Callable[[], Results]:
     assert isinstance(problem.layer, Conv)
+    if "w" not in operands:  # the weight gradient takes the weight too, for its shape and layout alone
+        size = problem.layer.weight_shape
+        operands = {**operands, "w": operands["dy"].new_empty_strided(size, dense_strides(size, problem.weight_layout))}
     return partial(_conv, problem.layer, problem.pass_, _layer_input(problem, shape, operands), operands)
 
 
@@ -135,7 +139,7 @@ def _conv(layer: Conv, pass_: str, x: Tensor, operands: Tensors) -> Results:
         y = torch.convolution(x, operands["w"], operands.get("bias"), *geometry)
         return {"y": crop(y) if layer.transposed else y}
     dy = pad(operands["dy"]) if layer.transposed else operands["dy"]
-    w = operands["w"] if "w" in operands else x.new_empty(layer.weight_shape)
+    w = operands["w"]
     wanted = [pass_ == "grad_input", pass_ == "grad_weight", pass_ == "grad_weight" and layer.bias]
     dx, dw, dbias = torch.ops.aten.convolution_backward(dy, x, w, [layer.out_channels], *geometry, wanted)
     if pass_ == "grad_input":

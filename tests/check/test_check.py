@@ -8,7 +8,7 @@ from kgen.check.checker import Checker, WrongResult
 from kgen.check.operands import FILLS, Operands
 from kgen.problems import Problem, make_layer
 from kgen.problems.pytorch import offsets_from_indices, pytorch_call
-from tests.support import random_call
+from tests.support import random_call, random_planar_call
 
 CPU = torch.device("cpu")
 
@@ -37,11 +37,12 @@ def conv_operands(dtype="float32", tf32=False, pass_="forward", channels=8):
 
 
 @pytest.mark.parametrize("piece_elements", [1500, reference.LEAST_PIECE])
-def test_pytorchs_own_results_pass(monkeypatch, piece_elements):
+@pytest.mark.parametrize("draw", [random_call, random_planar_call])
+def test_pytorchs_own_results_pass(monkeypatch, piece_elements, draw):
     monkeypatch.setattr(reference, "LEAST_PIECE", piece_elements)
     rng = random.Random(piece_elements)
-    for _ in range(40):
-        problem, shape = random_call(rng)
+    for _ in range(40 if draw is random_call else 20):
+        problem, shape = draw(rng)
         operands = Operands(
             problem, shape, CPU, misalign=(1, 0, 3), sliced=rng.random() < 0.3, expanded=rng.random() < 0.3
         )

@@ -15,11 +15,15 @@ from kgen.ops.pytorch_elementwise import evaluate
 from kgen.problems import Problem, make_layer
 from kgen.problems.pytorch import offsets_from_indices, pytorch_call
 from tests.expressions import expression
-from tests.support import SCALE, random_call, random_fused_call
+from tests.support import SCALE, random_call, random_fused_call, random_planar_call
 
 CPU = torch.device("cpu")
 LEAKY_RELU = "gt x 0; mul x 0.1; where v0 x v1"
 SNAKE = "mul x a0; sin_squared v0; mul v1 a1; add x v2"
+
+
+def fused_planar_call(rng):
+    return random_planar_call(rng, fused=True)
 
 
 def float32_kernel(operands, fusion=None, spoil_sums=lambda sums: sums):
@@ -56,8 +60,8 @@ def fused_operands(dtype="float32", tf32=False, channels=8, **fusion):
 def test_right_results_pass(monkeypatch, piece_elements):
     monkeypatch.setattr(reference, "LEAST_PIECE", piece_elements)
     rng = random.Random(piece_elements)
-    for _ in range(int(25 * SCALE)):
-        problem, shape = random_fused_call(rng)
+    for draw in [random_fused_call] * int(25 * SCALE) + [fused_planar_call] * int(8 * SCALE):
+        problem, shape = draw(rng)
         operands = Operands(problem, shape, CPU, misalign=(1, 0, 3), sliced=rng.random() < 0.3)
         Checker(operands).check(float32_kernel(operands), FILLS)
 
@@ -76,7 +80,7 @@ def test_a_result_that_is_off_by_a_few_percent_fails_in_nearly_every_random_case
 
 def test_pytorchs_call_passes_its_own_check_and_has_the_problems_layouts(device):
     rng = random.Random(2)
-    for draw in [random_call, random_fused_call] * int(25 * SCALE):
+    for draw in [random_call, random_fused_call] * int(25 * SCALE) + [random_planar_call, fused_planar_call] * 8:
         operands = Operands(*draw(rng), torch.device(device), sliced=rng.random() < 0.3)
         problem = operands.problem
         if device == "cuda" and (problem.layer.family, problem.pass_, problem.channels_last) == (

@@ -16,35 +16,43 @@ from kgen.runtime import Emulator, backend_for, compile_cubin
 from tests.support import EDGE_CASES, WORKLOADS, cases, examples, passes_of, placements, random_case
 
 each_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
+# Each strategy, and those that serve 2D convolutions once more. `-k "NAME and 2d"` selects the second kind.
+RANKS = [pytest.param(name, False, id=name) for name in STRATEGIES]
+RANKS += [pytest.param(name, True, id=f"{name}-2d") for name, kind in STRATEGIES.items() if kind.planar]
 
 
 def backend_of(device, emulated=H100):
     return Emulator(emulated) if device == "cpu" else backend_for(torch.device(device))
 
 
-@each_strategy
+def skip_unless_served(strategy, target, planar):
+    if random_case(random.Random(0), strategy, target, planar=planar) is None:
+        pytest.skip(f"{strategy} serves no such layer on {target.name}")
+
+
+@pytest.mark.parametrize(("strategy", "planar"), RANKS)
 @pytest.mark.parametrize("gpu", ["H100", "A10"])
-def test_random_calls_match_float64(device, strategy, gpu):
+def test_random_calls_match_float64(device, strategy, planar, gpu):
     if device != "cpu" and gpu != "H100":
         pytest.skip("only the emulator can stand for a second GPU")
     backend = backend_of(device, TARGETS[gpu])
-    if random_case(random.Random(0), strategy, backend.target) is None:
-        pytest.skip(f"{strategy} does not run on {backend.target.name}")
+    skip_unless_served(strategy, backend.target, planar)
 
     @examples(5 if gpu == "H100" else 2)
-    @given(cases(strategy, backend.target), placements(), st.integers(0, 1000))
+    @given(cases(strategy, backend.target, planar=planar), placements(), st.integers(0, 1000))
     def run(case, placement, seed):
         check(*case, backend, fills=(*USUAL_FILLS, "special"), seed=seed, **placement)
 
     run()
 
 
-@pytest.mark.parametrize("strategy", [name for name, kind in STRATEGIES.items() if kind.fuses])
-def test_random_fused_calls_match_float64(device, strategy):
+@pytest.mark.parametrize(("strategy", "planar"), [each for each in RANKS if STRATEGIES[each.values[0]].fuses])
+def test_random_fused_calls_match_float64(device, strategy, planar):
     backend = backend_of(device)
+    skip_unless_served(strategy, backend.target, planar)
 
     @examples(8)
-    @given(cases(strategy, backend.target, fused=True), placements(), st.integers(0, 1000))
+    @given(cases(strategy, backend.target, fused=True, planar=planar), placements(), st.integers(0, 1000))
     def run(case, placement, seed):
         check(*case, backend, fills=(*USUAL_FILLS, "special"), seed=seed, **placement)
 

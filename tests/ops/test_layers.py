@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from kgen.ops import PADDING_MODES
 from kgen.problems import LAYOUTS, OPS, LayerError, Problem, dense_strides, make_layer
-from tests.support import CONV_OPS, examples, random_call
+from tests.support import CONV_OPS, examples, random_call, random_planar_call
 
 
 def mostly(low, high):
@@ -30,10 +30,10 @@ def cases(draw, op):
         "out_channels": st.sampled_from([2, 3, 4, 6]),
         "kernel_size": axes(1, 4),
         "stride": axes(1, 3),
-        "padding": axes(0, 3) | st.sampled_from(["same", "valid"]) if op == "conv1d" else axes(0, 2),
+        "padding": axes(0, 3) | st.sampled_from(["same", "valid"]) if OPS[op].kind == "conv" else axes(0, 2),
         "dilation": axes(1, 3),
         "groups": st.sampled_from([1, 2]),
-        "padding_mode": st.sampled_from(PADDING_MODES if op == "conv1d" else ["zeros"] * 9 + ["reflect"]),
+        "padding_mode": st.sampled_from(PADDING_MODES if OPS[op].kind == "conv" else ["zeros"] * 9 + ["reflect"]),
         "output_padding": axes(0, 2),
         "divisor_override": st.sampled_from([None, 3, -2, 0]),
     }
@@ -58,6 +58,10 @@ def torch_shape(op, args, shape):
     return tuple(result.shape) if result.numel() else None
 
 
+def per_axis(value):
+    return value if isinstance(value, tuple) else (value,)
+
+
 def kgen_shape(op, args, shape):
     try:
         return make_layer(op, args).output_shape(shape)
@@ -71,8 +75,8 @@ def kgen_shape(op, args, shape):
 def test_gives_pytorchs_output_shape_and_rejects_what_it_rejects(op, data):
     args, shape = data.draw(cases(op))
     # PyTorch lets these through by accident, and kgen leaves them to it.
-    assume(args.get("padding_mode", "zeros") == "zeros" or args.get("padding") not in (-1, (-1,)))
-    assume(op != "conv_transpose1d" or args.get("dilation") not in (0, (0,)))
+    assume(args.get("padding_mode", "zeros") == "zeros" or -1 not in per_axis(args.get("padding")))
+    assume(OPS[op].kind != "conv_transpose" or 0 not in per_axis(args.get("dilation")))
     assert kgen_shape(op, args, shape) == torch_shape(op, args, shape)
 
 
@@ -103,7 +107,7 @@ def test_work_is_what_pytorch_counts(op):
     from torch.utils.flop_counter import FlopCounterMode
 
     args = {"in_channels": 4, "out_channels": 6, "kernel_size": 3, "stride": 2, "groups": 2}
-    module, x = torch_module(op, args), torch.zeros(2, 4, 11)
+    module, x = torch_module(op, args), torch.zeros(2, 4, *(11, 8)[: OPS[op].rank])
     with FlopCounterMode(display=False) as counter:
         y = module(x)
     problem = Problem(make_layer(op, args))
@@ -121,11 +125,11 @@ def test_tf32_is_kept_only_where_it_applies(dtype, groups, expected):
 
 def test_a_layer_takes_its_least_typical_and_reduced_sizes():
     rng = random.Random(0)
-    for _ in range(300):
-        problem, shape = random_call(rng)
+    for draw in [random_call, random_call, random_planar_call] * 150:
+        problem, shape = draw(rng)
         layer = problem.layer
         for each in [(*shape[:2], *layer.least_sizes), layer.reduced_shape(shape, True, 1e8), *layer.typical_shapes()]:
             assert min(layer.output_shape(each)) > 0
         if layer.op in CONV_OPS:
             with pytest.raises(LayerError):
-                layer.output_shape((*shape[:2], layer.least_sizes[0] - 1))
+                layer.output_shape((*shape[:2], layer.least_sizes[0] - 1, *layer.least_sizes[1:]))
