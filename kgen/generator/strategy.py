@@ -121,6 +121,7 @@ class Strategy(ABC, Generic[Knobs]):
     knobs_type: ClassVar[type[Any]]  # a frozen dataclass of ints
     sizes_type: ClassVar[type[Sizes]]
     fuses: ClassVar[bool] = False  # whether it serves problems with a fusion, or with another output layout
+    planar: ClassVar[bool] = False  # whether a convolution's strategy also serves 2D layers
     has_exact_variant: ClassVar[bool] = True  # whether its template can build a call's sizes in
     # How its knobs have changed, oldest first, so that stored configs stay in use. Only ever append to it.
     knob_changes: ClassVar[tuple[AddedKnob | RenamedKnob, ...]] = ()

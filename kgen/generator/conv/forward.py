@@ -10,7 +10,7 @@ from kgen.problems import Call, Conv, Problem, Shape
 
 @dataclass(frozen=True)
 class ConvSizes(Sizes):
-    """The run-time sizes of `forward_layer`. Its output is contiguous."""
+    """The run-time sizes of `forward_layer`. A length counts through a whole plane, and a 1D plane has one row."""
 
     batch: int
     length: int
@@ -18,6 +18,10 @@ class ConvSizes(Sizes):
     x_batch_stride: Long
     x_pitch: Long  # between channels, or between positions if channels-last
     w_pitch: Long  # of the weight's first axis
+    height: int
+    width: int
+    out_height: int
+    out_width: int
 
 
 def is_forward_like(problem: Problem) -> bool:
@@ -36,21 +40,30 @@ def forward_layer(problem: Problem) -> RowConv:
     if problem.pass_ != "grad_input":
         return layer
     ins, outs = layer.out_channels, layer.in_channels
-    return replace(layer, transposed=not layer.transposed, in_channels=ins, out_channels=outs, output_padding=0)
+    other = replace(layer, transposed=not layer.transposed, in_channels=ins, out_channels=outs, output_padding=0)
+    return replace(other, vertical=replace(layer.vertical, output_padding=0))
 
 
 def conv_sizes(problem: Problem, call: Call) -> ConvSizes:
     layer = forward_layer(problem)
-    batch, _, length = call.shape
-    out_length, strides = row_conv(problem).output_length(length), call.x_strides
+    (plane, out_plane), strides = planes(problem, call.shape), call.x_strides
     if problem.pass_ == "grad_input":
-        length, out_length, strides = out_length, length, None
-    w_pitch = layer.weight_shape[1] * layer.kernel_size if call.weight_stride is None else call.weight_stride
-    return ConvSizes(batch, length, out_length, *input_pitches(problem, layer.in_channels, length, strides), w_pitch)
+        plane, out_plane, strides = out_plane, plane, None
+    length, out_length = plane[0] * plane[1], out_plane[0] * out_plane[1]
+    area = layer.vertical.kernel_size * layer.kernel_size
+    w_pitch = layer.weight_channels[1] * area if call.weight_stride is None else call.weight_stride
+    x_pitches = input_pitches(problem, layer.in_channels, length, strides)
+    return ConvSizes(call.shape[0], length, out_length, *x_pitches, w_pitch, *plane, *out_plane)
+
+
+def planes(problem: Problem, shape: Shape) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The height and width of the layer's input, and those of its output."""
+    layer, height, width = row_conv(problem), shape[2] if len(shape) > 3 else 1, shape[-1]
+    return (height, width), (replace(layer, **vars(layer.vertical)).output_length(height), layer.output_length(width))
 
 
 def input_pitches(problem: Problem, channels: int, length: int, strides: Shape | None) -> tuple[int, int]:
     """`x_batch_stride` and `x_pitch`. Without `strides`, the input is dense."""
     if strides is None:
         return channels * length, channels if problem.channels_last else length
-    return strides[0], strides[2 if problem.channels_last else 1]
+    return strides[0], strides[-1 if problem.channels_last else 1]
