@@ -7,7 +7,7 @@ from typing import Any
 from kgen.generator.registry import ALL_STRATEGIES, strategies_for
 from kgen.generator.strategy import Config, Schedule, Space, Strategy
 from kgen.generator.targets import Target
-from kgen.problems import Call, Conv, Problem
+from kgen.problems import Call, Problem
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,10 @@ class Plan:
 def spaces(problem: Problem, target: Target) -> dict[str, Space]:
     """The search space of each strategy that serves this problem."""
     is_plain = problem == problem.plain
-    is_planar = isinstance(problem.layer, Conv) and problem.layer.rank == 2
     return {
         name: space
         for name, kind in strategies_for(problem.layer).items()
-        if (is_plain or kind.fuses) and (kind.planar or not is_planar) and (space := kind.space(problem, target))
+        if (is_plain or kind.fuses) and (kind.planar or not problem.is_conv2d) and (space := kind.space(problem, target))
     }
 
 

@@ -50,8 +50,7 @@ def conv_sizes(problem: Problem, call: Call) -> ConvSizes:
     if problem.pass_ == "grad_input":
         plane, out_plane, strides = out_plane, plane, None
     length, out_length = plane[0] * plane[1], out_plane[0] * out_plane[1]
-    area = layer.vertical.kernel_size * layer.kernel_size
-    w_pitch = layer.weight_channels[1] * area if call.weight_stride is None else call.weight_stride
+    w_pitch = layer.weight_channels[1] * layer.kernel_area if call.weight_stride is None else call.weight_stride
     x_pitches = input_pitches(problem, layer.in_channels, length, strides)
     return ConvSizes(call.shape[0], length, out_length, *x_pitches, w_pitch, *plane, *out_plane)
 
@@ -59,7 +58,7 @@ def conv_sizes(problem: Problem, call: Call) -> ConvSizes:
 def planes(problem: Problem, shape: Shape) -> tuple[tuple[int, int], tuple[int, int]]:
     """The height and width of the layer's input, and those of its output."""
     layer, height, width = row_conv(problem), shape[2] if len(shape) > 3 else 1, shape[-1]
-    return (height, width), (replace(layer, **vars(layer.vertical)).output_length(height), layer.output_length(width))
+    return (height, width), (layer.output_height(height), layer.output_length(width))
 
 
 def input_pitches(problem: Problem, channels: int, length: int, strides: Shape | None) -> tuple[int, int]:
