@@ -1,7 +1,8 @@
-"""Fits the cost models' constants to the H100 trials in the cache, and writes kgen/generator/fitted.json.
+"""Fits the cost models' constants to the H100 trials in cost_trials/, and writes kgen/generator/fitted.json.
 
-    KGEN_CACHE_DIR=DIR kgen tune --file LIST --backward    # on an H100, for each list of workloads/ but held_out.json
-    KGEN_CACHE_DIR=DIR python benchmarks/fit_cost.py       # needs no GPU
+    python benchmarks/fit_cost.py --only 'mma|wgmma|TensorRates'   # needs no GPU
+    KGEN_CACHE_DIR=DIR kgen tune --file LIST --backward            # for new trials, on an H100
+    KGEN_CACHE_DIR=DIR python benchmarks/fit_cost.py --add         # copies them to cost_trials/, and then fits
 
 The constants are each strategy's three weights, and every dataclass that a cost model passes to `fitted`. The fit
 starts from the values in use, and one that the trials say little about stays near its value.
@@ -10,9 +11,10 @@ The model only ranks configs of one call, so each call has an offset of its own,
 
 import argparse
 import json
+import re
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,18 +24,21 @@ import torch
 from torch import Tensor
 
 from kgen import cache
-from kgen.generator import H100, STRATEGIES
+from kgen.generator import H100, STRATEGIES, Config, migrate
 from kgen.generator.fitted import FITTED, RATES_IN_USE, term_weights
 from kgen.generator.plans import instantiate
 from kgen.generator.strategy import Strategy
-from kgen.problems import Call
-from kgen.problems.files import read_layers, write_text
+from kgen.problems import Call, Problem, Shape
+from kgen.problems.files import json_list, parse_entry, problem_json, read_layers, write_text
 
-HELD_OUT = Path(__file__).parent / "workloads/held_out.json"
+HERE = Path(__file__).parent
+TRIALS = HERE / "cost_trials"  # a file for each strategy
 FOLDS = 4
 ROUNDS = 3  # of fitting a linear model of the rates' effects, and evaluating the real costs again
 NUDGE = 0.05  # the change of a rate's logarithm by which its effect is measured
 PULL_OF_WEIGHTS, PULL_OF_RATES, PULL_OF_OFFSETS = 0.05, 0.05, 0.1  # towards where they started
+
+Times = dict[tuple[Problem, Shape], dict[Config, float]]
 
 
 @dataclass(frozen=True)
@@ -43,16 +48,52 @@ class Sample:
     time_us: float
 
 
-def read_calls() -> list[list[Sample]]:
-    """For each call, the last time of each config that is still legal."""
-    held_out = {each.problem.layer for entry in read_layers(HELD_OUT) for each in entry.training_passes()}
-    calls = defaultdict(dict)
-    for trial in cache.all_trials():
+def read_times(path: Path) -> Times:
+    """One strategy's file. For each call it has the knobs' names, and for each trial their values and the time."""
+    times = {}
+    for item in json.loads(path.read_bytes()) if path.exists() else ():
+        entry = parse_entry(item["call"])
+        times[entry.problem, entry.shape] = {
+            migrate(Config.of(path.stem, dict(zip(item["knobs"], values, strict=True)))): time_us
+            for *values, time_us in item["trials"]
+        }
+    return times
+
+
+def write_times(path: Path, times: Times) -> None:
+    items = (
+        {
+            "call": problem_json(*call),
+            "knobs": [name for name, _ in next(iter(trials)).knobs],
+            "trials": [[*dict(config.knobs).values(), round(time_us, 2)] for config, time_us in trials.items()],
+        }
+        for call, trials in times.items()
+    )
+    write_text(path, json_list(items) + "\n")
+
+
+def add_trials(trials: Iterable[cache.Trial], strategies: Sequence[str], folder: Path = TRIALS) -> None:
+    """Stores the H100 trials of these strategies, but for held-out layers. They replace those of the same calls."""
+    lists = (HERE / "workloads").glob("*held_out.json")
+    held_out = {each.problem.layer for path in lists for entry in read_layers(path) for each in entry.training_passes()}
+    added: dict[str, Times] = defaultdict(lambda: defaultdict(dict))
+    for trial in trials:
         if trial.gpu == H100.name and trial.time_us and not trial.config.exact and trial.problem.layer not in held_out:
-            strategy = instantiate(trial.problem, trial.config, H100)
-            if strategy:
-                calls[trial.problem, trial.shape][trial.config] = Sample(strategy, Call(trial.shape), trial.time_us)
-    return [list(samples.values()) for samples in calls.values() if len(samples) > 1]
+            added[trial.config.strategy][trial.problem, trial.shape][trial.config] = trial.time_us
+    for name in added.keys() & strategies:
+        path = folder / f"{name}.json"
+        write_times(path, read_times(path) | added[name])
+
+
+def read_calls(folder: Path = TRIALS) -> list[list[Sample]]:
+    """For each call, the stored trials that are still legal."""
+    calls = defaultdict(list)
+    for path in sorted(folder.glob("*.json")):
+        for (problem, shape), trials in read_times(path).items():
+            for config, time_us in trials.items():
+                if strategy := instantiate(problem, config, H100):
+                    calls[problem, shape].append(Sample(strategy, Call(shape), time_us))
+    return [samples for samples in calls.values() if len(samples) > 1]
 
 
 @dataclass(frozen=True)
@@ -64,7 +105,9 @@ class Change:
 
 
 class Fit:
-    def __init__(self, calls: Sequence[Sequence[Sample]]) -> None:
+    """It changes only the weights of the strategies, and the classes of rates, whose whole name matches `only`."""
+
+    def __init__(self, calls: Sequence[Sequence[Sample]], only: str = ".*") -> None:
         self.calls, self.samples = calls, [sample for samples in calls for sample in samples]
         self.call_of = torch.tensor([number for number, samples in enumerate(calls) for _ in samples])
         self.strategy_of = torch.tensor([list(STRATEGIES).index(sample.strategy.name) for sample in self.samples])
@@ -72,6 +115,8 @@ class Fit:
         self.weights = torch.tensor([term_weights(name) for name in STRATEGIES])
         self.rates = {(kind, name): rate for kind, rates in RATES_IN_USE.items() for name, rate in vars(rates).items()}
         self.unchanged = Change(torch.zeros_like(self.weights), torch.zeros(len(self.rates)))
+        self.is_free = re.compile(only).fullmatch
+        self.weights_free = torch.tensor([[bool(self.is_free(name))] for name in STRATEGIES])
         self.slopes = self._slopes()
 
     def fit(self, calls: Sequence[int]) -> Change:
@@ -93,12 +138,18 @@ class Fit:
         return [float(times[figures.argmin()] / times.min()) for figures, times in pairs]
 
     def text(self, change: Change) -> str:
-        """The contents of fitted.json."""
-        weights = zip(STRATEGIES, (self.weights * change.weights.exp()).tolist(), strict=True)
-        lines = ",\n".join(f'  "{name}": {json.dumps([round(each, 3) for each in row])}' for name, row in weights)
-        rates = defaultdict(dict)
+        """The contents of fitted.json. What was not fitted stays as it is there."""
+        stored = json.loads(FITTED.read_bytes())
+        weights = {name: row for name, row in stored["weights"].items() if name in STRATEGIES}
+        for name, row in zip(STRATEGIES, (self.weights * change.weights.exp()).tolist(), strict=True):
+            if self.is_free(name) and any(sample.strategy.name == name for sample in self.samples):
+                weights[name] = [round(each, 3) for each in row]
+        lines = ",\n".join(f'  "{name}": {json.dumps(weights[name])}' for name in STRATEGIES if name in weights)
+        changed = defaultdict(dict)
         for ((kind, name), rate), factor in zip(self.rates.items(), change.rates.exp().tolist(), strict=True):
-            rates[kind][name] = float(f"{rate * factor:.3g}")
+            changed[kind][name] = float(f"{rate * factor:.3g}")
+        has_effect = {kind for (kind, _), slope in zip(self.rates, self.slopes.unbind(2), strict=True) if slope.any()}
+        rates = stored["rates"] | {kind: changed[kind] for kind in changed if kind in has_effect}
         indented = json.dumps(rates, indent=1).replace("\n", "\n ")
         return f'{{\n "weights": {{\n{lines}\n }},\n "rates": {indented}\n}}\n'
 
@@ -110,7 +161,9 @@ class Fit:
 
         def loss() -> Tensor:
             optimizer.zero_grad()
-            predicted = self._predicted(log_terms + self.slopes @ (rates - start.rates), weights).log()
+            predicted = self._predicted(
+                log_terms + self.slopes @ (rates - start.rates), weights * self.weights_free
+            ).log()
             errors = torch.nn.functional.smooth_l1_loss(
                 predicted + offsets[self.call_of], self.times.log(), reduction="none", beta=0.1
             )
@@ -134,9 +187,9 @@ class Fit:
         return torch.tensor([(cost.memory, cost.compute, cost.latency) for cost in costs]).clamp(min=1e-6).log()
 
     def _slopes(self) -> Tensor:
-        """How the logarithm of each sample's terms grows with that of each rate."""
+        """How the logarithm of each sample's terms grows with that of each free rate."""
         base, slopes = self._log_terms(self.unchanged.rates), torch.zeros(len(self.samples), 3, len(self.rates))
-        for kind in RATES_IN_USE:
+        for kind in filter(self.is_free, RATES_IN_USE):
             own = torch.tensor([each == kind for each, _ in self.rates])
             rows = (self._log_terms(NUDGE * own) != base).any(1).nonzero().flatten().tolist()
             for column in own.nonzero().flatten().tolist() if rows else ():
@@ -159,12 +212,21 @@ class Fit:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--dry-run", action="store_true", help="print the constants instead of writing them")
+    parser.add_argument("--add", action="store_true", help="first store the cache's trials of the present kernels")
+    parser.add_argument("--only", default=".*", metavar="REGEX", help="the strategies and classes of rates to fit")
     args = parser.parse_args()
-    calls = read_calls()
+    strategies = [name for name in STRATEGIES if re.fullmatch(args.only, name)]
+    if args.add:
+        add_trials(
+            (trial for trial in cache.all_trials() if trial.revision == cache.revision()), strategies or [*STRATEGIES]
+        )
+    calls = [
+        samples for samples in read_calls() if not strategies or any(s.strategy.name in strategies for s in samples)
+    ]
     layers = list(dict.fromkeys(samples[0].strategy.problem.layer for samples in calls))
     if len(layers) < FOLDS:
-        raise SystemExit(f"{cache.path()} holds H100 trials of {len(layers)} layers: too few to fit")
-    fit, fold_of = Fit(calls), [layers.index(samples[0].strategy.problem.layer) % FOLDS for samples in calls]
+        raise SystemExit(f"{TRIALS} holds trials of {len(layers)} layers: too few to fit")
+    fit, fold_of = Fit(calls, args.only), [layers.index(samples[0].strategy.problem.layer) % FOLDS for samples in calls]
     by_fold = [fit.regrets(fit.fit([n for n, own in enumerate(fold_of) if own != fold])) for fold in range(FOLDS)]
     change = fit.fit(range(len(calls)))
     print(f"{len(fit.samples)} trials of {len(calls)} calls. The model's pick over the best, geometric mean:")
