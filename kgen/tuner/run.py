@@ -17,7 +17,7 @@ from kgen.tuner.jobs import Job, Outcome, RaceTimes, Result, measured_winners
 from kgen.tuner.scheduler import Slot
 
 HEAD_START = 3  # candidates for each core, compiled while the worker starts
-NEARBY_STARTS = 3  # how many winners of nearby sizes the search opens with
+NEARBY_STARTS = 3  # how many winners of nearby sizes the search opens with, and how many outdated trials
 FINALISTS, CONTENDER = 3, 1.1  # at most so many are timed again, each within this factor of the best
 EXACT_TRIES, EXACT_REACH = 4, 1.25  # the same for exact variants: built-in sizes can gain this much on a small layer
 DESCENT = 0.2  # the last share of the time, which goes to single steps from the best config
@@ -43,7 +43,7 @@ class TuningRun:
         self._search = Search(
             spaces(problem, target),
             partial(predicted_us, problem, target=target, shape=shape),
-            [*incumbents, *nearby, *unfused],
+            [*incumbents, *_best_of_other_revisions(job), *nearby, *unfused],
             ranked_guesses(problem, target, shape),
         )
         self._candidates = Candidates(job, gpu, slot, self._search)
@@ -211,3 +211,14 @@ def _nearby_configs(job: Job) -> list[Config]:
     """The general kernels of the winners at the nearest sizes."""
     nearest = measured_winners(job)[:NEARBY_STARTS]
     return [replace(winner.runner_up or winner.config, exact=False) for winner in nearest]
+
+
+def _best_of_other_revisions(job: Job) -> list[Config]:
+    """Their times no longer hold, since the templates have changed, but they are likely to be good still."""
+    times = {
+        replace(trial.config, exact=False): trial.time_us
+        for trial in cache.trials(*job.key)
+        if trial.revision != cache.revision() and trial.time_us
+    }
+    legal = [config for config in times if is_legal(job.entry.problem, config, job.target)]
+    return sorted(legal, key=times.__getitem__)[:NEARBY_STARTS]

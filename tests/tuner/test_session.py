@@ -201,3 +201,12 @@ def test_on_a_gpu_every_pass_gets_a_measured_winner():
         assert winner.gpu == torch.cuda.get_device_name(0) and 0 < winner.time_us <= 1.01 * winner.torch_us
         assert is_legal(winner.problem, winner.runner_up or winner.config, visible_targets()[0])
     assert {trial.status for trial in cache.all_trials()} == {Status.OK}
+
+
+def test_the_best_trial_of_earlier_templates_is_timed_again(plant, monkeypatch):
+    plant({OTHERS[-1]: 500})
+    monkeypatch.setattr(run, "ranked_guesses", lambda *_: [DEFAULT])
+    monkeypatch.setattr("kgen.tuner.search.Search._sample", lambda *_: None)
+    cache.save_trials(cache.Trial(PROBLEM, H100.name, SHAPE, OTHERS[-1], Status.OK, 7.0, revision="earlier"))
+    (result,) = tune([ENTRY], budget=300)
+    assert (result.winner.config.knobs, result.winner.time_us) == (OTHERS[-1].knobs, 500)
