@@ -4,7 +4,7 @@ conv/weight_grad/sides.cuh says what the plain and the shifted side are.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 from kgen.generator.conv.forward import input_pitches, row_conv
 from kgen.generator.conv.weight_grad.io import weight_grad_io
@@ -14,7 +14,7 @@ from kgen.generator.sizes import Divisor, Long, Sizes, ceil_div, even_size, roun
 from kgen.generator.strategy import CLOCKS_PER_US, SCRATCH_BYTES, Knobs, Launch, Schedule, Strategy
 from kgen.generator.targets import Target
 from kgen.ops import RowConv
-from kgen.problems import Call, Problem
+from kgen.problems import Call, Problem, Shape
 
 MAX_SPLITS = 4096
 MAX_FINISH_WAYS = 64
@@ -22,7 +22,7 @@ MAX_FINISH_WAYS = 64
 
 @dataclass(frozen=True)
 class SplitRates:
-    """What both strategies' costs share. They also decide the number of splits."""
+    """What the strategies' costs share. They also decide the number of splits."""
 
     clock_slowdown: float = 1750 / 1700
     round_trip_us: float = 0.7  # of a load that misses the caches
@@ -39,6 +39,8 @@ def clocks_to_us(clocks: float) -> float:
 
 @dataclass(frozen=True)
 class SplitSizes(Sizes):
+    """A length counts through a whole plane, and a 1D plane has one row."""
+
     batch: int
     plain_length: int
     shifted_length: int
@@ -49,6 +51,19 @@ class SplitSizes(Sizes):
     x_batch_stride: Long
     x_pitch: Long  # between channels, or between positions if channels-last
     length: int  # of x, which is one of the two sides
+    plain_height: int
+    plain_width: int
+    shifted_height: int
+    shifted_width: int
+
+
+class Plane(NamedTuple):
+    height: int
+    width: int
+
+    @property
+    def length(self) -> int:
+        return self.height * self.width
 
 
 def is_weight_grad(problem: Problem) -> bool:
@@ -60,10 +75,22 @@ def side_channels(layer: RowConv) -> tuple[int, int]:
     return layer.weight_shape[0] // layer.groups, layer.weight_shape[1]
 
 
-def side_lengths(layer: RowConv, shape: tuple[int, ...]) -> tuple[int, int]:
-    """The plain and the shifted side's lengths."""
-    lengths = layer.output_length(shape[2]), shape[2]
-    return lengths[::-1] if layer.transposed else lengths
+def side_planes(layer: RowConv, shape: Shape) -> tuple[Plane, Plane]:
+    """The plain and the shifted side's planes."""
+    x = Plane(shape[2] if len(shape) > 3 else 1, shape[-1])
+    dy = Plane(layer.output_height(x.height), layer.output_length(x.width))
+    return (x, dy) if layer.transposed else (dy, x)
+
+
+def side_lengths(layer: RowConv, shape: Shape) -> tuple[int, int]:
+    plain, shifted = side_planes(layer, shape)
+    return plain.length, shifted.length
+
+
+def interleaved_sides(problem: Problem) -> tuple[bool, bool]:
+    """Whether the plain and the shifted side are channels-last."""
+    x, dy = problem.channels_last, problem.output_layout == "channels_last"
+    return (x, dy) if row_conv(problem).transposed else (dy, x)
 
 
 def even_tiles(count: int, limits: tuple[int, ...], multiple: int = 1) -> tuple[int, ...]:
@@ -75,7 +102,7 @@ class SplitStrategy(Strategy[Knobs]):
     """A kernel named `correlate`, then `finish` if there are several splits."""
 
     FINISH_THREADS = 256
-    sizes_type = SplitSizes
+    sizes_type: ClassVar[type[SplitSizes]] = SplitSizes
     fuses = True
 
     def __init__(self, problem: Problem, target: Target, knobs: Any) -> None:
@@ -83,32 +110,39 @@ class SplitStrategy(Strategy[Knobs]):
         self.layer = layer = row_conv(problem)
         self.io = weight_grad_io(problem)
         self.plain_channels, self.shifted_channels = side_channels(layer)
-        self.filter = self.shifted_channels * layer.kernel_size
+        self.taps = layer.kernel_area
+        self.filter = self.shifted_channels * self.taps
         self.sums = layer.weight_shape[0] * self.filter + layer.bias * layer.out_channels
         self.split_bytes = round_up(self.sums, 4) * 4
         self.max_splits = max(min(SCRATCH_BYTES // self.split_bytes, MAX_SPLITS), 1)
-        self.plain_interleaved = problem.channels_last and layer.transposed
-        self.shifted_interleaved = problem.channels_last and not layer.transposed
+        self.plain_interleaved, self.shifted_interleaved = interleaved_sides(problem)
+        self.weights_interleaved = problem.weight_layout == "channels_last"
 
-    def split_schedule(self, call: Call, piece: int, splits: int, correlate: Launch) -> Schedule:
-        """`piece` is how many plain positions a step of the kernel's `Cursor` stands for."""
-        plain_length, shifted_length = side_lengths(self.layer, call.shape)
-        x_batch_stride, x_pitch = input_pitches(self.problem, self.layer.in_channels, call.shape[2], call.x_strides)
+    def split_schedule(self, call: Call, item_pieces: int, splits: int, correlate: Launch, **more: int) -> Schedule:
+        """`item_pieces` are the steps of the kernel's `Cursor` in a batch item. `more` are a subclass's own sizes."""
+        plain, shifted = side_planes(self.layer, call.shape)
+        length = (plain if self.layer.transposed else shifted).length
+        x_batch_stride, x_pitch = input_pitches(self.problem, self.layer.in_channels, length, call.x_strides)
         # More threads for each sum shorten each one's chain of loads, as long as the GPU has room for them.
         wanted = least(ceil_div(splits, 8), ceil_div(self.target.sms * 4096, self.sums), MAX_FINISH_WAYS)
         ways = 1 << (wanted - 1).bit_length()
         width = self.FINISH_THREADS // ways
-        sizes = SplitSizes(
+        sizes = self.sizes_type(
             batch=call.shape[0],
-            plain_length=plain_length,
-            shifted_length=shifted_length,
-            item_pieces=ceil_div(plain_length, piece),
+            plain_length=plain.length,
+            shifted_length=shifted.length,
+            item_pieces=item_pieces,
             splits=splits,
             finish_ways=ways,
             finish_width=width,
             x_batch_stride=x_batch_stride,
             x_pitch=x_pitch,
-            length=call.shape[2],
+            length=length,
+            plain_height=plain.height,
+            plain_width=plain.width,
+            shifted_height=shifted.height,
+            shifted_width=shifted.width,
+            **more,
         )
         threads, blocks = self.FINISH_THREADS, where(splits > 1, ceil_div(self.sums, 4 * width), 0)
         finish = Launch("finish", blocks, threads, 16 * threads, self.target.capability >= 90)

@@ -135,7 +135,8 @@ class Sliding(SplitStrategy[SlidingKnobs]):
     def schedule(self, call: Call) -> Schedule:
         splits = self._splits(self._passes(call))
         launch = Launch("correlate", self.split_blocks * splits, self.threads, self.shared_bytes)
-        return self.split_schedule(call, self.knobs.run, splits, launch)
+        runs = ceil_div(side_lengths(self.layer, call.shape)[0], self.knobs.run)
+        return self.split_schedule(call, runs, splits, launch)
 
     def _fetch(self, count: int, step: int, spacing: int, interleaved: bool) -> tuple[float, float]:
         """A warp's instructions and L1 clocks for windows of `count` values, `spacing` positions from lane to lane."""

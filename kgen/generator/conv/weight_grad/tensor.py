@@ -68,7 +68,8 @@ class Tensor(Tiling):
         splits, _ = choose_splits(self, call)
         blocks = least(self.tiles * splits, self.target.sms * self.knobs.blocks)
         launch = Launch("correlate", blocks, self.threads, self.shared_bytes)
-        return self.split_schedule(call, self.piece, splits, launch)
+        pieces = ceil_div(side_lengths(self.layer, call.shape)[0], self.piece)
+        return self.split_schedule(call, pieces, splits, launch)
 
     def cost(self, call: Call) -> Cost:
         return tensor_cost(self, call)

@@ -1,19 +1,28 @@
 #pragma once
-// Split-K: the sum over batch and length is split among blocks. Each split writes float32 partial sums to scratch, dw's and
-// then dbias's, and a second kernel adds them in a fixed order. If there is one split, it writes the results itself.
+// Split-K: the sum over batch and length is split among blocks. Each split writes float32 partial sums to scratch, dw's in
+// the order of its memory and then dbias's. A second kernel adds them in a fixed order. A lone split writes the results itself.
 // Needs sides.cuh.
 
-constexpr i64 FILTER = (i64)SHIFTED_CHANNELS * KERNEL_SIZE, WEIGHTS = FILTER * GROUPS * PLAIN_CHANNELS;
+constexpr i64 FILTER = (i64)SHIFTED_CHANNELS * KERNEL_AREA, WEIGHTS = FILTER * GROUPS * PLAIN_CHANNELS;
 constexpr i64 SUMS = WEIGHTS + (HAS_BIAS ? GROUPS * GROUP_OUT : 0), SPLIT_PITCH = (SUMS + 3) / 4 * 4;
 
-// The epilogue's result for dw[index], before it is rounded.
+constexpr int MEMBER_STEP = WEIGHTS_CHANNELS_LAST ? 1 : KERNEL_AREA, TAP_STEP = WEIGHTS_CHANNELS_LAST ? SHIFTED_CHANNELS : 1;
+
+// An offset in dw. `plain_channel` counts through all groups, `member` is a shifted channel within its group, and `tap` is
+// row * KERNEL_SIZE + column.
+DEVICE i64 weight_index(int plain_channel, int member, int tap) {
+  return plain_channel * FILTER + (i64)member * MEMBER_STEP + (i64)tap * TAP_STEP;
+}
+
+// The epilogue's result for dw[index], before it is rounded. Its operands are contiguous, whatever the layout of dw.
 DEVICE float after_epilogue(const Tensors& io, i64 index, float sum) {
-  const Place place = {(int)(index / FILTER), (int)(index % FILTER / KERNEL_SIZE), (int)(index % KERNEL_SIZE)};
+  const Place place = {(int)(index / FILTER), (int)(WEIGHTS_CHANNELS_LAST ? index % SHIFTED_CHANNELS : index % FILTER / KERNEL_AREA),
+                       (int)(WEIGHTS_CHANNELS_LAST ? index % FILTER / SHIFTED_CHANNELS : index % KERNEL_AREA)};
   const Epilogue row = Epilogue::for_row(io, place.item, place.channel);
   Words<Epilogue::OPERANDS> operands = {};
   Epilogue::for_each_operand(io, [&](auto operand) {
     using S = decltype(operand);
-    operands.at[S::INDEX] = load_bits(S::IS_FULL ? operand.data + index : operand.at(place, SHIFTED_CHANNELS, KERNEL_SIZE));
+    operands.at[S::INDEX] = load_bits(S::IS_FULL && !WEIGHTS_CHANNELS_LAST ? operand.data + index : operand.at(place, SHIFTED_CHANNELS, KERNEL_AREA));
   });
   return Epilogue::apply<1, 0>(&row, &sum, &operands).at[0].at[0];
 }
