@@ -92,6 +92,7 @@ class DirectStrategy(Strategy[Knobs]):
     def __init__(self, problem: Problem, target: Target, knobs: Any) -> None:
         super().__init__(problem, target, knobs)
         self.layer, self.io = forward_layer(problem), conv_io(problem)
+        self.planar_layer = problem.layer.rank == 2
 
     def fused_registers(self, outputs: int) -> int:
         """What the prologue and the epilogue add, where the latter works on `outputs` elements at once."""

@@ -43,6 +43,7 @@ class GatherSizes(ConvSizes):
     units: Long  # threads along all rows, for one tile of channels
     lanes: Divisor
     slices: int
+    rows: Divisor  # of one output plane
 
 
 def _is_unrolled(layer: RowConv) -> bool:
@@ -54,12 +55,15 @@ class Gather(DirectStrategy[GatherKnobs]):
     template = "conv/direct/gather.cu.jinja"
     knobs_type = GatherKnobs
     sizes_type = GatherSizes
+    planar = True
 
     def __init__(self, problem: Problem, target: Target, knobs: GatherKnobs) -> None:
         super().__init__(problem, target, knobs)
         layer = self.layer
         self.unrolled = _is_unrolled(layer)
         self.channel_tiles = ceil_div(layer.group_out, knobs.channels)
+        vertical = layer.vertical
+        self.row_period = vertical.stride // math.gcd(vertical.stride, vertical.dilation) if layer.transposed else 1
         if self.unrolled:
             self.phases, self.pieces, self.piece_taps = (
                 out_step(layer),
@@ -67,7 +71,10 @@ class Gather(DirectStrategy[GatherKnobs]):
                 layer.kernel_size,
             )
             run = layer.kernel_size * (knobs.channels if layer.transposed else knobs.depth)
-            self.weight_vector = math.gcd(run, 16 // problem.item_size)
+            is_dense_run = vertical.kernel_size == 1 and (
+                layer.kernel_size == 1 or problem.weight_layout == "contiguous"
+            )
+            self.weight_vector = math.gcd(run, 16 // problem.item_size) if is_dense_run else 1
             self.inputs = knobs.depth * len({tap_offset(layer, tap) for tap in range(layer.kernel_size)})
         else:
             common = math.gcd(out_step(layer), layer.dilation)
@@ -124,9 +131,9 @@ class Gather(DirectStrategy[GatherKnobs]):
 
     def schedule(self, call: Call) -> Schedule:
         layer, knobs, sizes = self.layer, self.knobs, conv_sizes(self.problem, call)
-        columns = ceil_div(sizes.out_length, self.phases)
+        columns = ceil_div(sizes.out_width, self.phases)
         span = least(round_up(ceil_div(columns, knobs.columns), out_step(layer) // self.phases), columns)
-        units = sizes.batch * layer.groups * span
+        units = sizes.batch * layer.groups * sizes.out_height * span
         lanes, slices = knobs.threads, 1
         if knobs.spread:
             wanted = ceil_div(units, max(self.target.sms * knobs.spread // self.channel_tiles, 1))
@@ -134,14 +141,16 @@ class Gather(DirectStrategy[GatherKnobs]):
             slices = ceil_div(self.pieces, ceil_div(self.pieces, slices))  # as few as take the same turns
             lanes = where(slices > 1, least(knobs.threads // slices, most(wanted, LEAST_LANES)), knobs.threads)
         launch = Launch(self.name, ceil_div(units, lanes) * self.channel_tiles, knobs.threads, self.shared_bytes)
-        return Schedule(GatherSizes(**vars(sizes), span=span, units=units, lanes=lanes, slices=slices), (launch,))
+        own = GatherSizes(**vars(sizes), span=span, units=units, lanes=lanes, slices=slices, rows=sizes.out_height)
+        return Schedule(own, (launch,))
 
     def cost(self, call: Call) -> Cost:
         layer, knobs, item_size = self.layer, self.knobs, self.problem.item_size
         schedule = self.schedule(call)
         assert isinstance(schedule.sizes, GatherSizes)
         sizes = schedule.sizes
-        slices, turns = sizes.slices, ceil_div(self.pieces, sizes.slices)
+        slices = sizes.slices
+        turns = ceil_div(self.pieces, slices) * ceil_div(layer.vertical.kernel_size, self.row_period)
         weights = knobs.channels * knobs.depth * self.piece_taps
         loads = knobs.columns * (self.inputs if self.unrolled else self.piece_taps)
         convert = item_size == 2
@@ -149,17 +158,19 @@ class Gather(DirectStrategy[GatherKnobs]):
         # A warp's lanes lie in this many rows. One load costs its cache lines, and one store its sectors.
         rows = 32 / min(sizes.span, sizes.lanes, 32)
         row_bytes = sizes.x_pitch * item_size * (layer.group_in if sizes.span < sizes.lanes else 32)
+        if self.planar_layer:
+            row_bytes = sizes.width * item_size
         lines = min(1 + in_step(layer) * item_size / 4 + (rows - 1) * min(row_bytes / 128, 1), 32)
         lines = 32 if self.problem.channels_last else lines
         own_filters = layer.groups > 1 or slices > 1
         weight_lines = 1 + own_filters * (rows - 1) * min(weights * item_size / 128, 1)
-        written_bytes = rows * layer.group_out * sizes.out_length * item_size
+        written_bytes = rows * layer.group_out * sizes.out_width * item_size
         sectors = min(self.phases * item_size + rows, written_bytes / 32 + 1, 32)
-        stored = self.sums * min(sizes.out_length / (sizes.span * knobs.columns * self.phases), 1)
+        stored = self.sums * min(sizes.out_width / (sizes.span * knobs.columns * self.phases), 1)
         reads = 1.5 * loads * lines + weights / self.weight_vector * (weight_lines + (self.weight_vector > 1))
         writes = sectors * min(rows + 1, 8) / 2 / slices + 2 * (slices > 1)
         work = Work(
-            instructions=70 + 1.3 * turns * piece + self.sums * 6 + (slices > 1) * 90,
+            instructions=70 + 1.3 * turns * (piece + 15 * self.planar_layer) + self.sums * 6 + (slices > 1) * 90,
             accesses=turns * reads + stored * writes,
             round_trips=turns * (1 + loads / 32 if self.unrolled else self.piece_taps / 8) + (slices > 1),
             flight_bytes=32 * item_size * max(knobs.columns * knobs.depth * min(in_step(layer), 8), self.sums),

@@ -7,7 +7,7 @@ DEVICE void add_channels(Sums& sums, const Tensors& io, const Sizes& n, const Pl
                          const int (&starts)[COLUMNS]) {
   InputRow channels[COUNT];
 #pragma unroll
-  for (int in = 0; in < COUNT; ++in) channels[in] = InputRow::at(io, first.item, first.channel + in);
+  for (int in = 0; in < COUNT; ++in) channels[in] = InputRow::at(io, {first.item, first.channel + in, first.t});
   T inputs[COUNT][COLUMNS][KERNEL_SIZE];  // taps that read the same input share its load
 #pragma unroll
   for (int j = 0; j < COLUMNS; ++j) {
@@ -22,13 +22,13 @@ DEVICE void add_channels(Sums& sums, const Tensors& io, const Sizes& n, const Pl
     }
   }
 
-  // In memory, the weights are RUNS runs of RUN neighbours.
+  // The weights are RUNS runs of RUN. Those of a run are neighbours in memory wherever VECTOR is above 1.
   constexpr int RUNS = TRANSPOSED ? COUNT : CHANNELS, RUN = (TRANSPOSED ? CHANNELS : COUNT) * KERNEL_SIZE;
 #pragma unroll
   for (int run = 0; run < RUNS; ++run, filters = opaque(filters + n.w_pitch))
 #pragma unroll
     for (int at = 0; at < RUN; at += VECTOR) {
-      const Vec<T, VECTOR> weights = load((const Vec<T, VECTOR>*)(filters + at));
+      const Vec<T, VECTOR> weights = load((const Vec<T, VECTOR>*)(filters + (i64)(at / KERNEL_SIZE) * SECOND_AXIS_PITCH + at % KERNEL_SIZE * TAP_PITCH));
 #pragma unroll
       for (int i = 0; i < VECTOR; ++i) {
         const int filter = (at + i) / KERNEL_SIZE, k = (at + i) % KERNEL_SIZE;
@@ -40,14 +40,14 @@ DEVICE void add_channels(Sums& sums, const Tensors& io, const Sizes& n, const Pl
     }
 }
 
-// `group` is the group's first input channel.
+// Adds one row of the filters. `group` is the start of the input row, in the group's first channel.
 DEVICE void accumulate(Sums& sums, const Tensors& io, const Sizes& n, const Place& group, const T* filters, int column, int slice,
                        int slices) {
-  const X* rows = io.x + input_offset(n, group.item, group.channel, 0);
+  const X* rows = io.x + input_offset(n, group.item, group.channel, group.t);
   int starts[COLUMNS];
 #pragma unroll
-  for (int j = 0; j < COLUMNS; ++j) starts[j] = min(column + j * n.span, (n.out_length - 1) / PHASES) * IN_STEP;
-  const auto channel_at = [&](int in) { return Place{group.item, group.channel + in}; };
+  for (int j = 0; j < COLUMNS; ++j) starts[j] = min(column + j * n.span, (out_width(n) - 1) / PHASES) * IN_STEP;
+  const auto channel_at = [&](int in) { return Place{group.item, group.channel + in, group.t}; };
   const auto rows_at = [&](int in) { return rows + in * channel_pitch(n); };
   const auto filters_at = [&](int in) { return opaque(filters + in * filter_in_pitch(n)); };
   if (misalignment<WEIGHT_VECTOR * sizeof(T)>(filters) == 0 && n.w_pitch % WEIGHT_VECTOR == 0) {
