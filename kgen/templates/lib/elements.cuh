@@ -55,6 +55,12 @@ template <class E, int COUNT> struct Run {
     for (int i = 0; i < BYTES / ACCESS; ++i) ((Access*)to)[i] = accesses[i];
   }
 
+  // The same for global memory, as a predicated store and never a branch.
+  DEVICE void write_if(bool wanted, E* to) const {
+#pragma unroll
+    for (int i = 0; i < BYTES / ACCESS; ++i) store_if(wanted, (Access*)to + i, accesses[i]);
+  }
+
   DEVICE static Run load_aligned(const E* from) {
     Run run = {};
 #pragma unroll

@@ -22,6 +22,19 @@ template <class E> DEVICE E* opaque(E* global) {
 }
 template <class E> DEVICE E* opaque_shared(E* p) { return (E*)__cvta_shared_to_generic((u32)opaque((int)shared_address(p))); }
 
+// A predicated store of 1 to 16 aligned bytes to global memory. Given an `if`, the compiler makes a branch, and moves
+// the arithmetic that only this store needs behind it.
+template <class V> DEVICE void store_if(bool wanted, V* to, const V& v) {
+#define KGEN_STORE(store, ...) \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global." store "; }" ::"r"((u32)wanted), "l"(to), __VA_ARGS__ : "memory")
+  if constexpr (sizeof(V) == 16) KGEN_STORE("v4.b32 [%1], {%2, %3, %4, %5}", "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+  else if constexpr (sizeof(V) == 8) KGEN_STORE("v2.b32 [%1], {%2, %3}", "r"(v.x), "r"(v.y));
+  else if constexpr (sizeof(V) == 4) KGEN_STORE("b32 [%1], %2", "r"(v));
+  else if constexpr (sizeof(V) == 2) KGEN_STORE("b16 [%1], %2", "h"(v));
+  else KGEN_STORE("b8 [%1], %2", "h"((u16)v));
+#undef KGEN_STORE
+}
+
 // ---- Numbers
 
 DEVICE float to_float(float v) { return v; }

@@ -109,6 +109,9 @@ template <int PENDING> DEVICE void wgmma_wait() { emulator::wgmma_wait(PENDING);
 DEVICE void pin_register(float&) {}
 template <class V> DEVICE V opaque(V v) { return v; }
 template <class E> DEVICE E* opaque_shared(E* p) { return p; }
+template <class V> DEVICE void store_if(bool wanted, V* to, const V& v) {
+  if (wanted) *to = v;
+}
 template <int COUNT> DEVICE void grow_registers() {}
 template <int COUNT> DEVICE void shrink_registers() {}
 
