@@ -8,16 +8,18 @@ from dataclasses import dataclass
 from kgen.generator.conv.forward import row_conv
 from kgen.generator.conv.weight_grad.base import (
     RATES,
+    SplitSizes,
     SplitStrategy,
     clocks_to_us,
     even_tiles,
     is_weight_grad,
     side_channels,
     side_lengths,
+    side_planes,
 )
 from kgen.generator.fitted import fitted
 from kgen.generator.formula import least, most, where
-from kgen.generator.sizes import ceil_div, even_size, round_up
+from kgen.generator.sizes import Divisor, ceil_div, even_size, round_up
 from kgen.generator.strategy import Cost, Launch, Schedule, Space
 from kgen.generator.targets import Ceilings, Target
 from kgen.ops import MAX_EXTENT
@@ -43,10 +45,15 @@ SLIDING = fitted(SlidingRates)
 
 
 @dataclass(frozen=True)
+class SlidingSizes(SplitSizes):
+    row_runs: Divisor  # in one row of the plain side
+
+
+@dataclass(frozen=True)
 class SlidingKnobs:
     lanes: int  # threads that share a set of sums
     rows: int  # plain channels in that set
-    taps: int
+    taps: int  # in one row of the filter
     run: int  # neighbouring positions that a thread takes at once
     vector: int  # 1: load 16 bytes at a time
     waves: int  # how many times the splits may fill the GPU; 0 for no splits
@@ -56,6 +63,8 @@ class Sliding(SplitStrategy[SlidingKnobs]):
     name = "wgrad_sliding"
     template = "conv/weight_grad/sliding.cu.jinja"
     knobs_type = SlidingKnobs
+    sizes_type = SlidingSizes
+    planar = True
 
     def __init__(self, problem: Problem, target: Target, knobs: SlidingKnobs) -> None:
         super().__init__(problem, target, knobs)
@@ -64,6 +73,7 @@ class Sliding(SplitStrategy[SlidingKnobs]):
         self.row_tiles = ceil_div(self.plain_channels, knobs.rows)
         self.tap_tiles = ceil_div(layer.kernel_size, knobs.taps)
         self.teams = layer.groups * self.row_tiles * self.shifted_channels * self.tap_tiles
+        self.teams *= layer.vertical.kernel_size
         self.split_blocks = ceil_div(self.teams * knobs.lanes, self.threads)
         self.reach = (knobs.run - 1) * layer.stride + (knobs.taps - 1) * layer.dilation
         step = math.gcd(layer.stride * (knobs.run > 1), layer.dilation * (knobs.taps > 1)) or 1
@@ -120,10 +130,15 @@ class Sliding(SplitStrategy[SlidingKnobs]):
             and not (knobs.vector and knobs.run == 1 and (self.shifted_values <= 2 or self.value_step > 1))
         )
 
+    def _runs(self, call: Call) -> tuple[int, int]:
+        """In a row of the plain side, and in a plane."""
+        plain, _ = side_planes(self.layer, call.shape)
+        in_row = ceil_div(plain.width, self.knobs.run)
+        return in_row, in_row * plain.height
+
     def _passes(self, call: Call) -> int:
         """How many runs each thread would take with no splits."""
-        runs = call.shape[0] * ceil_div(side_lengths(self.layer, call.shape)[0], self.knobs.run)
-        return ceil_div(runs, self.knobs.lanes)
+        return ceil_div(call.shape[0] * self._runs(call)[1], self.knobs.lanes)
 
     def _splits(self, passes: int) -> int:
         room = self.knobs.waves * self.resident * self.target.sms // self.split_blocks
@@ -135,8 +150,8 @@ class Sliding(SplitStrategy[SlidingKnobs]):
     def schedule(self, call: Call) -> Schedule:
         splits = self._splits(self._passes(call))
         launch = Launch("correlate", self.split_blocks * splits, self.threads, self.shared_bytes)
-        runs = ceil_div(side_lengths(self.layer, call.shape)[0], self.knobs.run)
-        return self.split_schedule(call, runs, splits, launch)
+        in_row, in_plane = self._runs(call)
+        return self.split_schedule(call, in_plane, splits, launch, row_runs=in_row)
 
     def _fetch(self, count: int, step: int, spacing: int, interleaved: bool) -> tuple[float, float]:
         """A warp's instructions and L1 clocks for windows of `count` values, `spacing` positions from lane to lane."""

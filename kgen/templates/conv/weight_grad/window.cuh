@@ -9,7 +9,7 @@ struct Window {
   E elements[COUNT];
 
   DEVICE void fetch(const Source& side, const E* row, int first) {
-    if (COUNT > 1 && first >= 0 && first < side.length() - (COUNT - 1) * STEP) {
+    if (COUNT > 1 && first >= 0 && first < side.width() - (COUNT - 1) * STEP) {
       const E* start = row + first * side.position_step();
 #pragma unroll
       for (int i = 0; i < COUNT; ++i) elements[i] = load(start + i * STEP * side.position_step());
@@ -32,7 +32,7 @@ template <class Source, int COUNT> struct Window<Source, COUNT, 1, true> {
   Unaligned<COUNT, E> raw;
   int shift;
 
-  static DEVICE bool inside(const Source& side, int first) { return first >= 0 && first <= side.length() - COUNT; }
+  static DEVICE bool inside(const Source& side, int first) { return first >= 0 && first <= side.width() - COUNT; }
 
   DEVICE void fetch(const Source& side, const E* row, int first) {
     shift = misalignment<16>(row + first);
@@ -59,29 +59,7 @@ template <class Source, int COUNT> struct Window<Source, COUNT, 1, true> {
     for (int i = 0; i < COUNT; ++i) values[i] = raw.value(i);
     if (Source::IS_SHIFTED && !Source::TAKES_PROLOGUE && !MAPPED && !inside(side, first)) {
 #pragma unroll
-      for (int i = 0; i < COUNT; ++i) values[i] = (u32)(first + i) < (u32)side.length() ? values[i] : 0.0f;
+      for (int i = 0; i < COUNT; ++i) values[i] = (u32)(first + i) < (u32)side.width() ? values[i] : 0.0f;
     }
   }
 };
-
-// If the side has a prologue: runs it on a window's values from FIRST on, rounds them to T, and zeroes their zero padding.
-// The window starts at `start` of the padded row. Eight values at a time keep a warp busy, and need few registers.
-template <int STEP, int FIRST = 0, class Source, int COUNT>
-DEVICE void apply_prologue(float (&values)[COUNT], const Source& side, const Tensors& io, const Place& start) {
-  if constexpr (Source::TAKES_PROLOGUE && FIRST < COUNT) {
-    constexpr int N = COUNT - FIRST < 8 ? COUNT - FIRST : 8;
-    const Prologue row = Prologue::for_row(io, start.item, start.channel);
-    Words<Prologue::OPERANDS> operands[N] = {};
-    bool real[N];
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const int t = side.source(start.t + (FIRST + i) * STEP);
-      real[i] = t >= 0;
-      if (real[i]) operands[i] = load_prologue_operands(io, side.n, side.at(start.item, start.channel, t), {start.item, start.channel, t});
-    }
-    const auto results = Prologue::apply<N, 0>(&row, values + FIRST, operands);
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[FIRST + i] = real[i] || !Source::IS_SHIFTED ? to_float(from_float<T>(results.at[0].at[i])) : 0.0f;
-    apply_prologue<STEP, FIRST + N>(values, side, io, start);
-  }
-}
