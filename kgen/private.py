@@ -56,6 +56,22 @@ CONVOLUTION_OP = "_convolution"
 convolution = _find(CONVOLUTION_OP)
 has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key")
 
+# The backend's ops for adaptive averages, by rank. The public op calls these unless it turns into `mean`.
+ADAPTIVE_AVERAGE_OPS = {rank: f"_adaptive_avg_pool{rank}d" for rank in (2, 3)}
+adaptive_average_gradients = {rank: _find(f"ops.aten.{op}_backward") for rank, op in ADAPTIVE_AVERAGE_OPS.items()}
+# What `F.adaptive_max_pool2d` and its kin run without `return_indices`: `*_with_indices(input, output_size)[0]`.
+_DROPS_INDICES = {_find(f"nn.functional._adaptive_max_pool{rank}d").__code__ for rank in (1, 2, 3)}
+
+
+def caller_drops_indices() -> bool:
+    """For a dispatcher kernel: whether one of those functions made this very call, with nothing in between."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_globals.get("__package__") == "kgen.nn":
+        frame = frame.f_back
+    caller = frame and frame.f_back
+    return bool(caller) and caller.f_code in _DROPS_INDICES and not transforming()
+
+
 # What Inductor's programs allocate and launch with. The allocators skip the dispatcher, and use the current GPU.
 empty_strided_cpu = _find("_C._dynamo.guards._empty_strided_cpu")
 empty_strided_cuda = _find("_C._dynamo.guards._empty_strided_cuda")

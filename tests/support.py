@@ -10,13 +10,14 @@ from hypothesis import HealthCheck, assume, settings
 from hypothesis import strategies as st
 
 from kgen.generator import STRATEGIES, Config, is_legal
-from kgen.ops import DTYPES, OPS, PADDING_MODES
+from kgen.ops import DTYPES, OPS, PADDING_MODES, AdaptivePool, Pool
 from kgen.problems import LAYOUTS, LayerError, Problem, make_layer
 from tests.chains import random_chain_call
 from tests.expressions import random_fusion
 
 CONV_OPS = tuple(name for name, op in OPS.items() if op.has_weights)
-POOL_OPS = tuple(name for name, op in OPS.items() if op.kind.endswith("pool"))
+POOL_OPS = tuple(name for name, op in OPS.items() if op.layer_type is Pool)
+ADAPTIVE_OPS = tuple(name for name, op in OPS.items() if op.layer_type is AdaptivePool)
 SCALE = float(os.environ.get("KGEN_TEST_SCALE", 1))
 MOST_FLOPS, MOST_OUTPUTS = 10**8, 300_000  # of a random 2D convolution
 ROOT = Path(__file__).parent.parent

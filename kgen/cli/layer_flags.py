@@ -15,6 +15,8 @@ from kgen.cli.output import UsageError
 from kgen.problems import OPS, LayerError
 from kgen.problems.files import Entry, parse_entry, read_layers
 
+_SIZE = "-?[0-9]{1,18}|None"
+
 
 def _text(metavar: str, help: str) -> Any:
     return Annotated[str | None, Option(metavar=metavar, help=help)]
@@ -38,6 +40,7 @@ _SWITCH_DEFAULTS = {"bias": "on", "ceil_mode": "off", "count_include_pad": "on",
 _HINTS = {
     "in_channels": "Default: those of --input.",
     "kernel_size": "One number, or one for each axis, as 3x5.",
+    "output_size": "One number, or one for each axis, as 7x5. None keeps an axis's size, as in None,1.",
     "stride": "Default: 1 for convolutions, the kernel size for pools.",
     "padding": "Default: 0. A convolution also takes same and valid.",
     "padding_mode": "zeros (default), reflect, replicate or circular.",
@@ -140,7 +143,7 @@ def _value(text: str | bool) -> Any:
             return json.loads(text)
         except (ValueError, RecursionError):
             return text
-    if re.fullmatch(r"-?[0-9]{1,18}([xX,] ?-?[0-9]{1,18})*", sizes := text.strip("()[], ")):
-        numbers = [int(number) for number in re.findall(r"-?[0-9]+", sizes)]
-        return numbers if len(numbers) > 1 else numbers[0]
+    if re.fullmatch(f"({_SIZE})([xX,] ?({_SIZE}))*", sizes := text.strip("()[], ")):
+        numbers = [None if number == "None" else int(number) for number in re.findall(_SIZE, sizes)]
+        return numbers if len(numbers) > 1 or None in numbers else numbers[0]
     return text

@@ -11,7 +11,7 @@ from kgen.export.errors import ExportError
 from kgen.export.file import IMPORTS, render
 from kgen.generator import Config, Target
 from kgen.generator.printing import GLOBALS
-from kgen.problems import OPS
+from kgen.problems import OPS, make_layer
 from kgen.problems.files import Entry
 
 MAX_FILE_BYTES = 2**20
@@ -54,6 +54,8 @@ def read_kernelbench(path: Path | str, tf32: bool = True) -> KernelBench:
     args = {name: getattr(layer, name) for name in entry.problem.layer.args()}
     if "bias" in args:
         args["bias"] = args["bias"] is not None
+    if "output_size" in args:  # a call shows neither which sizes are None, nor which only equal the input's
+        entry = replace(entry, problem=replace(entry.problem, layer=make_layer(entry.problem.layer.op, args)))
     return KernelBench(entry, args, _model_new(source, entry.name, path))
 
 

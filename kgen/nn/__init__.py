@@ -7,6 +7,12 @@ from kgen.ops import OPS
 
 if TYPE_CHECKING:  # their interface is PyTorch's
     from torch.nn import (  # noqa: F401
+        AdaptiveAvgPool1d,
+        AdaptiveAvgPool2d,
+        AdaptiveAvgPool3d,
+        AdaptiveMaxPool1d,
+        AdaptiveMaxPool2d,
+        AdaptiveMaxPool3d,
         AvgPool1d,
         AvgPool2d,
         AvgPool3d,
@@ -19,10 +25,7 @@ if TYPE_CHECKING:  # their interface is PyTorch's
 
     from kgen.nn import functional
 
-__all__ = [
-    *sorted(op.module for op in OPS.values() if op.kind in ("conv", "conv_transpose", "avg_pool", "max_pool")),
-    "functional",
-]
+__all__ = [*sorted(op.module for op in OPS.values()), "functional"]
 
 
 def __getattr__(name: str) -> Any:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 
 from kgen import private
-from kgen.nn import max_pool, scope, torchscript
+from kgen.nn import adaptive_pool, max_pool, scope, torchscript
 from kgen.nn.conv_plan import conv_plan
 from kgen.nn.observers import current_observer, observers
 from kgen.nn.pool_plan import pool_plan
@@ -68,25 +68,35 @@ def installed_for_meta() -> Iterator[None]:
 
 
 def _kernels(backend: str) -> list[Entry]:
-    on_meta = backend == "AutogradMeta"
+    on_meta, autograd = backend == "AutogradMeta", f"Autograd{backend.removeprefix('Autograd')}"
     table = [
         Entry("convolution", backend, partial(_kernel, _convolution, stride_at=3), None if on_meta else _next_op),
         Entry("convolution_backward", backend, partial(_kernel, _convolution_backward, is_gradient=True, stride_at=4)),
     ]
     for op in OPS.values():
         handlers: dict[str, Handler] = {}
+        name = op.name
         if op.kind == "max_pool":
             outer = partial(_kernel, partial(max_pool.without_indices, op))
             below, above = (None, None) if on_meta or op.rank == 1 else max_pool.shortcuts(op, backend)
-            by_key = {backend: below, f"Autograd{backend.removeprefix('Autograd')}": above}  # inference mode skips one
+            by_key = {backend: below, autograd: above}  # inference mode skips one
             table += [Entry(op.name, key, outer, shortcut) for key, shortcut in by_key.items()]
             handlers = {"_with_indices": max_pool.with_indices, "_with_indices_backward": max_pool.gradient}
         elif op.kind == "avg_pool":
             handlers = {"": _avg_pool, "_backward": _avg_pool_backward}
+        elif op.kind == "adaptive_max_pool":
+            handlers = {"": adaptive_pool.maxima, "_backward": adaptive_pool.gradient}
+        elif op.kind == "adaptive_avg_pool" and op.rank > 1:
+            table += [Entry(op.name, key, partial(_mean_kernel, op)) for key in dict.fromkeys((backend, autograd))]
+            name, handlers = private.ADAPTIVE_AVERAGE_OPS[op.rank], {"": _avg_pool, "_backward": adaptive_pool.gradient}
         for suffix, handler in handlers.items() if op.rank > 1 else ():  # PyTorch pools a row as a plane
             inner = partial(_kernel, partial(handler, op), is_gradient=suffix.endswith("backward"))
-            table.append(Entry(op.name + suffix, backend, inner))
+            table.append(Entry(name + suffix, backend, inner))
     return table
+
+
+def _mean_kernel(op: Op, original: Kernel) -> Kernel:
+    return adaptive_pool.only_means(_kernel(partial(adaptive_pool.mean, op), original), original)
 
 
 def _next_op(*args: Any) -> Tensor:

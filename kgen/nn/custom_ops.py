@@ -19,7 +19,7 @@ from kgen.nn.layouts import conv_layout, pool_layout
 from kgen.nn.plans import CallPlan
 from kgen.nn.pool_plan import PoolPlan, pool_plan
 from kgen.nn.scope import left_to_pytorch
-from kgen.ops import OPS, Layer, LayerError, Pool, Shape, dense_strides
+from kgen.ops import OPS, Layer, LayerError, PoolLayer, Shape, dense_strides
 from kgen.problems import Problem
 from kgen.problems.pytorch import indices_from_offsets
 
@@ -57,7 +57,7 @@ def _restore_pool(node: Any) -> None:
     """Its users pick results from its list."""
     op, args = _parse(node.args[0])
     layer, x = _layer(node.args[0]), node.args[1]
-    assert isinstance(layer, Pool)
+    assert isinstance(layer, PoolLayer)
     node.target, node.args = FUNCTIONS[op], (x, *args)
     for user in list(node.users):
         if not layer.return_indices and user.args[1] == 0:
@@ -202,7 +202,10 @@ class _ConvGradWeight(_Op, schema=f"conv_grad_weight{_GRADIENT_ARGUMENTS} -> (Te
 
 
 class _Pool(_Op, schema="pool(str call, Tensor x, bool training) -> Tensor[]"):
-    """Gives the output, then the indices if they were asked for, then the offsets if a max pool is training."""
+    """Gives the output, then the indices if they were asked for, then the offsets if a max pool is training.
+
+    An adaptive pool's offsets are its indices, so it gives them once.
+    """
 
     @staticmethod
     def run(call: str, x: Tensor, training: bool) -> list[Tensor]:
@@ -213,17 +216,17 @@ class _Pool(_Op, schema="pool(str call, Tensor x, bool training) -> Tensor[]"):
     @staticmethod
     def fake(call: str, x: Tensor, training: bool) -> list[Tensor]:
         layer, shape = _layer(call), _output_shape(call, x)
-        assert isinstance(layer, Pool)
-        strides = dense_strides(shape, pool_layout(layer.op, x.shape, x.stride()))
+        assert isinstance(layer, PoolLayer)
+        strides = dense_strides(shape, pool_layout(layer, "forward", x.shape, x.stride()))
         problem = Problem(layer, pass_=OPS[layer.op].training_passes[0] if training else "forward")
-        extras = problem.operands((1, 1, *layer.window))[2:]
+        extras = problem.operands((1, 1, *layer.least_sizes))[2:]
         dtypes = [x.dtype, *(getattr(torch, operand.dtype) for operand in extras if operand)]
         return [x.new_empty_strided(shape, strides, dtype=dtype) for dtype in dtypes]
 
     @staticmethod
     def save(ctx: Any, inputs: Args, output: list[Tensor]) -> None:
         ctx.call, x, ctx.training = inputs
-        ctx.shape, ctx.strides, ctx.is_max = x.shape, x.stride(), OPS[_parse(ctx.call)[0]].kind == "max_pool"
+        ctx.shape, ctx.strides, ctx.is_max = x.shape, x.stride(), OPS[_parse(ctx.call)[0]].kind.endswith("max_pool")
         ctx.save_for_backward(output[-1] if ctx.is_max and ctx.training else None)
 
     @staticmethod
@@ -245,7 +248,7 @@ class _PoolGradInput(
 
     @staticmethod
     def fake(call: str, dy: Tensor, offsets: Tensor | None, shape: list[int], strides: list[int]) -> Tensor:
-        layout = pool_layout(_parse(call)[0], tuple(shape), tuple(strides))
+        layout = pool_layout(_layer(call), "grad_input", tuple(shape), tuple(strides))
         return dy.new_empty_strided(shape, dense_strides(tuple(shape), layout))
 
     @staticmethod
@@ -256,7 +259,7 @@ class _PoolGradInput(
     @staticmethod
     def backward(ctx: Any, ddx: Tensor) -> Args:
         (offsets,), layer = ctx.saved_tensors, _layer(ctx.call)
-        assert isinstance(layer, Pool)
+        assert isinstance(layer, PoolLayer)
         if not layer.is_max:
             return None, kernels.pool(ctx.call, ddx, True)[0], None, None, None
         indices, rows = indices_from_offsets(layer, ddx.shape, offsets), (*ddx.shape[:2], -1)

@@ -11,6 +11,12 @@ from kgen.ops import OPS
 
 if TYPE_CHECKING:  # they are made below, from the op table
     from torch.nn.functional import (  # noqa: F401
+        adaptive_avg_pool1d,
+        adaptive_avg_pool2d,
+        adaptive_avg_pool3d,
+        adaptive_max_pool1d,
+        adaptive_max_pool2d,
+        adaptive_max_pool3d,
         avg_pool1d,
         avg_pool2d,
         avg_pool3d,
@@ -98,7 +104,22 @@ def _max_pool(op: str) -> Function:
     return max_pool
 
 
+def _adaptive_avg_pool(op: str) -> Function:
+    def adaptive_avg_pool(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
+        return dispatch(op, (output_size,), input)
+
+    return adaptive_avg_pool
+
+
+def _adaptive_max_pool(op: str) -> Function:
+    def adaptive_max_pool(input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False) -> Any:
+        return dispatch(op, (output_size, bool(return_indices)), input)
+
+    return adaptive_max_pool
+
+
 _BY_KIND = {"conv": _conv, "conv_transpose": _conv_transpose, "avg_pool": _avg_pool, "max_pool": _max_pool}
+_BY_KIND |= {"adaptive_avg_pool": _adaptive_avg_pool, "adaptive_max_pool": _adaptive_max_pool}
 
 for _op in FUNCTIONS:
     globals()[_op] = _function = _BY_KIND[OPS[_op].kind](_op)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from kgen.nn.calls import Args
-from kgen.ops import MAX_EXTENT
+from kgen.ops import MAX_EXTENT, Layer
 from kgen.problems import Shape, dense_strides
 
 
@@ -53,9 +53,9 @@ def conv_weight(shape: Shape, strides: Shape) -> tuple[bool, int | None]:
     return False, None
 
 
-def pool_layout(op: str, shape: Shape, strides: Shape) -> str:
-    """The layout of a batched pool's results."""
-    return "channels_last" if op != "avg_pool3d" and suggests_channels_last(shape, strides) else "contiguous"
+def pool_layout(layer: Layer, pass_: str, shape: Shape, strides: Shape) -> str:
+    """The layout of what a pass of a batched pool writes, given the pool's input."""
+    return layer.layouts(pass_, "channels_last" if suggests_channels_last(shape, strides) else "contiguous", None)[1]
 
 
 def conv_layout(args: Args, x: Tensor, w: Tensor) -> str:

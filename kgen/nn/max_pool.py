@@ -13,11 +13,11 @@ from torch import Tensor, is_grad_enabled
 
 from kgen import private
 from kgen.nn.calls import Args
-from kgen.nn.observers import Reason, current_observer
+from kgen.nn.observers import Reason, is_dry_run
 from kgen.nn.pool_plan import PoolPlan, pool_plan
-from kgen.nn.registration import Kernel, pytorchs_kernel
+from kgen.nn.registration import Kernel, is_intercepted, pytorchs_kernel
 from kgen.nn.scope import left_to_pytorch
-from kgen.ops import Op
+from kgen.ops import Op, Pool
 from kgen.problems.pytorch import indices_from_offsets, offsets_from_indices
 
 _DEFAULTS = (None, (), 0, 1, False)  # the dispatcher leaves out trailing arguments that have their default
@@ -43,7 +43,7 @@ def shortcuts(op: Op, backend: str) -> tuple[Kernel, Kernel]:
         return with_indices(*args)[0]
 
     def above_autograd(x: Tensor, *window: Any) -> Tensor:
-        needs_dispatch = (x.requires_grad and is_grad_enabled()) or _is_intercepted(x)
+        needs_dispatch = (x.requires_grad and is_grad_enabled()) or is_intercepted(x)
         return whole(x, *window) if needs_dispatch else with_indices(x, *window)[0]
 
     return below_autograd, above_autograd
@@ -51,14 +51,14 @@ def shortcuts(op: Op, backend: str) -> tuple[Kernel, Kernel]:
 
 def without_indices(op: Op, reason: str, original: Callable[..., Tensor], x: Tensor, *window: Any) -> Tensor:
     """`aten::max_pool2d` and its kin. This runs above autograd, and `original` goes on to `with_indices`."""
-    if _is_intercepted(x):
+    if is_intercepted(x):
         return original(x, *window)
     training = x.requires_grad and is_grad_enabled()
     # A checkpoint's hooks must see the tensors that PyTorch saves, as either of them may recompute the other's pass.
     if training and private.saved_tensor_hooks(True) is not None:
         return original(x, *window)
     plan, pass_ = _plan(op, x, window, False), op.training_passes[0] if training else "forward"
-    if training and not reason and plan.trains_on_kernels() and not _is_dry_run():
+    if training and not reason and plan.trains_on_kernels() and not is_dry_run():
         if op.rank == 1:  # the same nodes as PyTorch's, for those who hook them
             return _max_pool_of_rows(x, plan)
         return MaxPoolWithOffsets.apply(x, plan)
@@ -67,13 +67,9 @@ def without_indices(op: Op, reason: str, original: Callable[..., Tensor], x: Ten
     return plan.forward(x, pass_, lambda: (left_to_pytorch(original, x, *window),))[0]
 
 
-def _is_dry_run() -> bool:
-    observer = current_observer()
-    return observer is not None and observer.dry_run
-
-
 def _max_pool_of_rows(x: Tensor, plan: PoolPlan) -> Tensor:
     layer, planes = plan.layer, x.unsqueeze(-2)
+    assert isinstance(layer, Pool)
     window = ((1, *layer.kernel_size), (1, *layer.stride), (0, *layer.padding), (1, *layer.dilation), layer.ceil_mode)
     plan = pool_plan("max_pool2d", (*window, False), planes.shape, planes.stride(), x.dtype, x.device)
     return MaxPoolWithOffsets.apply(planes, plan).squeeze(-2)
@@ -94,18 +90,15 @@ class MaxPoolWithOffsets(torch.autograd.Function):
         if dy is None:
             return None, None
         plan: PoolPlan = ctx.plan
-        if not (torch.compiler.is_dynamo_compiling() or is_grad_enabled() or _is_intercepted(dy)):
+        if not (torch.compiler.is_dynamo_compiling() or is_grad_enabled() or is_intercepted(dy)):
             return plan.grad_input(dy, offsets), None
         return _gradient_through_pytorch(plan, dy, x, offsets), None
-
-
-def _is_intercepted(tensor: Tensor) -> bool:
-    return bool(private.dispatch_mode_count()) or private.transforming() or not private.is_ordinary(tensor)
 
 
 def _gradient_through_pytorch(plan: PoolPlan, dy: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
     """PyTorch's own gradient op, which can be differentiated, batched and traced."""
     layer = plan.layer
+    assert isinstance(layer, Pool)
     indices = indices_from_offsets(layer, plan.shape, offsets.reshape(layer.output_shape(plan.shape))).view(dy.shape)
     height = plan.layer_plan.rank - layer.rank
     sizes = zip((1, 1, 0, 1), (layer.kernel_size, layer.stride, layer.padding, layer.dilation), strict=True)
@@ -140,15 +133,12 @@ def gradient(op: Op, reason: str, original: Callable[..., Tensor], dy: Tensor, x
 
     if reason or not plan.has_passes:
         return plan.leave(reason, ("grad_input",), pytorch)
-    if not plan.takes_gradient(dy) or (indices.shape, indices.dtype, indices.device) != (
-        dy.shape,
-        torch.int64,
-        dy.device,
-    ):
+    indices_fit = (indices.shape, indices.dtype, indices.device) == (dy.shape, torch.int64, dy.device)
+    if not (plan.takes_gradient(dy) and indices_fit):
         return pytorch()  # which raises
     identity, offsets = _offsets.get(indices.untyped_storage(), (None, None))
     prepared = plan.prepared("grad_input")
-    if prepared.fallback_reason or _is_dry_run() or identity == ((plan.layer, plan.shape), _identity(indices)):
+    if prepared.fallback_reason or is_dry_run() or identity == ((plan.layer, plan.shape), _identity(indices)):
         return plan.grad_input(dy, offsets, pytorch)
     if prepared.layer_pass.allows_pytorch:  # converting the indices would take longer than PyTorch's gradient
         return plan.leave(_NO_OFFSETS, ("grad_input",), pytorch)

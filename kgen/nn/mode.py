@@ -12,9 +12,9 @@ from kgen.nn.calls import FUNCTIONS
 from kgen.ops import OPS
 
 
-def _with_indices(max_pool: Callable[..., Any]) -> Callable[..., Any]:
+def _with_indices(max_pool: Callable[..., Any], flag_at: int) -> Callable[..., Any]:
     def with_indices(*args: Any, **kwargs: Any) -> Any:
-        return max_pool(*args[:6], **{**kwargs, "return_indices": True})
+        return max_pool(*args[:flag_at], **{**kwargs, "return_indices": True})
 
     return with_indices
 
@@ -25,7 +25,8 @@ def _replacements() -> dict[Any, Callable[..., Any]]:
         table[pytorchs] = ours = getattr(functional, op)
         if OPS[op].kind == "max_pool":
             table[getattr(torch, op)] = ours
-            table[getattr(F, f"{op}_with_indices")] = _with_indices(ours)
+        if "return_indices" in (names := OPS[op].call_arguments):
+            table[getattr(F, f"{op}_with_indices")] = _with_indices(ours, 1 + names.index("return_indices"))
     return table
 
 

@@ -51,6 +51,11 @@ def current_observer() -> Observer | None:
     return next((observer for observer in observers if observer.sees_this_thread()), None)
 
 
+def is_dry_run() -> bool:
+    observer = current_observer()
+    return observer is not None and observer.dry_run
+
+
 @contextlib.contextmanager
 def observed_by(observer: Observer) -> Iterator[None]:
     if current_observer() is not None:

@@ -21,8 +21,9 @@ from kgen.nn.names import running_module_name
 from kgen.nn.observers import ObservedCall, Reason, current_observer, observers
 from kgen.nn.scope import left_to_pytorch
 from kgen.nn.settings import Settings
+from kgen.ops import PoolLayer
 from kgen.private import profiler_enabled, profiler_range
-from kgen.problems import Call, Pool, Problem, Shape
+from kgen.problems import Call, Problem, Shape
 from kgen.problems.pytorch import offsets_from_indices, pytorch_call
 from kgen.runtime import Kernel, backend_for
 from kgen.runtime.allocation import allocator
@@ -252,7 +253,7 @@ class PreparedPass:
         }
         found = left_to_pytorch(pytorch_call(problem, shape, named))
         if problem.pass_ == "forward_train":
-            assert isinstance(problem.layer, Pool)
+            assert isinstance(problem.layer, PoolLayer)
             found["offsets"] = offsets_from_indices(problem.layer, shape, found["indices"])
         kinds = self.layer_pass.result_kinds(shape, self._geometry)
         written = zip(operands[-len(kinds) :], kinds, strict=True)

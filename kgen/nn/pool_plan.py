@@ -13,11 +13,14 @@ from torch import Tensor
 
 from kgen.nn import layouts
 from kgen.nn.calls import Args
+from kgen.nn.observers import Reason
 from kgen.nn.passes import LayerPass, PreparedPass, Results, ShapeAndStrides
 from kgen.nn.plans import CallPlan, LayerPlan, arguments_key, call_plans, layer_plans, remember
 from kgen.nn.settings import settings_key
-from kgen.ops import OPS, Layer, Pool, Shape, as_row
+from kgen.ops import OPS, AdaptivePool, Layer, Pool, PoolLayer, Shape, as_row
 from kgen.problems import Call
+
+_MEAN_NEEDS_NO_COPY = Reason("its input is not dense, and PyTorch's mean reads that without a copy")
 
 
 def pool_plan(
@@ -31,10 +34,28 @@ def pool_plan(
 def _new_plan(
     key: Hashable, layer_key: Hashable, op: str, args: Args, shape: Shape, strides: Shape, *kind: Any
 ) -> "PoolPlan":
+    if OPS[op].layer_type is AdaptivePool:
+        args = (_with_kept_axes(args[0], shape, OPS[op].rank), *args[1:])
+        layer_key = (op, arguments_key(args), *kind, settings_key())
     one_row = OPS[op].rank == 2 and shape[-2:-1] == (1,)
     layer_key = (layer_key, one_row)
     layer_plan = layer_plans.get(layer_key) or remember(layer_plans, layer_key, PoolLayerPlan(op, args, one_row, *kind))
     return remember(call_plans, key, PoolPlan(layer_plan, shape, strides))
+
+
+def _with_kept_axes(output_size: Any, shape: Shape, rank: int) -> Any:
+    """With None for each axis that keeps its size, unless all do.
+
+    PyTorch replaces None by the input's size before the dispatcher, which would make a new layer of each input size.
+    """
+    sizes = tuple(output_size) if isinstance(output_size, list | tuple) else (output_size,) * rank
+    is_valid = len(sizes) == rank < len(shape) and all(type(n) is int or n is None for n in sizes)
+    if rank == 1 or output_size is None or not is_valid:
+        return output_size
+    resolved = tuple(size if n is None else n for n, size in zip(sizes, shape[-rank:], strict=True))
+    if resolved == shape[-rank:]:
+        return resolved
+    return tuple(None if n == size > 1 else n for n, size in zip(resolved, shape[-rank:], strict=True))
 
 
 class PoolLayerPlan(LayerPlan):
@@ -93,25 +114,31 @@ class PoolPlan(CallPlan):
         return self.has_passes and not self.prepared(self.layer_plan.training_pass).fallback_reason
 
     def _describe(self, layer: Layer) -> None:
-        assert isinstance(layer, Pool)
+        assert isinstance(layer, PoolLayer)
         self.layer, (shape, strides) = layer, self._given
         output_shape = self.layer_plan.output_shape(self.shape)
         if self.layer_plan.drops_height:
             output_shape = (*output_shape[:2], 1, output_shape[2])
         if self._unbatched:
-            self._result_layout = layouts.unbatched_pool_layout(layer.op, shape, strides)
+            result_layout = self._dx_layout = layouts.unbatched_pool_layout(layer.op, shape, strides)
         else:
-            self._result_layout = layouts.pool_layout(layer.op, shape, strides)
-        self.output = self._geometry(output_shape, self._result_layout)
-        # Only avg_pool3d reads one layout and writes the other. With one channel the two are the same.
-        self._layout = self._result_layout if self.shape[1] > 1 else "contiguous"
+            result_layout = layouts.pool_layout(layer, "forward", shape, strides)
+            self._dx_layout = layer.layouts("grad_input", result_layout, None)[1]
+        self.output = self._geometry(output_shape, result_layout)
+        self._layout = result_layout if self.shape[1] > 1 else "contiguous"  # with one channel the two are the same
         dense = self._geometry(self._batched, self._layout)[1]
-        if layer.op == "avg_pool3d" and not layouts.same_order(shape, strides, dense):
+        is_mean = isinstance(layer, AdaptivePool) and layer.is_mean
+        if not layouts.same_order(shape, strides, dense):
+            # Some pools read one layout and write the other. A mean's result lies alike in both.
             last = self._geometry(self._batched, "channels_last")[1]
-            if layouts.same_order(shape, strides, last):
+            may_turn = is_mean or layer.layouts("forward", "channels_last", None)[1] == "contiguous"
+            if may_turn and layouts.same_order(shape, strides, last):
                 self._layout, dense = "channels_last", last
         self._copy_strides = None if layouts.same_order(shape, strides, dense) else dense
-        if layer.kernel_size == self.shape[2:]:  # as in max_pool1d(x, x.shape[2])
+        settings = self.layer_plan.settings
+        if is_mean and self._copy_strides and not (settings.strict or settings.deterministic):
+            self.fallback_reason = self.fallback_reason or _MEAN_NEEDS_NO_COPY
+        if isinstance(layer, Pool) and layer.kernel_size == self.shape[2:]:  # as in max_pool1d(x, x.shape[2])
             self._limit_windows(self.shape[1], layer.kernel_size)
 
     def _geometry(self, batched: Shape, layout: str) -> ShapeAndStrides:
@@ -123,14 +150,14 @@ class PoolPlan(CallPlan):
         return self.layer_plan.layer_pass(pass_, self._layout, "")
 
     def _prepare(self, pass_: str) -> PreparedPass:
-        """A max pool's training passes go together, since PyTorch saves indices and kgen offsets."""
-        prepared = self._prepare_alone(pass_)
-        if prepared.fallback_reason and self.layer.is_max and pass_ != "forward" and not self.fallback_reason:
+        """A max pool's training passes go together where PyTorch saves indices and kgen offsets."""
+        prepared, saves_taps = self._prepare_alone(pass_), self.layer.is_max and isinstance(self.layer, Pool)
+        if prepared.fallback_reason and saves_taps and pass_ != "forward" and not self.fallback_reason:
             other = "grad_input" if pass_ == "forward_train" else "forward_train"
             if not self._prepare_alone(other).fallback_reason:
                 return self._prepare_alone(pass_, allow_pytorch=False)
         return prepared
 
     def _prepare_alone(self, pass_: str, allow_pytorch: bool = True) -> PreparedPass:
-        geometry = self._geometry(self._batched, self._result_layout) if pass_ == "grad_input" else self.output
+        geometry = self._geometry(self._batched, self._dx_layout) if pass_ == "grad_input" else self.output
         return self._layer_pass(pass_).prepare(Call(self.shape), geometry, self.fallback_reason, allow_pytorch)

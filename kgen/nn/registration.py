@@ -24,6 +24,11 @@ def pytorchs_kernel(op: str, key: str) -> Kernel:
     return partial(_registered(op, key), torch.DispatchKeySet(getattr(torch.DispatchKey, key)))
 
 
+def is_intercepted(tensor: torch.Tensor) -> bool:
+    """For a kernel above autograd: whether a mode, a transform or the tensor itself must see PyTorch's inner ops."""
+    return bool(private.dispatch_mode_count()) or private.transforming() or not private.is_ordinary(tensor)
+
+
 def register(library: torch.library.Library, entries: Iterable[Entry]) -> None:
     # All of PyTorch's kernels are fetched first, since a new backend kernel changes what its autograd key holds.
     kernels = [(entry, *_kernel_of(entry)) for entry in entries]

@@ -4,6 +4,7 @@ A scope is the call of a converted module, of a `kgen.nn` layer or function, or 
 one thread and has ended by the time that autograd runs, so the nodes made inside it are marked for their backward pass.
 """
 
+import re
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ FALLING_BACK = Reason("kgen has already left it to PyTorch")
 DOUBLE_BACKWARD = Reason("it is part of a double backward pass")
 
 _MARK = "kgen"
+_LAYER_NODE = re.compile("Convolution|Pool|Mean")  # the last is PyTorch's adaptive average to size 1
 
 everywhere: set[object] = set()  # a token for `enable()`, and one for each open `enabled()` block
 
@@ -89,7 +91,7 @@ def mark(state: ThreadState) -> None:
     assert y is not None
     with no_torch_function():
         node: Any = y.grad_fn
-    while node is not None and "Convolution" not in (name := node.name()) and "Pool" not in name:
+    while node is not None and not _LAYER_NODE.search(node.name()):
         edges = node.next_functions  # an in-place op has put its own node in front
         node = edges[0][0] if edges else None
     if node is not None:

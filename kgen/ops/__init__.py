@@ -1,11 +1,12 @@
 """The op table, each op's layer class, and fused expressions. Only the `pytorch*` modules import torch."""
 
+from kgen.ops.adaptive_pool import AdaptivePool
 from kgen.ops.arguments import MAX_EXTENT, LayerError, one_of
 from kgen.ops.conv import FLAT, PADDING_MODES, Axis, Conv, RowConv
 from kgen.ops.fusion import Expression, FusedOperand, Fusion
 from kgen.ops.layer import Layer, Op
 from kgen.ops.operand import DTYPES, ITEM_SIZE, LAYOUTS, Operand, Shape, dense_strides
-from kgen.ops.pool import Pool
+from kgen.ops.pool import Pool, PoolLayer
 from kgen.ops.rewrite import simplify
 from kgen.ops.table import ALL_OPS, OPS, as_row, label, make_layer, op_of, op_of_rank, stated_args
 
@@ -18,6 +19,7 @@ __all__ = [
     "MAX_EXTENT",
     "OPS",
     "PADDING_MODES",
+    "AdaptivePool",
     "Axis",
     "Conv",
     "Expression",
@@ -28,6 +30,7 @@ __all__ = [
     "Op",
     "Operand",
     "Pool",
+    "PoolLayer",
     "RowConv",
     "Shape",
     "as_row",

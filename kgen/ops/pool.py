@@ -1,6 +1,7 @@
 """Average and max pools."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -17,10 +18,64 @@ OFFSET_DTYPES = {"int8": 2**7, "uint8": 2**8, "int16": 2**15, "int32": 2**31}  #
 
 
 @dataclass(frozen=True)
-class Pool(Layer):
-    """A pool of rank 1 to 3. Its sizes have one entry for each axis."""
+class PoolLayer(Layer):
+    """What pools with fixed windows and adaptive pools share."""
 
     is_max: bool
+    return_indices: bool
+    argument_names: tuple[str, ...] = field(compare=False, repr=False)
+
+    @property
+    @abstractmethod
+    def offset_dtype(self) -> str:
+        """Of what a max pool saves for its gradient: which element won each window."""
+
+    @property
+    @abstractmethod
+    def pools_rows(self) -> bool:
+        """Whether this 2D pool does to a plane of height 1 what a 1D pool can do to a row."""
+
+    @abstractmethod
+    def output_sizes(self, sizes: Shape) -> Shape:
+        """Along the spatial axes, unchecked. It also runs on symbols, so it does not branch on a size."""
+
+    def args(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.argument_names}
+
+    def operands(self, pass_: str, x: Operand, y: Operand) -> tuple[Operand | None, ...]:
+        offsets = Operand("offsets", y.shape, self.offset_dtype, x.layout)
+        if pass_ == "grad_input":
+            return (replace(y, name="dy"), offsets if self.is_max else None, x.as_result("dx"))
+        return (
+            x,
+            y.as_result("y"),
+            Operand("indices", y.shape, "int64", x.layout, written=True) if self.return_indices else None,
+            offsets.as_result("offsets") if pass_ == "forward_train" else None,
+        )
+
+    @staticmethod
+    def reduced_channels(shape: Shape, channels_last: bool) -> int:
+        """For `reduced_shape`. Channels-last kernels take whole vectors where they can, so the real count matters."""
+        return (shape[1] if shape[1] <= 64 else 64 + shape[1] % 8) if channels_last else 5
+
+    def check_fusion(self, pass_: str, fusion: Fusion) -> None:
+        if fusion.bias_dtype:
+            raise LayerError("fusion", f"{self.op} has no bias")
+        if not self.takes_prologue(pass_) and (fusion.prologue or fusion.input_dtype):
+            raise LayerError("fusion", "a pool's input gradient takes an epilogue, but no prologue or input_dtype")
+
+    def takes_prologue(self, pass_: str) -> bool:
+        return pass_ != "grad_input"
+
+    def check_fused_input(self, shape: Shape) -> None:
+        if (planes := shape[0] * shape[1]) > MAX_EXTENT:
+            raise LayerError("input", f"has {planes} planes, and a fused pool's limit is {MAX_EXTENT}")
+
+
+@dataclass(frozen=True)
+class Pool(PoolLayer):
+    """A pool of rank 1 to 3 with a fixed window. Its sizes have one entry for each axis."""
+
     kernel_size: Shape
     stride: Shape
     padding: Shape
@@ -28,8 +83,6 @@ class Pool(Layer):
     ceil_mode: bool
     count_include_pad: bool
     divisor_override: int | None
-    return_indices: bool
-    argument_names: tuple[str, ...] = field(compare=False, repr=False)
 
     @classmethod
     def build(cls, op: Op, args: Mapping[str, Any]) -> Self:
@@ -38,6 +91,8 @@ class Pool(Layer):
         pool = cls(
             op.name,
             op.kind == "max_pool",
+            flag("return_indices", args.get("return_indices", False)),
+            op.arguments,
             kernel_size,
             kernel_size if stride in (None, (), []) else per_axis("stride", stride, op.rank, 1),
             per_axis("padding", args.get("padding", 0), op.rank, 0),
@@ -45,8 +100,6 @@ class Pool(Layer):
             flag("ceil_mode", args.get("ceil_mode", False)),
             flag("count_include_pad", args.get("count_include_pad", True)),
             None if divisor is None else integer("divisor_override", divisor, -MAX_EXTENT),
-            flag("return_indices", args.get("return_indices", False)),
-            op.arguments,
         )
         if pool.divisor_override == 0:
             raise LayerError("divisor_override", "must not be zero")
@@ -71,8 +124,9 @@ class Pool(Layer):
     def taps(self) -> int:
         return math.prod(self.kernel_size)
 
-    def args(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.argument_names}
+    @property
+    def pools_rows(self) -> bool:
+        return self.kernel_size[0] == 1 and self.divisor_override is None
 
     @property
     def least_sizes(self) -> Shape:
@@ -91,7 +145,6 @@ class Pool(Layer):
         return shapes
 
     def output_sizes(self, sizes: Shape) -> Shape:
-        """Along the spatial axes, unchecked. It also runs on symbols, so it does not branch on a size."""
         outputs = []
         for size, window, stride, pad in zip(sizes, self.window, self.stride, self.padding, strict=True):
             out = (size + 2 * pad - window + (stride - 1) * self.ceil_mode) // stride + 1
@@ -111,39 +164,17 @@ class Pool(Layer):
         check_extent("input", math.prod(sizes))
         return (*shape[:2], *sizes)
 
-    def operands(self, pass_: str, x: Operand, y: Operand) -> tuple[Operand | None, ...]:
-        # The winning tap's row-major position in its window, padding counted. Inductor saves the same, as int8.
-        offset_dtype = next(dtype for dtype, most in OFFSET_DTYPES.items() if self.taps <= most)
-        offsets = Operand("offsets", y.shape, offset_dtype, x.layout)
-        if pass_ == "grad_input":
-            return (replace(y, name="dy"), offsets if self.is_max else None, x.as_result("dx"))
-        return (
-            x,
-            y.as_result("y"),
-            Operand("indices", y.shape, "int64", x.layout, written=True) if self.return_indices else None,
-            offsets.as_result("offsets") if pass_ == "forward_train" else None,
-        )
+    @property
+    def offset_dtype(self) -> str:
+        """Of the winning tap's row-major position in its window, padding counted. Inductor saves the same, as int8."""
+        return next(dtype for dtype, most in OFFSET_DTYPES.items() if self.taps <= most)
 
     def reduced_shape(self, shape: Shape, channels_last: bool, work: float) -> Shape:
-        # Channels-last kernels take whole vectors of channels where they can, so the real count matters.
-        channels = (shape[1] if shape[1] <= 64 else 64 + shape[1] % 8) if channels_last else 5
+        channels = self.reduced_channels(shape, channels_last)
         outputs, each = REDUCED_OUTPUTS[self.rank], 2 * channels * (self.taps + 1000 * math.prod(self.stride))
         scale = min(work / each / math.prod(outputs), 1) ** (1 / self.rank)
         axes = zip(outputs, self.stride, self.window, strict=True)
         return (2, channels, *(int(count * scale) * stride + window | 1 for count, stride, window in axes))
-
-    def check_fusion(self, pass_: str, fusion: Fusion) -> None:
-        if fusion.bias_dtype:
-            raise LayerError("fusion", f"{self.op} has no bias")
-        if not self.takes_prologue(pass_) and (fusion.prologue or fusion.input_dtype):
-            raise LayerError("fusion", "a pool's input gradient takes an epilogue, but no prologue or input_dtype")
-
-    def takes_prologue(self, pass_: str) -> bool:
-        return pass_ != "grad_input"
-
-    def check_fused_input(self, shape: Shape) -> None:
-        if (planes := shape[0] * shape[1]) > MAX_EXTENT:
-            raise LayerError("input", f"has {planes} planes, and a fused pool's limit is {MAX_EXTENT}")
 
     def layouts(self, pass_: str, layout: str, output_layout: str | None) -> tuple[str, str]:
         """As PyTorch has them on CUDA: every pool but avg_pool3d keeps channels-last."""

@@ -1,13 +1,15 @@
 """The op table. Modules, command-line flags, layer files, cache keys and operator schemas all follow from it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from kgen.ops.adaptive_pool import AdaptivePool
 from kgen.ops.arguments import LayerError, one_of
 from kgen.ops.chain import DepthwiseChain
 from kgen.ops.conv import Conv
 from kgen.ops.layer import Layer, Op
-from kgen.ops.pool import Pool
+from kgen.ops.pool import Pool, PoolLayer
 from kgen.ops.template import TEMPLATE_OP
 
 _CONV = (
@@ -57,8 +59,19 @@ def _pool(kind: str, module: str, rank: int, arguments: tuple[str, ...], trainin
     )
 
 
+def _adaptive_pool(kind: str, module: str, rank: int, arguments: tuple[str, ...], training_forward: str) -> Op:
+    return replace(
+        _pool(kind, module, rank, arguments, training_forward),
+        layer_type=AdaptivePool,
+        required=("output_size",),
+        pytorch="kgen.problems.pytorch_adaptive_pool:adaptive_pool_call",
+        reference="kgen.check.reference_adaptive_pool:AdaptivePoolReference",
+    )
+
+
 _AVERAGE = (*_WINDOW, "ceil_mode", "count_include_pad")
 _MAX = (*_WINDOW, "dilation", "ceil_mode", "return_indices")
+_ADAPTIVE_MAX = ("output_size", "return_indices")
 
 OPS = {
     op.name: op
@@ -71,6 +84,14 @@ OPS = {
         _pool("avg_pool", "AvgPool", 1, _AVERAGE, "forward"),
         *(_pool("avg_pool", "AvgPool", rank, (*_AVERAGE, "divisor_override"), "forward") for rank in (2, 3)),
         *(_pool("max_pool", "MaxPool", rank, _MAX, "forward_train") for rank in (1, 2, 3)),
+        *(
+            _adaptive_pool("adaptive_avg_pool", "AdaptiveAvgPool", rank, ("output_size",), "forward")
+            for rank in (1, 2, 3)
+        ),
+        *(
+            _adaptive_pool("adaptive_max_pool", "AdaptiveMaxPool", rank, _ADAPTIVE_MAX, "forward_train")
+            for rank in (1, 2, 3)
+        ),
     )
 }
 
@@ -113,17 +134,12 @@ def op_of_rank(layer: Layer, rank: int) -> Op:
     return next(op for op in OPS.values() if (op.kind, op.rank) == (op_of(layer).kind, rank))
 
 
-def as_row(layer: Layer) -> Pool | None:
+def as_row(layer: Layer) -> PoolLayer | None:
     """The 1D pool that does to a row what this layer does to a plane of height 1, if there is one."""
-    if (
-        not isinstance(layer, Pool)
-        or layer.rank != 2
-        or layer.kernel_size[0] != 1
-        or layer.divisor_override is not None
-    ):
+    if not isinstance(layer, PoolLayer) or layer.rank != 2 or not layer.pools_rows:
         return None
     given = {name: value[1:] if isinstance(value, tuple) else value for name, value in layer.args().items()}
-    return Pool.build(op_of_rank(layer, 1), given)
+    return layer.build(op_of_rank(layer, 1), given)
 
 
 def stated_args(layer: Layer) -> dict[str, Any]:
@@ -146,5 +162,5 @@ def label(layer: Layer) -> str:
 
 def _compact(value: Any) -> Any:
     """One number for a size that is the same on every axis. One pair for two axes would read as a size for each."""
-    is_uniform = isinstance(value, tuple) and len(set(value)) == 1
+    is_uniform = isinstance(value, tuple) and len(set(value)) == 1 and None not in value
     return value[0] if is_uniform and (len(value) == 1 or not isinstance(value[0], tuple)) else value

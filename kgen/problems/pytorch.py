@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kgen.ops import op_of, op_of_rank
+from kgen.ops import PoolLayer, op_of, op_of_rank
 from kgen.ops.pytorch_elementwise import evaluate
 from kgen.private import fp32_precision, set_cudnn_allow_tf32, set_fp32_precision
 from kgen.problems import Conv, Operand, Pool, Problem, Shape, dense_strides
@@ -95,11 +95,11 @@ def conv_call(problem: Problem, shape: Shape, operands: Tensors) -> Callable[[],
     if "w" not in operands:  # the weight gradient takes the weight too, for its shape and layout alone
         size = problem.layer.weight_shape
         operands = {**operands, "w": operands["dy"].new_empty_strided(size, dense_strides(size, problem.weight_layout))}
-    return partial(_conv, problem.layer, problem.pass_, _layer_input(problem, shape, operands), operands)
+    return partial(_conv, problem.layer, problem.pass_, layer_input(problem, shape, operands), operands)
 
 
 def pool_call(problem: Problem, shape: Shape, operands: Tensors) -> Callable[[], Results]:
-    layer, x = problem.layer, _layer_input(problem, shape, operands)
+    layer, x = problem.layer, layer_input(problem, shape, operands)
     assert isinstance(layer, Pool)
     if problem.pass_ != "grad_input":
         return partial(_pool, layer, x, layer.return_indices or problem.pass_ == "forward_train")
@@ -113,7 +113,7 @@ def pool_call(problem: Problem, shape: Shape, operands: Tensors) -> Callable[[],
     return partial(_pool_gradient, layer, operands["dy"], x, indices)
 
 
-def _layer_input(problem: Problem, shape: Shape, operands: Tensors) -> Tensor:
+def layer_input(problem: Problem, shape: Shape, operands: Tensors) -> Tensor:
     """PyTorch's input gradients take the input too, for its shape and layout alone."""
     if "x" in operands or "dx" in operands:
         return operands["x" if "x" in operands else "dx"]
@@ -176,8 +176,10 @@ def _pool_gradient(layer: Pool, dy: Tensor, x: Tensor, indices: Tensor | None) -
     return {"dx": backward(dy, x, *window, layer.ceil_mode, layer.count_include_pad, layer.divisor_override)}
 
 
-def indices_from_offsets(layer: Pool, shape: Shape, offsets: Tensor) -> Tensor:
+def indices_from_offsets(layer: PoolLayer, shape: Shape, offsets: Tensor) -> Tensor:
     """Where in its input plane each window's winning tap lies, or -1 for a window that holds only padding."""
+    if not isinstance(layer, Pool):  # an adaptive pool saves the indices themselves
+        return offsets
     indices, inside = torch.zeros_like(offsets, dtype=torch.int64), torch.ones_like(offsets, dtype=torch.bool)
     for axis, size in enumerate(shape[2:]):
         tap = offsets.long() // math.prod(layer.kernel_size[axis + 1 :]) % layer.kernel_size[axis]
@@ -187,8 +189,10 @@ def indices_from_offsets(layer: Pool, shape: Shape, offsets: Tensor) -> Tensor:
     return indices.masked_fill(~inside, -1)
 
 
-def offsets_from_indices(layer: Pool, shape: Shape, indices: Tensor) -> Tensor:
+def offsets_from_indices(layer: PoolLayer, shape: Shape, indices: Tensor) -> Tensor:
     """Which tap of its window each of PyTorch's indices names, as int64."""
+    if not isinstance(layer, Pool):
+        return indices
     offsets = torch.zeros_like(indices)
     for axis, size in enumerate(shape[2:]):
         position = indices // math.prod(shape[axis + 3 :]) % size
