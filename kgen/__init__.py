@@ -1,4 +1,4 @@
-"""Generated, tuned CUDA kernels for PyTorch's 1D convolutions and pooling layers."""
+"""Generated, tuned CUDA kernels for PyTorch's convolutions and pooling layers."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

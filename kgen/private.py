@@ -133,7 +133,7 @@ _find(f"nn.Conv1d.{CONV_METHOD}")
 COMPILED_CHILD = "_orig_mod"  # the name under which torch.compile's wrapper holds the model
 _has_global_hooks = _find("nn.modules.module._has_any_global_hook")
 _find("nn.modules.conv._ConvTransposeNd._output_padding")
-single = _find("nn.modules.utils._single")
+single, pair = _find("nn.modules.utils._single"), _find("nn.modules.utils._pair")
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -87,7 +87,7 @@ def layer_range(layer: Layer) -> tuple[str, str]:
 
 
 def key_row(key: Key) -> tuple[Any, ...]:
-    """A problem's fusion and output layout, if it has any, are the last field in its `layer` column."""
+    """A problem's fusion and other layouts, if it has any, are the last field in its `layer` column."""
     problem, gpu, shape = key
     return (_layer_column(problem), problem.dtype, problem.layout, problem.tf32, problem.pass_, gpu, shape_text(shape))
 

@@ -25,7 +25,7 @@ _STYLE: dict[str, Any] = {
     "context_settings": {"help_option_names": ["-h", "--help"], "max_content_width": 120},
 }
 app = typer.Typer(
-    help="""Generated, tuned CUDA kernels for PyTorch's 1D convolutions and pooling layers.
+    help="""Generated, tuned CUDA kernels for PyTorch's convolutions and pooling layers.
 
     \b
     Example:

@@ -32,7 +32,8 @@ _FIELDS = {
     "input": _text("SIZES", "Batch, channels and the rest, as 32x64x1024."),
     "dtype": _text("NAME", "float32 (default), float16 or bfloat16."),
     "layout": _text("NAME", "The input's: contiguous (default) or channels_last."),
-    "output_layout": _text("NAME", "A convolution's output: contiguous (default) or channels_last."),
+    "output_layout": _text("NAME", "A convolution's output. Default: contiguous in 1D, and --layout in 2D."),
+    "weight_layout": _text("NAME", "A 2D convolution's weight. Default: --layout."),
     "tf32": _switch("Let float32 convolutions use TF32, as PyTorch does by default."),
 }
 # What --help adds to the ops that take an argument. An argument that is not listed still gets its flag.

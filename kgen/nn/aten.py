@@ -31,7 +31,7 @@ Handler = Callable[..., Any]
 _CONVOLUTIONS = {
     (op.rank, op.kind == "conv_transpose"): op.name for op in OPS.values() if op.kind in ("conv", "conv_transpose")
 }
-_CONV_RANKS = {1}
+_CONV_RANKS = {rank for rank, _ in _CONVOLUTIONS}
 
 _libraries: dict[str, torch.library.Library] = {}
 _installing = threading.Lock()

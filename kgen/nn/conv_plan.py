@@ -7,22 +7,36 @@ from torch import Tensor
 
 from kgen.nn import layouts
 from kgen.nn.calls import Args
+from kgen.nn.conv_layouts import gradient_layouts, output_layout
 from kgen.nn.live import expect_running_model
 from kgen.nn.observers import observers
 from kgen.nn.passes import LayerPass, PreparedPass
 from kgen.nn.plans import CallPlan, LayerPlan, arguments_key, call_plans, layer_plans, remember
 from kgen.nn.settings import allows_tf32, settings_key
-from kgen.ops import Layer, dense_strides
+from kgen.ops import LAYOUTS, Conv, Layer, Shape, dense_strides
+from kgen.private import cudnn_enabled
 from kgen.problems import Call
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of the input, the weight and the bias
+# The strides to copy dy to, and those to give dx and dw. Each is None where kernels take or give the right ones.
+_GradientStrides = tuple[Shape | None, Shape | None, Shape | None]
 
 LONG_WINDOW = 512  # taps; a weight this long is often a signal, as in a cross-correlation, and changes in each call
 
 
 def conv_plan(op: str, args: Args, x: Tensor, w: Tensor, has_bias: bool) -> "ConvPlan":
     weight = (w.shape, w.stride(), w.dtype, w.device)
-    layer_key = (op, arguments_key(args), weight, has_bias, x.dtype, x.device, allows_tf32(), settings_key())
+    layer_key = (
+        op,
+        arguments_key(args),
+        weight,
+        has_bias,
+        x.dtype,
+        x.device,
+        allows_tf32(),
+        cudnn_enabled(),
+        settings_key(),
+    )
     key = (layer_key, x.shape, x.stride())
     return call_plans.get(key) or _new_plan(key, layer_key, op, args, x, w, has_bias)
 
@@ -43,11 +57,19 @@ class ConvLayerPlan(LayerPlan):
         self.weight_shape = tuple(w.shape)
         self.describe(args, self.weight_shape, has_bias)
         if self.layer is not None:
-            self.reads_weight_in_place, self.weight_stride = layouts.conv_weight(self.weight_shape, w.stride())
-            self.weight_is_channels_last = layouts.suggests_channels_last(self.weight_shape, w.stride())
+            self._place_weight(w.stride())
             self.has_long_window = math.prod(self.weight_shape[2:]) >= LONG_WINDOW
             if not self.fallback_reason:
                 expect_running_model()
+
+    def _place_weight(self, strides: Shape) -> None:
+        """Finds the layout in which kernels read the weight. If there is none, each call makes a contiguous copy."""
+        shape, offered = self.weight_shape, LAYOUTS if len(self.weight_shape) == 4 else LAYOUTS[:1]
+        for self.weight_layout in reversed(offered):
+            in_place, self.weight_stride = layouts.conv_weight(shape, strides, self.weight_layout)
+            if in_place:
+                break
+        self.copies_weight = not in_place
 
 
 class ConvPlan(CallPlan):
@@ -56,11 +78,14 @@ class ConvPlan(CallPlan):
     def __init__(self, layer_plan: ConvLayerPlan, args: Args, x: Tensor, w: Tensor) -> None:
         super().__init__(layer_plan, tuple(x.shape))
         if self.has_passes:
-            in_place = layouts.conv_input(self.shape, x.stride())
-            self.layout, self.x_strides = in_place or ("contiguous", None)
-            self.copies_x, self.copies_w = in_place is None, not layer_plan.reads_weight_in_place
-            last = layer_plan.weight_is_channels_last or layouts.input_gives_channels_last(args, x, w)
-            self.result_layout = "channels_last" if last else "contiguous"
+            self._args, self.result_layout = args, output_layout(self.layer, args, x, w)
+            # The layout of dy, and of an x that must be copied. 1D gradients take only a contiguous dy.
+            self._dense_layout = self.result_layout if self.layer.rank == 2 else "contiguous"
+            in_place = layouts.conv_input(self.shape, x.stride(), self._dense_layout)
+            self.layout, self.x_strides = in_place or (self._dense_layout, None)
+            self._x_copy = None if in_place else dense_strides(self.shape, self.layout)
+            self.copies_w = layer_plan.copies_weight
+            self._gradient_strides: dict[Shape, _GradientStrides] = {}  # by the strides of dy
 
     def takes_bias(self, b: Tensor) -> bool:
         return b.shape == self.bias_shape and b.dtype is self.layer_plan.dtype and b.device == self.layer_plan.device
@@ -73,7 +98,7 @@ class ConvPlan(CallPlan):
     def forward(self, x: Tensor, w: Tensor, b: Tensor | None, pytorch: Callable[[], Tensor] | None = None) -> Tensor:
         prepared = self.passes.get("forward") or self.prepared("forward")
         if not (pytorch and prepared.fallback_reason):
-            x, w = x.contiguous() if self.copies_x else x, w.contiguous() if self.copies_w else w
+            x, w = layouts.with_strides(x, self._x_copy) if self._x_copy else x, w.contiguous() if self.copies_w else w
             b = None if b is None else b.contiguous()
         return prepared.run(x, w, b, pytorch=pytorch and (lambda: (pytorch(),)))[0]
 
@@ -91,28 +116,44 @@ class ConvPlan(CallPlan):
         runs_kernel = (for_x and not for_x.fallback_reason) or (for_w and not for_w.fallback_reason)
         if pytorch and not (runs_kernel or observers or self.layer_plan.settings.record):  # those count each pass
             return pytorch(list(wanted))
-        dense, dx, dw, db = dy.contiguous(), None, None, None
+        dy_copy, dx_strides, dw_strides = self._gradient_strides.get(dy.stride()) or self._place_gradients(dy, x, w)
+        dense, dx, dw, db = layouts.with_strides(dy, dy_copy) if dy_copy else dy, None, None, None
         if for_x:
             by_pytorch = (lambda: pytorch([True, False, False])[:1]) if pytorch else None
             (dx,) = for_x.run(dense, w.contiguous() if self.copies_w else w, None, pytorch=by_pytorch)
+            dx = layouts.restrided(dx, dx_strides) if dx_strides else dx
         if for_w:
             both = (lambda: pytorch([False, True, wanted[2]])[1:]) if pytorch else None
-            dw, db = for_w.run(x.contiguous() if self.copies_x else x, dense, pytorch=both)
-            if self.result_layout == "channels_last" and not for_w.fallback_reason:
-                dw = layouts.with_strides(dw, dense_strides(dw.shape, "channels_last"))
+            dw, db = for_w.run(layouts.with_strides(x, self._x_copy) if self._x_copy else x, dense, pytorch=both)
+            dw = layouts.restrided(dw, dw_strides) if dw_strides else dw
         elif wanted[2]:
             db = dy.sum((0, *range(2, dy.dim())))
         return dx, dw, db if wanted[2] else None
 
+    def _place_gradients(self, dy: Tensor, x: Tensor, w: Tensor) -> _GradientStrides:
+        dense = dense_strides(self.output_shape, self._dense_layout)
+        dx, dw = gradient_layouts(self.layer, self._args, dy, x, w)
+        written = self._layer_pass("grad_weight").problem.weight_layout
+        found = self._gradient_strides[dy.stride()] = (
+            None if layouts.same_order(self.output_shape, dy.stride(), dense) else dense,
+            None if dx == self.result_layout else dense_strides(self.shape, dx),
+            None if dw == written else dense_strides(self.layer_plan.weight_shape, dw),
+        )
+        return found
+
     def _describe(self, layer: Layer) -> None:
-        self.output_shape = self.layer_plan.output_shape(self.shape)
+        assert isinstance(layer, Conv)
+        self.layer, self.output_shape = layer, self.layer_plan.output_shape(self.shape)
         self.bias_shape = self.output_shape[1:2]
         if self.layer_plan.has_long_window:
             weight_shape = self.layer_plan.weight_shape
             self._limit_windows(weight_shape[:2], weight_shape[2:])
 
     def _layer_pass(self, pass_: str) -> LayerPass:
-        return self.layer_plan.layer_pass(pass_, self.layout, self.result_layout)
+        """With the layouts that `Problem.for_pass` gives."""
+        read = self.result_layout if pass_ == "grad_input" else self.layout
+        weight = self.result_layout if pass_ == "grad_weight" else self.layer_plan.weight_layout
+        return self.layer_plan.layer_pass(pass_, read, self.result_layout, weight)
 
     def _prepare(self, pass_: str) -> PreparedPass:
         x_strides = None if pass_ == "grad_input" else self.x_strides

@@ -29,7 +29,7 @@ _CLASSES: dict[str, Any] = {op.name: base for base, op in OP_OF_CLASS.items()}
 
 
 def convert(model: Model) -> Model:
-    """Runs this model's 1D convolutions and pools on kgen, the functional calls in its modules too. Returns `model`."""
+    """Runs this model's convolutions and pools on kgen, the functional calls in its modules too. Returns `model`."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"kgen.convert takes a torch.nn.Module, not {type(model).__name__}")
     if private.usable():

@@ -14,12 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kgen.nn.calls import FUNCTIONS, Args, layer_of, pytorch_function
+from kgen.nn.conv_layouts import gradient_layouts, output_layout
 from kgen.nn.conv_plan import ConvPlan, conv_plan
-from kgen.nn.layouts import conv_layout, pool_layout
+from kgen.nn.layouts import pool_layout
 from kgen.nn.plans import CallPlan
 from kgen.nn.pool_plan import PoolPlan, pool_plan
 from kgen.nn.scope import left_to_pytorch
-from kgen.ops import OPS, Layer, LayerError, PoolLayer, Shape, dense_strides
+from kgen.ops import OPS, Conv, Layer, LayerError, PoolLayer, Shape, dense_strides
 from kgen.problems import Problem
 from kgen.problems.pytorch import indices_from_offsets
 
@@ -76,6 +77,12 @@ def _layer(call: str, w: Tensor | None = None) -> Layer:
     return layer_of(*_parse(call), None if w is None else tuple(map(int, w.shape)))
 
 
+def _conv(call: str, w: Tensor) -> Conv:
+    layer = _layer(call, w)
+    assert isinstance(layer, Conv)
+    return layer
+
+
 def _output_shape(call: str, x: Tensor, w: Tensor | None = None, b: Tensor | None = None) -> Shape:
     """For symbolic sizes too. Some of PyTorch's ops would fix those, so they run only to raise."""
     try:
@@ -121,7 +128,7 @@ def _conv_gradients(call: str, dy: Tensor, x: Tensor, w: Tensor, has_bias: bool,
     if needs[1]:
         dw, db = kernels.conv_grad_weight(call, dy, x, w, has_bias)
         return dx, dw, db if needs[2] else None
-    return dx, None, dy.sum((0, 2)) if needs[2] else None
+    return dx, None, dy.sum((0, *range(2, dy.dim()))) if needs[2] else None
 
 
 class _Conv(_Op, schema="conv(str call, Tensor x, Tensor w, Tensor? b) -> Tensor"):
@@ -135,7 +142,7 @@ class _Conv(_Op, schema="conv(str call, Tensor x, Tensor w, Tensor? b) -> Tensor
     @staticmethod
     def fake(call: str, x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
         shape = _output_shape(call, x, w, b)
-        return x.new_empty_strided(shape, dense_strides(shape, conv_layout(_parse(call)[1], x, w)))
+        return x.new_empty_strided(shape, dense_strides(shape, output_layout(_conv(call, w), _parse(call)[1], x, w)))
 
     @staticmethod
     def save(ctx: Any, inputs: Args, output: Tensor) -> None:
@@ -164,7 +171,8 @@ class _ConvGradInput(_Op, schema=f"conv_grad_input{_GRADIENT_ARGUMENTS} -> Tenso
 
     @staticmethod
     def fake(call: str, dy: Tensor, x: Tensor, w: Tensor, has_bias: bool) -> Tensor:
-        return x.new_empty_strided(x.shape, dense_strides(x.shape, conv_layout(_parse(call)[1], x, w)))
+        layout, _ = gradient_layouts(_conv(call, w), _parse(call)[1], dy, x, w)
+        return x.new_empty_strided(x.shape, dense_strides(x.shape, layout))
 
     save = staticmethod(_save_gradient_inputs)
 
@@ -183,11 +191,13 @@ class _ConvGradWeight(_Op, schema=f"conv_grad_weight{_GRADIENT_ARGUMENTS} -> (Te
     def run(call: str, dy: Tensor, x: Tensor, w: Tensor, has_bias: bool) -> Args:
         _, dw, db = _conv_plan(call, x, w, has_bias, dy).gradients(dy, x, w, (False, True, has_bias), None)
         assert dw is not None
-        return dw.contiguous(), db if has_bias else dy.new_empty(0)
+        return dw, db if has_bias else dy.new_empty(0)
 
     @staticmethod
     def fake(call: str, dy: Tensor, x: Tensor, w: Tensor, has_bias: bool) -> Args:
-        return w.new_empty(w.shape), dy.new_empty(dy.shape[1] if has_bias else 0)
+        _, layout = gradient_layouts(_conv(call, w), _parse(call)[1], dy, x, w)
+        dw = w.new_empty_strided(w.shape, dense_strides(w.shape, layout))
+        return dw, dy.new_empty(dy.shape[1] if has_bias else 0)
 
     save = staticmethod(_save_gradient_inputs)
 
@@ -196,7 +206,7 @@ class _ConvGradWeight(_Op, schema=f"conv_grad_weight{_GRADIENT_ARGUMENTS} -> (Te
         (dy, x, _), needs = ctx.saved_tensors, ctx.needs_input_grad
         ddy = kernels.conv(ctx.call, x, ddw, None) if needs[1] else None
         if ddy is not None and ctx.has_bias:
-            ddy = ddy + ddb.unsqueeze(1)
+            ddy = ddy + ddb.view(-1, *[1] * (dy.dim() - 2))
         dx, _, _ = _conv_gradients(ctx.call, dy, x, ddw, False, (needs[2], False, False))
         return None, ddy, dx, None, None
 

@@ -2,15 +2,17 @@
 
 from torch import Tensor
 
-from kgen.nn.calls import Args
-from kgen.ops import MAX_EXTENT, Layer
+from kgen.ops import LAYOUTS, MAX_EXTENT, Layer
 from kgen.problems import Shape, dense_strides
 
 
 def strides_of(shape: Shape, layout: str) -> Shape:
     """`dense_strides`, but quicker for the usual shapes. Every call at a new length needs it."""
-    if layout != "contiguous" or len(shape) not in (3, 4) or 0 in shape:
+    if len(shape) not in (3, 4) or 0 in shape:
         return dense_strides(shape, layout)
+    if layout == "channels_last":
+        row = shape[1] * shape[-1]
+        return (row, 1, shape[1]) if len(shape) == 3 else (shape[2] * row, 1, row, shape[1])
     plane = shape[-2] * shape[-1]
     return (plane, shape[2], 1) if len(shape) == 3 else (shape[1] * plane, plane, shape[3], 1)
 
@@ -27,13 +29,32 @@ def with_strides(tensor: Tensor, strides: Shape) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
-def conv_input(shape: Shape, strides: Shape) -> tuple[str, Shape | None] | None:
-    """The layout, and the strides if it is a slice. None if a kernel cannot read it in place."""
-    if strides == (shape[1] * shape[2], shape[2], 1):  # most inputs, found quickly
-        return "contiguous", None
-    for layout in ("contiguous", "channels_last"):
+def restrided(tensor: Tensor, strides: Shape) -> Tensor:
+    """`with_strides`, and with exactly those on axes of size 1 too."""
+    tensor = with_strides(tensor, strides)
+    return tensor if tensor.stride() == strides else tensor.as_strided(tensor.shape, strides).detach()
+
+
+def conv_input(shape: Shape, strides: Shape, preferred: str = "contiguous") -> tuple[str, Shape | None] | None:
+    """The layout, and the strides if it is a slice. None if a kernel cannot read it in place.
+
+    A tensor that is dense in both layouts, such as one of a single channel, gets the `preferred` one.
+    """
+    if strides == strides_of(shape, preferred):  # most inputs, found quickly
+        return preferred, None
+    for layout in (preferred, *LAYOUTS):
         if same_order(shape, strides, dense_strides(shape, layout)):
             return layout, None
+    if len(shape) == 3:
+        return _sliced_rows(shape, strides)
+    step = strides[3] if shape[3] > 1 else strides[2]  # a kernel counts through a plane as through one row
+    if shape[2] > 1 and strides[2] != shape[3] * step:
+        return None
+    found = _sliced_rows((*shape[:2], shape[2] * shape[3]), (*strides[:2], step))
+    return found and (found[0], (*found[1][:2], shape[3] * found[1][2], found[1][2]))
+
+
+def _sliced_rows(shape: Shape, strides: Shape) -> tuple[str, Shape] | None:
     for layout, inner, outer in (("contiguous", 2, 1), ("channels_last", 1, 2)):
         pitch = strides[outer] if shape[outer] > 1 else shape[inner]
         item = (shape[outer] - 1) * pitch + shape[inner]
@@ -43,9 +64,9 @@ def conv_input(shape: Shape, strides: Shape) -> tuple[str, Shape | None] | None:
     return None
 
 
-def conv_weight(shape: Shape, strides: Shape) -> tuple[bool, int | None]:
-    """Whether a kernel can read it in place, and the stride of its first axis if that is not the dense one."""
-    dense = dense_strides(shape, "contiguous")
+def conv_weight(shape: Shape, strides: Shape, layout: str = "contiguous") -> tuple[bool, int | None]:
+    """Whether a kernel for that layout can read it in place, and the stride of its first axis if that is not dense."""
+    dense = dense_strides(shape, layout)
     if same_order(shape, strides, dense):
         return True, None
     if same_order(shape[1:], strides[1:], dense[1:]) and (strides[0] == 0 or dense[0] < strides[0] <= MAX_EXTENT):
@@ -56,21 +77,6 @@ def conv_weight(shape: Shape, strides: Shape) -> tuple[bool, int | None]:
 def pool_layout(layer: Layer, pass_: str, shape: Shape, strides: Shape) -> str:
     """The layout of what a pass of a batched pool writes, given the pool's input."""
     return layer.layouts(pass_, "channels_last" if suggests_channels_last(shape, strides) else "contiguous", None)[1]
-
-
-def conv_layout(args: Args, x: Tensor, w: Tensor) -> str:
-    """The layout of a batched convolution's results, gradients included."""
-    by_weight = suggests_channels_last(w.shape, w.stride())
-    return "channels_last" if by_weight or input_gives_channels_last(args, x, w) else "contiguous"
-
-
-def input_gives_channels_last(args: Args, x: Tensor, w: Tensor) -> bool:
-    """PyTorch first makes the input contiguous, which leaves the stride of an axis of size 1. Then cuDNN picks."""
-    shape = x.shape
-    if shape[1] != 1 and shape[2] != 1:
-        return False
-    padded_first = args[-1] != "zeros" or (args[1] == "same" and w.shape[2] % 2 == 0)
-    return not padded_first and x.is_contiguous() and suggests_channels_last(shape, x.stride())
 
 
 def suggests_channels_last(shape: Shape, strides: Shape) -> bool:

@@ -11,6 +11,7 @@ from kgen import private
 from kgen.nn.dispatch import dispatch
 from kgen.nn.live import OP_OF_CLASS, call_arguments, preload_winners
 from kgen.ops import Op
+from kgen.private import pair as _pair  # noqa: F401  (see `_scripted_as`)
 from kgen.private import single as _single  # noqa: F401  (see `_scripted_as`)
 
 Method = Callable[..., Any]

@@ -89,11 +89,12 @@ class LayerPlan:
         assert self.layer is not None
         return compiled_output_shape(self.layer)
 
-    def layer_pass(self, pass_: str, layout: str, output_layout: str) -> LayerPass:
-        key = (pass_, layout, output_layout)
+    def layer_pass(self, pass_: str, layout: str, output_layout: str, weight_layout: str = "") -> LayerPass:
+        key = (pass_, layout, output_layout, weight_layout)
         if (found := self._passes.get(key)) is None:
             assert self.layer is not None
-            problem = Problem(self.layer, DTYPE_NAMES[self.dtype], layout, self.tf32, pass_, output_layout)
+            dtype = DTYPE_NAMES[self.dtype]
+            problem = Problem(self.layer, dtype, layout, self.tf32, pass_, output_layout, weight_layout=weight_layout)
             found = self._passes[key] = LayerPass(problem, self.device, lambda: self.name)
         return found
 

@@ -15,7 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def enable() -> None:
-    """Runs every thread's 1D convolutions and pools on kgen, however they are called, until `disable()`."""
+    """Runs every thread's 1D and 2D convolutions and pools on kgen, however they are called, until `disable()`."""
     install()
     everywhere.add(enable)
 

@@ -11,11 +11,11 @@ from kgen.nn.calls import Args, is_plain, layer_of, pad_first, plain, pytorch_fu
 from kgen.nn.custom_ops import call_text, kernels
 from kgen.nn.layouts import batched_pool_input
 from kgen.nn.settings import Settings
-from kgen.ops import MAX_EXTENT, OPS, LayerError, Shape
+from kgen.ops import MAX_EXTENT, OPS, Conv, LayerError, Shape
 
 
 def traced_call(op: str, args: Args, x: Tensor, w: Tensor | None, b: Tensor | None) -> Any:
-    from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+    from torch.fx.experimental.symbolic_shapes import guard_or_false, has_static_value, statically_known_true
 
     rank, tensors = _rank(op), [tensor for tensor in (x, w, b) if tensor is not None]
     if not is_plain(args) or not all([type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors]):
@@ -27,7 +27,8 @@ def traced_call(op: str, args: Args, x: Tensor, w: Tensor | None, b: Tensor | No
     dtype = x.dtype if w is None else _autocast_dtype(x)
     if not _may_use_kernels(x.device, dtype) or x.dim() not in (rank + 1, rank + 2):
         return pytorch_function(op, args, x, w, b)
-    if not _is_layer(op, args, None if w is None else plain(w.shape)):
+    plane = plain(x.shape[-rank:]) if all([has_static_value(size) for size in x.shape[-rank:]]) else None
+    if not _is_layer(op, args, None if w is None else plain(w.shape), plane):
         return pytorch_function(op, args, x, w, b)
     unbatched, training = x.dim() == rank + 1, torch.is_grad_enabled() and any([t.requires_grad for t in tensors])
     if w is None:
@@ -76,9 +77,12 @@ def _may_use_kernels(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 @private.constant_when_compiled
-def _is_layer(op: str, args: Args, weight_shape: Shape | None) -> bool:
+def _is_layer(op: str, args: Args, weight_shape: Shape | None, plane: Shape | None) -> bool:
+    """Whether kgen can describe the layer and, if that size is fixed, take a convolution's input `plane`."""
     try:
-        layer_of(op, args, weight_shape)
+        layer = layer_of(op, args, weight_shape)
+        if plane and isinstance(layer, Conv):
+            layer.output_shape((1, layer.in_channels, *plane))
     except (LayerError, TypeError):
         return False
     return True

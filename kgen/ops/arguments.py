@@ -52,6 +52,6 @@ def flag(field: str, value: Any) -> bool:
     return bool(value)
 
 
-def check_extent(field: str, extent: int) -> None:
-    if extent > MAX_EXTENT:
-        raise LayerError(field, f"gives a row or plane of {extent} elements, and kgen's limit is {MAX_EXTENT}")
+def check_extent(field: str, extent: int, most: int = MAX_EXTENT) -> None:
+    if extent > most:
+        raise LayerError(field, f"gives a row or plane of {extent} elements, and kgen's limit is {most}")

@@ -13,6 +13,7 @@ from kgen.ops.operand import Operand, Shape
 
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 MAX_CONV_BATCH = 2 * 10**9  # counted in 32 bits, and threads step past its end
+MAX_PLANE = 2**28  # of a 2D layer. Kernels count padded planes in 32 bits.
 REDUCED_POSITIONS = 1101  # odd, and more than a few of any tile
 # Batch and positions.
 TYPICAL_SIZES = ((32, 8), (1, 900), (16, 256), (16, 16000), (1, 4), (2, 60), (32, 50), (4, 2001), (64, 700), (1, 30000))
@@ -190,6 +191,10 @@ class Conv(Channels, Layer):
             raise LayerError("input", f"has a batch of {shape[0]}, and kgen's limit is {MAX_CONV_BATCH}")
         sizes = [_checked_output_size(self, axis, size) for axis, size in zip(self.axes, shape[2:], strict=True)]
         check_extent("input", math.prod(sizes))
+        if self.rank == 2:
+            padded = [size + sum(axis.padding) + axis.window for axis, size in zip(self.axes, shape[2:], strict=True)]
+            for plane in (padded, sizes):
+                check_extent("input", math.prod(plane), MAX_PLANE)
         return (shape[0], self.out_channels, *sizes)
 
     def operands(self, pass_: str, x: Operand, y: Operand) -> tuple[Operand | None, ...]:

@@ -62,7 +62,8 @@ class Entry:
             return [self]
         problem, (layer, shape) = self.problem, self.problem.layer.in_training(self.shape)
         if layer != problem.layer and problem.is_conv2d and not problem.fusion:
-            problem = replace(problem, layer=layer)
+            pads_by_mode = problem.layer.args()["padding_mode"] != "zeros"  # whose copy is contiguous
+            problem = replace(problem, layer=layer, layout="contiguous" if pads_by_mode else problem.layout)
         elif layer != problem.layer and problem == problem.plain:  # else a compiled graph pads in the kernel
             problem = replace(problem, layer=layer, layout="contiguous")
         passes = problem.training_passes(shape if problem.layer == layer else self.shape)
