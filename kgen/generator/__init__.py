@@ -3,6 +3,7 @@
 from kgen.generator.defaults import default_config, default_configs, predicted_us, ranked_guesses
 from kgen.generator.listing import readable
 from kgen.generator.plans import Plan, is_legal, migrate, plan, spaces
+from kgen.generator.pytorch_time import pytorch_us
 from kgen.generator.registry import STRATEGIES
 from kgen.generator.render import headers, standalone
 from kgen.generator.strategy import PYTORCH, AddedKnob, Config, Geometry, Launch, RenamedKnob, Schedule
@@ -30,6 +31,7 @@ __all__ = [
     "named_target",
     "plan",
     "predicted_us",
+    "pytorch_us",
     "ranked_guesses",
     "readable",
     "spaces",

@@ -83,7 +83,7 @@ class ConvPlan(CallPlan):
             self._dense_layout = self.result_layout if self.layer.rank == 2 else "contiguous"
             in_place = layouts.conv_input(self.shape, x.stride(), self._dense_layout)
             self.layout, self.x_strides = in_place or (self._dense_layout, None)
-            self._x_copy = None if in_place else dense_strides(self.shape, self.layout)
+            self.x_copy = None if in_place else dense_strides(self.shape, self.layout)
             self.copies_w = layer_plan.copies_weight
             self._gradient_strides: dict[Shape, _GradientStrides] = {}  # by the strides of dy
 
@@ -98,7 +98,7 @@ class ConvPlan(CallPlan):
     def forward(self, x: Tensor, w: Tensor, b: Tensor | None, pytorch: Callable[[], Tensor] | None = None) -> Tensor:
         prepared = self.passes.get("forward") or self.prepared("forward")
         if not (pytorch and prepared.fallback_reason):
-            x, w = layouts.with_strides(x, self._x_copy) if self._x_copy else x, w.contiguous() if self.copies_w else w
+            x, w = layouts.with_strides(x, self.x_copy) if self.x_copy else x, w.contiguous() if self.copies_w else w
             b = None if b is None else b.contiguous()
         return prepared.run(x, w, b, pytorch=pytorch and (lambda: (pytorch(),)))[0]
 
@@ -124,7 +124,7 @@ class ConvPlan(CallPlan):
             dx = layouts.restrided(dx, dx_strides) if dx_strides else dx
         if for_w:
             both = (lambda: pytorch([False, True, wanted[2]])[1:]) if pytorch else None
-            dw, db = for_w.run(layouts.with_strides(x, self._x_copy) if self._x_copy else x, dense, pytorch=both)
+            dw, db = for_w.run(layouts.with_strides(x, self.x_copy) if self.x_copy else x, dense, pytorch=both)
             dw = layouts.restrided(dw, dw_strides) if dw_strides else dw
         elif wanted[2]:
             db = dy.sum((0, *range(2, dy.dim())))

@@ -101,7 +101,7 @@ class LayerPass:
             except Exception as error:
                 reason = self._failed(error)
             if choice is not None and choice.config.strategy == PYTORCH.strategy:
-                reason = choice.provenance
+                reason = Reason(choice.provenance, "run kgen.tune at this size" * (choice.origin == "expected"))
                 if self.settings.strict:
                     raise StrictError(self.problem, reason)
         return PreparedPass(self, call, geometry, choice, reason)

@@ -4,10 +4,12 @@ import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from kgen.cache import Winner
 from kgen.generator import PYTORCH, Config, Target, default_config, default_configs, is_legal, predicted_us, spaces
 from kgen.generator.defaults import best_guess
+from kgen.generator.pytorch_time import pytorch_us
 from kgen.generator.targets import capability_of
 from kgen.problems import Call, LayerError, Problem, Shape, make_layer
 from kgen.problems.files import shape_text
@@ -19,6 +21,8 @@ NEAR = 3.0
 NEAR_FOR_PYTORCH = 0.25  # its lead is narrow, and it picks another algorithm at another size
 # The most that the cost model may predict for a winner, as a multiple of what it predicts for the default.
 DISTANT_MARGIN, UNFUSED_MARGIN = 1.1, 1.3
+# An unmeasured 2D kernel runs only if the cost model predicts at most this share of the estimate of PyTorch's time.
+LEAD_OVER_PYTORCH = 0.9
 MAX_BUCKETED_ELEMENTS = 2**29  # larger calls are chosen for one by one, since some configs' grids would be too large
 MAX_BUCKETS = 4096  # that one problem remembers
 
@@ -28,6 +32,7 @@ class Choice:
     config: Config  # PYTORCH where its op was faster, or where kgen has no kernel
     # "tuned", "shipped", "nearby", "estimate", "default" or "unsupported". A winner of another GPU of the architecture
     # is "borrowed", and one of the layer without its fusion is "unfused".
+    # Where PyTorch's op is only expected to be faster, it is "expected".
     origin: str
     winner: Winner | None = None
 
@@ -40,6 +45,8 @@ class Choice:
     @property
     def provenance(self) -> str:
         """Where the config came from, in words."""
+        if self.origin == "expected":
+            return "PyTorch's op is expected to be as fast as kgen's untuned kernel, or faster, at this size"
         if self.winner is None:
             return "default, not tuned" if self.origin == "default" else "kgen has no kernel for it on this GPU"
         size, kind = shape_text(self.winner.shape), "shipped winner" if self.winner.shipped else "tuned"
@@ -55,8 +62,13 @@ class Choice:
         return f"{where}; PyTorch was faster" if is_runner_up else where
 
 
-# The best kernel, and any winners that rank above it but say that PyTorch was faster.
-_Decision = tuple[Choice, list[tuple[Shape, Choice]]]
+class _Decision(NamedTuple):
+    kernel: Choice  # the best one
+    pytorch_wins: list[tuple[Shape, Choice]]  # winners that rank above it, and say that PyTorch was faster
+    expects_pytorch: bool = False  # to be faster here, by the estimates
+
+
+_EXPECTED = Choice(PYTORCH, "expected")
 
 
 class Selector:
@@ -74,8 +86,11 @@ class Selector:
         self._buckets: dict[Shape, _Decision] = {}
         self._guesses: dict[Shape, Choice] = {}
 
-    def choose(self, shape: Shape, allow_pytorch: bool = True) -> Choice:
-        """The config is exact only for the size that it was tuned at, and then serves only dense operands."""
+    def choose(self, shape: Shape, allow_pytorch: bool = True, by_estimate: bool = True) -> Choice:
+        """The config is exact only for the size that it was tuned at, and then serves only dense operands.
+
+        Without `by_estimate`, PyTorch's op is chosen only where it was measured to be faster.
+        """
         if shape in self._tuned:
             decision = self._tuned[shape] = self._tuned[shape] or self._decide(shape, shape)
         elif not self.problem.layer.has_formulas:  # its sizes are no batch, channels and lengths to round
@@ -83,17 +98,22 @@ class Selector:
         else:
             typical = bucket(shape, self._least_sizes)
             decision = self._buckets.get(typical) or self._decide_bucket(typical) or self._decide(shape, shape)
-        choice, pytorch_wins = decision
+        choice, pytorch_wins, expects_pytorch = decision
         if allow_pytorch:
             for won_at, pytorch in pytorch_wins:
                 if size_distance(won_at, shape) <= NEAR_FOR_PYTORCH:
                     return pytorch
+            if expects_pytorch and by_estimate:
+                return _EXPECTED
         return choice
 
     def choose_for_fixed_size(self, shape: Shape, allow_pytorch: bool = True) -> Choice:
-        """For a compiled graph whose sizes never change. With no winner, it gets a guess for its own size."""
+        """For a compiled graph whose sizes never change. With no winner, it gets a guess for its own size.
+
+        The backend has already weighed the estimate of PyTorch's time, together with what it fuses.
+        """
         if self.winners or not spaces(self.problem, self.target):
-            choice = self.choose(shape, allow_pytorch)
+            choice = self.choose(shape, allow_pytorch, by_estimate=False)
             if choice.origin != "default":
                 return choice
         if shape not in self._guesses:
@@ -144,10 +164,24 @@ class Selector:
                 is_near = size_distance(winner.shape, shape) <= NEAR
                 is_good = is_near or self._rivals_default(config, shape, DISTANT_MARGIN)
             if is_good:
-                return Choice(config, origin, winner), pytorch_wins
+                return self._decision(Choice(config, origin, winner), shape, pytorch_wins)
         if not spaces(self.problem, self.target):
-            return Choice(PYTORCH, "unsupported"), pytorch_wins
-        return Choice(default_config(self.problem, self.target, shape), "default"), pytorch_wins
+            return _Decision(Choice(PYTORCH, "unsupported"), pytorch_wins)
+        return self._decision(Choice(default_config(self.problem, self.target, shape), "default"), shape, pytorch_wins)
+
+    def _decision(self, kernel: Choice, shape: Shape, pytorch_wins: list[tuple[Shape, Choice]]) -> _Decision:
+        """cuDNN is near the floor on some 2D layers. A winner that was timed beside it corrects both estimates."""
+        problem, winner = self.problem, kernel.winner
+        if not problem.is_conv2d or problem.fusion or kernel.origin in ("tuned", "shipped"):
+            return _Decision(kernel, pytorch_wins)
+
+        def share(size: Shape) -> float:
+            return predicted_us(problem, kernel.config, self.target, size) / pytorch_us(problem, size, self.target)
+
+        most = LEAD_OVER_PYTORCH
+        if winner and winner.config != PYTORCH and winner.time_us and winner.torch_us:
+            most = share(winner.shape) * winner.torch_us / winner.time_us
+        return _Decision(kernel, pytorch_wins, share(shape) > most)
 
     def _kinship(self, winner: Winner) -> tuple[int, bool] | None:
         """How far its problem is from this one, and whether its GPU is another. None if it is of no use here."""
@@ -183,9 +217,11 @@ def selector(problem: Problem, target: Target) -> Selector:
     return _selector(problem, target, version())
 
 
-def choose(problem: Problem, shape: Shape, target: Target, allow_pytorch: bool = True) -> Choice:
+def choose(
+    problem: Problem, shape: Shape, target: Target, allow_pytorch: bool = True, by_estimate: bool = True
+) -> Choice:
     """The winner for this size, or else one for a similar size, GPU or problem, an estimate, or a default."""
-    return selector(problem, target).choose(shape, allow_pytorch)
+    return selector(problem, target).choose(shape, allow_pytorch, by_estimate)
 
 
 @lru_cache(maxsize=4096)

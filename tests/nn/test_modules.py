@@ -105,7 +105,7 @@ def test_strided_input(strict, launched, view):
     x = make(torch.randn(2, 6, 24, device=strict))
     layer, reference = pair(conv(), strict)
     assert_same_training(layer, reference, x)
-    assert conv_plan("conv1d", (1, 1, 1, 1, "zeros"), x, layer.weight, True).copies_x != read_in_place
+    assert (conv_plan("conv1d", (1, 1, 1, 1, "zeros"), x, layer.weight, True).x_copy is None) == read_in_place
     assert_same_training(*pair(nn.MaxPool1d(3, 2, 1), strict), x)
 
 

@@ -173,9 +173,9 @@ def test_a_max_pool_compiles_in_inference_mode(strict, x):
 
 
 def test_other_convolutions_are_pytorchs(strict, x, launched):
-    layer, reference = with_reference(nn.Conv2d(4, 4, (1, 3)), strict)
+    layer, reference = with_reference(nn.Conv3d(4, 4, (1, 1, 3)), strict)
     kgen.enable()
-    assert_same_training(layer, reference, x.unsqueeze(2))
+    assert_same_training(layer, reference, x[:, :, None, None])
     assert not launched
 
 

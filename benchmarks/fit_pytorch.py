@@ -1,0 +1,83 @@
+"""Fits the estimate of PyTorch's time to pytorch_times.json, and writes kgen/generator/pytorch_time.json.
+
+    python benchmarks/fit_pytorch.py [--dry-run]    # needs no GPU; time_pytorch.py measures the times
+
+It also prints the errors on layers that a fit has not seen, by cross-validation.
+"""
+
+import argparse
+import json
+
+import torch
+from time_pytorch import Times, read_times
+from torch import Tensor
+
+from kgen.generator.pytorch_time import FACTORS, Terms, terms, traits
+from kgen.problems.files import write_text
+
+FOLDS = 5
+PULL = 0.15  # of each factor's logarithm towards zero, against the summed errors
+# cuDNN's heuristics now and then pick a kernel that is several times slower, which no simple model foresees. An
+# estimate that is too high makes kgen run where PyTorch is faster, so such an error counts this many times more.
+TOO_HIGH = 2.0
+
+
+class Fit:
+    def __init__(self, times: Times) -> None:
+        described = [traits(*call) for call in times]
+        self.names = sorted({name for each in described for name, power in each.items() if power})
+        self.powers = torch.tensor([[float(each.get(name, 0)) for name in self.names] for each in described])
+        self.terms = torch.tensor([terms(*call) for call in times])
+        self.times = torch.tensor(list(times.values()))
+        layers = [problem.layer.for_pass("grad_input", shape)[0] for problem, shape in times]  # alike in every pass
+        numbers = {layer: number for number, layer in enumerate(dict.fromkeys(layers))}
+        self.folds = torch.tensor([numbers[layer] % FOLDS for layer in layers])
+
+    def errors(self, logs: Tensor) -> Tensor:
+        """The logarithm of each estimate over its measured time. This is `pytorch_us`, on tensors."""
+        memory, compute, *others = (self.terms * (self.powers @ logs).exp()).unbind(1)
+        return ((memory.hypot(compute) + sum(others)) / self.times).log()
+
+    def fit(self, rows: Tensor) -> Tensor:
+        """The logarithms of the factors that best explain these times."""
+        logs = torch.zeros(len(self.names), len(Terms._fields), requires_grad=True)
+        optimizer = torch.optim.LBFGS([logs], max_iter=400, line_search_fn="strong_wolfe")
+
+        def loss() -> Tensor:
+            optimizer.zero_grad()
+            errors = self.errors(logs)[rows]
+            sizes = torch.nn.functional.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none", beta=0.05)
+            total = (sizes * torch.where(errors > 0, TOO_HIGH, 1.0)).sum() + PULL * logs.square().sum()
+            total.backward()
+            return total
+
+        optimizer.step(loss)
+        return logs.detach()
+
+    def unseen_errors(self) -> Tensor:
+        errors = torch.empty_like(self.times)
+        for fold in range(FOLDS):
+            errors[self.folds == fold] = self.errors(self.fit(self.folds != fold))[self.folds == fold]
+        return errors
+
+    def text(self, logs: Tensor) -> str:
+        """The contents of pytorch_time.json."""
+        rows = ([float(f"{factor:.3g}") for factor in row] for row in logs.exp().tolist())
+        lines = (f" {json.dumps(name)}: {row}" for name, row in zip(self.names, rows, strict=True))
+        return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def main(dry_run: bool) -> None:
+    fit = Fit(read_times())
+    shares = (0.05, 0.25, 0.5, 0.75, 0.95)
+    ratios = fit.unseen_errors().exp().quantile(torch.tensor(shares)).tolist()
+    quantiles = ", ".join(f"{share:.0%}: {ratio:.2f}" for share, ratio in zip(shares, ratios, strict=True))
+    print(f"{len(fit.times)} times. Quantiles of estimate / measured, on unseen layers: {quantiles}")
+    if not dry_run:
+        write_text(FACTORS, fit.text(fit.fit(fit.folds >= 0)))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--dry-run", action="store_true", help="only print the errors")
+    main(**vars(parser.parse_args()))

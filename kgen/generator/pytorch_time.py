@@ -1,0 +1,112 @@
+"""Estimates how long PyTorch's own op takes for a pass of a 2D convolution, without running it.
+
+The time is made of five ideal terms. Each is multiplied by a factor for each of the pass's traits, such as being
+depthwise or contiguous. benchmarks/fit_pytorch.py fits the factors to times that were measured on an H100.
+"""
+
+import json
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+from kgen.generator.targets import H100, Ceilings, Target
+from kgen.problems import Conv, Problem, Shape
+
+FACTORS = Path(__file__).with_name("pytorch_time.json")
+TILE = 128  # rows and columns of one of cuDNN's blocks
+STEP_BYTES, STEP_US = 128, 0.2  # a block's main loop sums over this many bytes of each row in this time
+
+_factors: dict[str, list[float]] = json.loads(FACTORS.read_bytes())  # by trait, one for each term
+
+
+class Terms(NamedTuple):
+    """In microseconds."""
+
+    memory: float  # each operand once
+    compute: float
+    launch: float
+    serial: float  # one block's main loop, which shows where there are too few blocks to fill the GPU
+    separate: float  # the traffic of what PyTorch does in further kernels: the bias, padding and changes of layout
+
+
+def pytorch_us(problem: Problem, shape: Shape, target: Target = H100) -> float:
+    """The GPU time of a 2D convolution's pass, without its fusion. It compares with `predicted_us`."""
+    times = list(terms(problem, shape, target))
+    for trait, power in traits(problem, shape).items():
+        for index, factor in enumerate(_factors.get(trait, ())):
+            times[index] *= factor**power
+    memory, compute, *others = times
+    return math.hypot(memory, compute) + sum(others)
+
+
+def terms(problem: Problem, shape: Shape, target: Target = H100) -> Terms:
+    layer, peak = _conv(problem), Ceilings()
+    us_per_element = problem.item_size / peak.bytes_per_s * 1e6
+    x, y, w = math.prod(shape), math.prod(layer.output_shape(shape)), math.prod(layer.weight_shape)
+    flops_per_s = peak.float32 if _kind(layer) == "depthwise" else peak.flops_per_s(problem)
+    rows, columns, depth = _matrices(problem, shape)
+    blocks = math.ceil(rows / TILE) * math.ceil(columns / TILE) * layer.groups
+    # A bias is added to y in place, or summed from dy.
+    moved = y * (1 + (problem.pass_ == "forward")) * layer.bias
+    moved += 2 * x * (problem.layout != problem.output_layout or layer.padding_mode != "zeros")
+    moved += 2 * w * (problem.weight_layout != problem.output_layout and min(layer.row.weight_shape[1:]) > 1)
+    steps = depth * problem.item_size / STEP_BYTES
+    return Terms(
+        memory=(x + y + w) * us_per_element,
+        compute=layer.flops(shape) / flops_per_s * 1e6 * H100.sms / target.sms,
+        launch=peak.launch_us * (2 + layer.bias),
+        serial=STEP_US * (math.sqrt(steps) if problem.pass_ == "grad_weight" else steps) / max(blocks / target.sms, 1),
+        separate=moved * us_per_element,
+    )
+
+
+def traits(problem: Problem, shape: Shape) -> dict[str, float]:
+    """The power to which each trait's factors apply. Most are 0 or 1, and the others count doublings."""
+    layer = _conv(problem)
+    kind, (_, columns, _) = _kind(layer), _matrices(problem, shape)
+    role = "weights" if problem.pass_ == "grad_weight" else "scatter" if _scatters(problem) else "gather"
+    number = "half" if problem.dtype != "float32" else "tf32" if problem.tf32 else "float32"
+    strides = math.log2(layer.vertical.stride * layer.row.stride)
+    layout = problem.output_layout
+    found = dict.fromkeys(("all", kind, layout, role, number, f"{kind} {layout}", f"{kind} {role}"), 1.0)
+    return found | {
+        f"{kind} {layout} {role}": 1,
+        f"{kind} {layout} {number}": 1,
+        f"{kind} {layout} taps": math.log2(layer.row.kernel_area / 9) * (kind != "pointwise"),
+        f"{kind} {layout} {role} strides": strides,
+        f"{kind} narrow": math.log2(TILE / min(columns, TILE)) * (kind != "depthwise"),
+        f"{kind} unaligned channels": bool(layer.in_channels % 8 or layer.out_channels % 8),
+        f"{kind} {layout} unaligned planes": bool(math.prod(shape[2:]) * problem.item_size % 16),
+        f"{kind} dilated": any(axis.dilation > 1 for axis in layer.axes),
+    }
+
+
+def _conv(problem: Problem) -> Conv:
+    assert isinstance(problem.layer, Conv)
+    return problem.layer
+
+
+def _kind(layer: Conv) -> str:
+    if layer.groups > 1:
+        return "depthwise" if layer.group_in == 1 else "grouped"
+    if min(layer.in_channels, layer.out_channels) < 8:
+        return "few channels"
+    return "pointwise" if layer.is_pointwise else "dense"
+
+
+def _scatters(problem: Problem) -> bool:
+    """Whether cuDNN runs it as the input gradient of a convolution."""
+    return _conv(problem).transposed == (problem.pass_ == "forward")
+
+
+def _matrices(problem: Problem, shape: Shape) -> tuple[int, int, int]:
+    """The rows, columns and depth of one group's matrix product."""
+    layer = _conv(problem)
+    positions = shape[0] * math.prod((shape if layer.transposed else layer.output_shape(shape))[2:])
+    channels, group_long, taps = layer.row.weight_shape
+    group_short = channels // layer.groups
+    if problem.pass_ == "grad_weight":
+        return group_long * taps, group_short, positions
+    if _scatters(problem):
+        return positions, group_long, group_short * taps
+    return positions, group_short, group_long * taps
