@@ -30,6 +30,10 @@ SMALL_TILE = {
     "blocks": 1,
     "waves": 1,
     "turns": 0,
+    "taps_h": 1,
+    "strip": 0,
+    "fold": 0,
+    "copies": 0,
 }
 
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from kgen.generator.conv.tensor.kernel import TensorKernel
+from kgen.generator.conv.tensor.kernel import TensorKernel, TensorSizes
 from kgen.generator.conv.tensor.tiling import UNIT_BYTES, Weights
 from kgen.generator.fitted import fitted
 from kgen.generator.sizes import ceil_div
@@ -25,10 +25,18 @@ class TensorRates:
     load_latency: float = 750
     inside_load: float = 13  # of a producer thread's time
     edge_load: float = 14
+    vector_word: float = 12  # four bytes of a vector, through registers
+    copy_word: float = 8  # and by an asynchronous copy
+    folded_load: float = 30
+    line_position: float = 60  # working out where a column lies in a plane
     weight_unit: float = 81
     short_row: float = 4.6  # how much a load slows down for each batch item that its lanes span
     store_accumulator: float = 3.4
     scatter_accumulator: float = 39
+    line_accumulator: float = 34  # scattered among the lines of a plane
+    stage_accumulator: float = 5  # of channels-last output, as are the next two
+    store_run: float = 30
+    store_piece: float = 100
     store_row: float = 3.3
     store_byte: float = 0.0014
     unhidden: float = 0.5  # the share of the producers' time that adds to the consumers'
@@ -40,6 +48,7 @@ class TensorRates:
     resident_unit: float = 1
     seam_bytes: float = 100  # what a row's seam costs where it splits a sector
     row_bytes: float = 140  # and what any row of a tile costs
+    run_bytes: float = 10  # or a position's channels, if they are neighbours
     small_l1_slowdown: float = 0.044
     epilogue_instruction: float = 0.2
     prologue_instruction: float = 2
@@ -58,17 +67,15 @@ def tensor_cost(s: TensorKernel, call: Call) -> Cost:
         slots -= slots % tiling.row_tiles
     rounds, neighbours = ceil_div(sizes.tiles, slots), min(knobs.blocks, ceil_div(sizes.tiles, s.target.sms))
 
-    is_packed = sizes.item_columns % tiling.advance > 0 and sizes.batch > 1
-    spanning = min(tiling.advance / sizes.item_columns, 1) * is_packed if tiling.staging.planes else 1
-    row_bytes = tiling.advance * tiling.taps.up * size
-    store = tiling.accumulators * (RATES.store_accumulator + spanning * RATES.scatter_accumulator)
-    store += knobs.row_repeats * 16 / tiling.taps.row_phases * RATES.store_row * (1 + knobs.bulk)
-    store += tiling.rows / tiling.taps.row_phases * knobs.column_warps * row_bytes * RATES.store_byte
-
-    store += _epilogue_clocks(s)
-
-    producer = _producer_clocks(s, sizes.item_columns, sizes.batch)
-    busy, feeding = sizes.split_chunks * _pipe_clocks(s), sizes.split_chunks * producer / knobs.producers
+    store = _store_clocks(s, sizes) + _epilogue_clocks(s)
+    # The vertical phases of a transposed layer have different numbers of taps.
+    down = tiling.cut.down
+    share = s.layer.vertical.kernel_size / (down.up * down.chunks * knobs.taps_h) if s.layer.transposed else 1
+    gathering = sizes.split_chunks * min(share * knobs.taps_h, 1)
+    producer = _producer_clocks(s, sizes)
+    # Copies are not waited for, so as many chunks are under way as there are stages to spare.
+    each = max(producer - RATES.load_latency, producer / (knobs.stages - 1)) if knobs.copies else producer
+    busy, feeding = sizes.split_chunks * _pipe_clocks(s, sizes, share), gathering * each / knobs.producers
     # Producers run ahead during the stores, and a second block fills the tensor cores.
     tile = max(busy * neighbours, busy + store, feeding) + RATES.unhidden * min(feeding, busy + store)
 
@@ -82,13 +89,34 @@ def tensor_cost(s: TensorKernel, call: Call) -> Cost:
     if sizes.splits > 1:
         latency += RATES.split_us + RATES.split_slowdown * sizes.tiles * s.partial_bytes / BYTES_PER_US
 
+    row_bytes = tiling.advance * tiling.taps.up * size
     splits_sectors = tiling.seam_bytes < 32 and (sizes.out_length | tiling.taps.crop) * size % 32 > 0
     written = sizes.batch * s.layer.out_channels * sizes.out_length * size
     total = s.problem.nbytes(call.shape) - s.weight_bytes / 2  # weights are often still in L2
-    total += written * (RATES.row_bytes + RATES.seam_bytes * splits_sectors) / row_bytes
+    if s.io.out_channels_last:
+        total += written * RATES.run_bytes / (min(tiling.rows, s.layer.group_out) * size)
+    else:
+        total += written * (RATES.row_bytes + RATES.seam_bytes * splits_sectors) / row_bytes
     has_small_l1 = (tiling.shared_bytes + 1024) * knobs.blocks > 196 * 1024
     memory = total * (1 + RATES.small_l1_slowdown * has_small_l1) / BYTES_PER_US
     return Cost(memory, rounds * tile / CLOCKS_PER_US, latency)
+
+
+def _store_clocks(s: TensorKernel, sizes: TensorSizes) -> float:
+    """One tile's way from the accumulators to memory."""
+    knobs, tiling, taps = s.knobs, s.tiling, s.tiling.taps
+    stored = tiling.rows * tiling.columns * taps.phases * s.problem.item_size * RATES.store_byte
+    if s.io.out_channels_last:
+        each = RATES.stage_accumulator + RATES.store_run * (1 + tiling.cut.in_lines) / tiling.staging.run_channels
+        return tiling.accumulators * each + tiling.pieces * RATES.store_piece + stored
+    is_packed = sizes.item_columns % tiling.advance > 0 and sizes.batch > 1
+    spanning = min(tiling.advance / sizes.item_columns, 1) * is_packed if tiling.staging.planes else 1
+    scatter = spanning * RATES.scatter_accumulator
+    if tiling.cut.in_lines and (sizes.strips * tiling.cut.down.up > 1 or sizes.pitch * taps.up != sizes.out_width):
+        in_pairs = (sizes.out_width | sizes.pitch * taps.up | taps.crop) % 2 == 0
+        scatter = RATES.line_accumulator / (1 + in_pairs)
+    rows = knobs.row_repeats * 16 / taps.row_phases * RATES.store_row * (1 + knobs.bulk)
+    return tiling.accumulators * (RATES.store_accumulator + scatter) + rows + stored
 
 
 def _epilogue_clocks(s: TensorKernel) -> float:
@@ -105,43 +133,63 @@ def _fused_issue_clocks(s: TensorKernel, chunks: int) -> float:
     tiling = s.tiling
     outputs, inputs = (
         tiling.accumulators * tiling.consumer_warps / 4,
-        chunks * tiling.window * tiling.units * tiling.unit / 128,
+        chunks * tiling.positions * tiling.units * tiling.unit / 128,
     )
     epilogue = outputs * s.io.output_instructions * RATES.exposed_epilogue
     return epilogue + inputs * s.io.input_instructions * RATES.exposed_prologue
 
 
-def _pipe_clocks(s: TensorKernel) -> float:
-    """One chunk's time in the busiest of the tensor cores, shared memory and the path from L2."""
+def _pipe_clocks(s: TensorKernel, sizes: TensorSizes, share: float) -> float:
+    """One chunk's time in the busiest of the tensor cores, shared memory and L2, if it has that share of its taps."""
     knobs, tiling = s.knobs, s.tiling
-    products = knobs.taps * knobs.depth * (2 * tiling.parts - 1) * tiling.consumer_warps * knobs.row_repeats
+    products = share * knobs.taps_h * tiling.line_products * tiling.consumer_warps * knobs.row_repeats
     tensor = products * knobs.columns / 8 * (1 if s.wgmma else RATES.mma_slowdown)
-    input_units = tiling.window * tiling.units
+    input_units = (tiling.positions - _unused_positions(s, sizes)) * tiling.units
     weight_units = 0 if tiling.weights == Weights.RESIDENT else s.chunk_units
     wavefronts = products * (4 + knobs.columns / (16 if s.wgmma else 4 * knobs.row_repeats))
     wavefronts += (input_units + weight_units) * tiling.parts / 8
-    wavefronts += input_units * tiling.unit / 32 * min(tiling.taps.position_step, 8)
+    if tiling.loads_vectors:
+        wavefronts += input_units / min(tiling.units, 8)
+    else:
+        wavefronts += input_units * tiling.unit / 32 * min(tiling.taps.position_step, 2 if knobs.fold else 8)
     from_l2 = (input_units + weight_units * tiling.parts) * UNIT_BYTES * RATES.l2_byte
     return max(tensor, wavefronts * RATES.shared_wavefront, from_l2) + RATES.chunk * 8 / tiling.consumer_warps
 
 
-def _producer_clocks(s: TensorKernel, item_columns: int, batch: int) -> float:
+def _unused_positions(s: TensorKernel, sizes: TensorSizes) -> int:
+    """Those that the window has room for, and lines of this pitch do not need."""
+    cut = s.tiling.cut
+    return cut.down.halo * (s.tiling.most_pitch - sizes.pitch) * cut.along.planes * cut.down.planes
+
+
+def _producer_clocks(s: TensorKernel, sizes: TensorSizes) -> float:
     """One group's time for one chunk, from start to end."""
-    tiling = s.tiling
-    in_units, pointwise = s.layer.group_in % tiling.unit == 0, s.layer.kernel_size == 1
-    is_vector = in_units and (s.problem.channels_last or (pointwise and item_columns == 1))
-    unit_threads = tiling.units if s.problem.channels_last else min(tiling.units, 4)
-    units = tiling.units // unit_threads * ceil_div(tiling.window, 128 // unit_threads)
+    knobs, tiling, layer = s.knobs, s.tiling, s.layer
+    in_units, pointwise, is_last = layer.group_in % tiling.unit == 0, layer.kernel_area == 1, s.problem.channels_last
+    is_vector = tiling.loads_vectors or (in_units and pointwise and sizes.item_columns == 1)
+    unit_threads = tiling.units if (is_vector if knobs.fold else is_last) else min(tiling.units, 4)
+    if tiling.cut.in_lines and tiling.window > 256 and not (is_last or knobs.fold):
+        unit_threads = 1
+    positions = ceil_div(tiling.window, 128 // unit_threads) * tiling.cut.down.planes
+    units = tiling.units // unit_threads * positions
     loads = units * ((4 if is_vector and s.io.reads_only_x else tiling.unit) + tiling.unit * len(s.io.prologue.streams))
-    on_edges = 1 if s.problem.channels_last else min(2 * tiling.columns / item_columns, 1)
+    on_edges = 1 if is_last or tiling.cut.in_lines else min(2 * tiling.columns / sizes.item_columns, 1)
     per_load = RATES.inside_load + on_edges * RATES.edge_load
-    if not (s.problem.channels_last or is_vector):
-        per_load += RATES.short_row * min(32 / (item_columns * tiling.taps.planes), batch)
+    if is_vector:
+        per_load = RATES.copy_word if knobs.copies else RATES.vector_word
+    elif knobs.fold:
+        per_load = RATES.folded_load
+    elif not is_last:
+        per_load += RATES.short_row * min(32 / (sizes.pitch * tiling.taps.planes), sizes.batch * sizes.strip_lines)
         per_load *= math.sqrt(min(tiling.taps.position_step, 8))
-    clocks = ceil_div(loads, s.loads_in_flight) * RATES.load_latency + loads * per_load * math.sqrt(tiling.parts)
-    clocks += units * tiling.unit * s.io.input_instructions * RATES.prologue_instruction * (1 + s.knobs.producers) / 2
+    rounds = 1 if knobs.copies else ceil_div(loads, s.loads_in_flight)
+    clocks = rounds * RATES.load_latency + loads * per_load * math.sqrt(tiling.parts)
+    clocks += positions * tiling.cut.in_lines * RATES.line_position
+    clocks += units * tiling.unit * s.io.input_instructions * RATES.prologue_instruction * (1 + knobs.producers) / 2
     if tiling.weights == Weights.DIRECT:
-        clocks += ceil_div(s.chunk_units, 128 * s.weight_batch) * RATES.load_latency
-        unit_loads = 1 if in_units and pointwise and not s.layer.transposed else tiling.unit
+        in_order = pointwise or knobs.fold or s.problem.weight_layout == "channels_last"
+        unit_loads = 1 if in_order and tiling.cut.run % tiling.unit == 0 and not layer.transposed else tiling.unit
+        if not knobs.copies or unit_loads > 1:
+            clocks += ceil_div(s.chunk_units, 128 * s.weight_batch) * RATES.load_latency
         clocks += s.chunk_units / 128 * RATES.weight_unit * math.sqrt(tiling.parts * unit_loads / 4)
     return clocks

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from kgen.generator.conv.forward import ConvSizes, conv_sizes, forward_layer
 from kgen.generator.conv.io import conv_io
-from kgen.generator.conv.tensor.taps import cut_filter
+from kgen.generator.conv.tensor.cut import cut_layer
 from kgen.generator.conv.tensor.tiling import UNIT_BYTES, WGMMA_SPARE_REGISTERS, Knobs, Tiling, Weights
 from kgen.generator.formula import least, most, where
 from kgen.generator.sizes import Divisor, ceil_div, round_up
@@ -22,6 +22,10 @@ class TensorSizes(ConvSizes):
     splits: Divisor
     split_chunks: int
     packed: int  # 1 if `w` holds the weights already packed
+    strips: int  # these four are a `Lines`
+    strip_columns: int
+    strip_lines: Divisor
+    pitch: Divisor
 
 
 class TensorKernel(Strategy[Knobs]):
@@ -30,16 +34,22 @@ class TensorKernel(Strategy[Knobs]):
     sizes_type = TensorSizes
     wgmma: ClassVar[bool]
     fuses = True
-    knob_changes = (AddedKnob("turns", 0),)
+    planar = True
+    knob_changes = (
+        AddedKnob("turns", 0),
+        *(AddedKnob("taps_h", 1), AddedKnob("strip", 0), AddedKnob("fold", 0), AddedKnob("copies", 0)),
+    )
     PACK_THREADS = 256
 
     def __init__(self, problem: Problem, target: Target, knobs: Knobs) -> None:
         super().__init__(problem, target, knobs)
         self.layer, self.io = forward_layer(problem), conv_io(problem)
         self.weight_bytes = math.prod(self.layer.weight_shape) * problem.item_size
-        taps = cut_filter(self.layer, knobs.taps)
-        assert taps, "the space holds only counts that cut the filter"
-        self.tiling = tiling = Tiling(problem, taps, knobs, target)
+        cut = cut_layer(problem, knobs.taps, knobs.taps_h, knobs.fold)
+        self.is_cut = cut is not None
+        if cut is None:
+            return
+        self.tiling = tiling = Tiling(problem, cut, knobs, target)
         self.threads = 32 * tiling.consumer_warps + 128 * knobs.producers
         self.chunks_in_flight = int(self.wgmma and tiling.parts == 1 and knobs.stages > 2)
 
@@ -53,7 +63,7 @@ class TensorKernel(Strategy[Knobs]):
         row_values = tiling.unit * len(self.io.prologue.row_loads)
         self.loads_in_flight = min(max(self.producer_registers - 48 - row_values, 16), 96)
 
-        self.chunk_units = tiling.units * knobs.taps * tiling.rows
+        self.chunk_units = tiling.units * tiling.chunk_taps * tiling.rows
         self.pack_count = 4 if tiling.packed_bytes > 2**22 else 1
         self.pack_blocks = ceil_div(tiling.chunks * self.chunk_units, self.PACK_THREADS * self.pack_count)
 
@@ -68,8 +78,11 @@ class TensorKernel(Strategy[Knobs]):
         return ceil_div(count, ceil_div(count, loads // tiling.unit))
 
     def legal(self) -> bool:
+        if not self.is_cut:
+            return False
         knobs, tiling = self.knobs, self.tiling
-        steps = knobs.taps * knobs.depth * (2 * tiling.parts - 1)
+        steps = tiling.line_products * (1 if tiling.loops_over_lines else knobs.taps_h)
+        stores_rows = bool(tiling.staging.planes) and not self.io.out_channels_last
         return (
             tiling.consumer_warps in (4, 8, 12)
             and self.target.blocks_per_sm(self.threads, tiling.shared_bytes) >= knobs.blocks
@@ -78,12 +91,15 @@ class TensorKernel(Strategy[Knobs]):
             and knobs.columns // 2 + WGMMA_SPARE_REGISTERS <= self.registers
             and knobs.producers <= knobs.stages
             and (tiling.consumer_warps > 4 or not knobs.turns)
-            and (bool(tiling.staging.planes) or knobs.overlap == knobs.bulk == 0)
+            and (stores_rows or knobs.overlap == knobs.bulk == 0)
+            and (knobs.strip >= max(tiling.taps.halo, 1) if tiling.cut.down.halo else knobs.strip == 0)
+            and (tiling.loads_vectors or not knobs.copies)
+            and (self.layer.group_in >= 4 or knobs.fold > 0 or tiling.cut.in_lines)
             and 2 * knobs.overlap < knobs.columns
             and (knobs.splits == 1 or (tiling.weights != Weights.RESIDENT and knobs.overlap == 0))
             and tiling.packed_bytes <= self.weight_bytes + SCRATCH_BYTES // 2
             # These two bound the unrolling, and so the time to compile.
-            and tiling.window * tiling.units * tiling.unit <= 128 * 192
+            and tiling.positions * tiling.units * (2 if knobs.fold else tiling.unit) <= 128 * 192
             and steps * knobs.row_repeats * (1 if self.wgmma else knobs.columns // 16) <= (192 if self.wgmma else 400)
         )
 
@@ -94,14 +110,18 @@ class TensorKernel(Strategy[Knobs]):
         def tile_count(item_columns: int) -> int:
             return ceil_div(sizes.batch * item_columns, tiling.columns) * tiling.row_tiles
 
-        # Warps that stay within a batch item store faster, which is worth a few idle columns.
-        close = tiling.taps.item_columns(sizes.length, sizes.out_length)
-        close = where(close >= 2 * tiling.advance, round_up(close, tiling.unit), close)  # keeps rows aligned
-        apart = round_up(close, tiling.advance)
-        is_cheap = ceil_div(tile_count(apart), slots) <= 1.02 * ceil_div(tile_count(close), slots)
-        if self.knobs.splits > 1:
-            is_cheap &= tile_count(close) > slots // 2
-        item_columns = apart if tiling.staging.items_apart else where(is_cheap, apart, close)
+        lines = tiling.cut.lines(sizes, self.knobs.strip)
+        item_columns = lines.columns
+        if tiling.staging.items_apart:
+            item_columns = round_up(item_columns, tiling.advance)
+        elif not self.io.out_channels_last:
+            # Rows store faster if they are aligned, and if warps stay within a batch item. That is worth idle columns.
+            close = where(item_columns >= 2 * tiling.advance, round_up(item_columns, tiling.unit), item_columns)
+            apart = round_up(close, tiling.advance)
+            is_cheap = ceil_div(tile_count(apart), slots) <= 1.02 * ceil_div(tile_count(close), slots)
+            if self.knobs.splits > 1:
+                is_cheap &= tile_count(close) > slots // 2
+            item_columns = where(is_cheap, apart, close)
         tiles = tile_count(item_columns)
         room = SCRATCH_BYTES // 2 // (tiles * self.partial_bytes)
         wanted = most(least(self.knobs.splits, slots // tiles, room), 1) if self.knobs.splits > 1 else 1
@@ -114,6 +134,7 @@ class TensorKernel(Strategy[Knobs]):
             splits=splits,
             split_chunks=split_chunks,
             packed=int(call.packed is not None),
+            **vars(lines),
         )
 
     @property
@@ -129,8 +150,12 @@ class TensorKernel(Strategy[Knobs]):
 
     def schedule(self, call: Call) -> Schedule:
         tiling, sizes = self.tiling, self.sizes(call)
-        blocks = least(sizes.tiles, self.target.sms * self.knobs.blocks * self.knobs.waves)
-        if tiling.weights == Weights.RESIDENT:
+        slots, is_resident = self.target.sms * self.knobs.blocks * self.knobs.waves, tiling.weights == Weights.RESIDENT
+        # Vertical phases differ in their taps, so each block should meet them all.
+        while tiling.cut.down.phases > 1 and not is_resident and math.gcd(slots, tiling.row_tiles) > 1:
+            slots -= 1
+        blocks = least(sizes.tiles, slots)
+        if is_resident:
             blocks = most(blocks // tiling.row_tiles, 1) * tiling.row_tiles
         may_overlap, packs = self.target.capability >= 90, tiling.packed_bytes > 0 and not sizes.packed
         overlaps = may_overlap and (packs or self.spreads_evenly)

@@ -40,12 +40,13 @@ def packed_weights(problem: Problem, config: Config, target: Target) -> PackedWe
     s = instantiate(problem, config, target)
     if not isinstance(s, TensorKernel) or not 0 < s.tiling.packed_bytes <= MOST_BYTES:
         return None
-    layer, tiling, row_phases = s.layer, s.tiling, s.tiling.taps.row_phases
+    layer, tiling, knobs, down = s.layer, s.tiling, s.knobs, s.tiling.cut.down
     layout = struct.pack(
-        "4i5H2?",
-        *(layer.group_in, layer.group_out, layer.kernel_size, row_phases),
-        *(tiling.rows, tiling.w_pitch, tiling.row_run, tiling.units, s.knobs.taps),
-        *(layer.transposed, s.io.out_channels_last and row_phases == 1),
+        "4i10HB3?",
+        *(layer.group_in, layer.group_out, layer.kernel_size, tiling.taps.row_phases),
+        *(tiling.rows, tiling.w_pitch, tiling.row_run, tiling.units, knobs.taps, knobs.taps_h),
+        *(layer.vertical.kernel_size, down.row_phases, down.phases, tiling.cut.tap_step_h),
+        *(knobs.fold, layer.transposed, problem.weight_layout == "channels_last", s.io.out_channels_last),
     )
     units = tiling.chunks * s.chunk_units
     return PackedWeights(problem.dtype, tiling.parts, tiling.packed_bytes, layout, tiling.row_tiles, units)
@@ -80,5 +81,5 @@ class PackLayers:
             accumulate(each.row_tiles * count if each else 0 for each, count in zip(layers, blocks, strict=True))
         )
         rows = zip(layers, blocks, ends, strict=True)
-        table = b"".join(struct.pack("28s2i", each.layout if each else b"", count, end) for each, count, end in rows)
+        table = b"".join(struct.pack("40s2i", each.layout if each else b"", count, end) for each, count, end in rows)
         return table.ljust(round_up(len(table), 8), b"\0"), ((ends[-1], self.THREADS, 0),), None

@@ -3,11 +3,21 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
+from itertools import product
 
-from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
+from kgen.generator.conv.forward import ConvSizes, conv_sizes, forward_layer, is_forward_like
 from kgen.generator.conv.io import conv_io
-from kgen.generator.conv.tensor.taps import Taps, cut_filter, phases, row_phases, tap_count
-from kgen.generator.conv.tensor.tiling import UNIT_BYTES, WGMMA_SPARE_REGISTERS, Knobs, Tiling, Weights, parts
+from kgen.generator.conv.tensor.cut import Cut, Fold, cut_layer, vertical_tap_count
+from kgen.generator.conv.tensor.taps import cut_filter, phases, tap_count
+from kgen.generator.conv.tensor.tiling import (
+    UNIT_BYTES,
+    WGMMA_SPARE_REGISTERS,
+    Knobs,
+    Tiling,
+    Weights,
+    group_rows,
+    parts,
+)
 from kgen.generator.sizes import ceil_div, round_up
 from kgen.generator.strategy import Space
 from kgen.generator.targets import Target
@@ -16,7 +26,8 @@ from kgen.problems import Call, Problem, Shape
 
 MAX_TAPS = 48  # in one chunk
 L1_BYTES = 32 * 1024  # that a guess would rather leave to the cache
-WINDOW_UNITS = 2200  # the most that a guess gathers for one chunk
+FOLDED_CHANNELS = 16  # layers with fewer in a group may fold their taps
+STRIPS = (8, 16, 32, 64, 128)
 # Row warps, row repeats, column warps, producer groups, and blocks on a multiprocessor.
 WGMMA_SHAPES = (
     *((8, 1, 1, producers, 1) for producers in (1, 2)),
@@ -44,10 +55,15 @@ def space(problem: Problem, wgmma: bool) -> Space:
     layer = forward_layer(problem)
     most_columns = min(384 // (phases(layer) * parts(problem)), 256)
     fits_32_bits = max(layer.window, *layer.padding) <= 2**24 and layer.stride <= 2**12
-    fits_32_bits &= max(layer.group_in, layer.group_out) * layer.kernel_size <= 2**23
-    if layer.group_in < 4 or most_columns < 16 or not fits_32_bits or not _tap_counts(layer):
+    fits_32_bits &= max(layer.vertical.window, layer.vertical.stride, *layer.vertical.padding) <= 2**12
+    fits_32_bits &= max(layer.group_in, layer.group_out) * layer.kernel_area <= 2**23
+    folds = _folds(problem)
+    has_few_inputs = layer.group_in < 4 and (layer.group_out < 8 or not (folds or problem.is_conv2d))
+    if has_few_inputs or most_columns < 16 or not fits_32_bits or not _tap_counts(layer):
         return {}
-    steps = ceil_div(layer.group_in * problem.item_size, 2 * UNIT_BYTES)
+    channels = layer.group_in * (layer.kernel_area if folds else 1)
+    steps, lines = ceil_div(channels * problem.item_size, 2 * UNIT_BYTES), vertical_tap_count(layer)
+    can_copy = problem.item_size == 2 and not conv_io(problem).has_prologue and (problem.channels_last or bool(folds))
     return {
         "row_warps": (4, 8, 12) if wgmma else (1, 2, 4, 8),
         "row_repeats": (1, 2),
@@ -56,7 +72,7 @@ def space(problem: Problem, wgmma: bool) -> Space:
         "overlap": (0, 8, 16, 32),
         "depth": tuple(depth for depth in (1, 2, 4, 8) if depth < 2 * steps),
         "taps": _tap_counts(layer),
-        "stages": (2, 3, 4),
+        "stages": (2, 3, 4, 6) if can_copy else (2, 3, 4),
         "weights": tuple(map(int, Weights)),
         "producers": (1, 2, 3),
         "bulk": (0, 1) if wgmma else (0,),
@@ -64,7 +80,19 @@ def space(problem: Problem, wgmma: bool) -> Space:
         "blocks": (1, 2),
         "waves": (1, 8),
         "turns": (0, 1) if wgmma else (0,),
+        "taps_h": tuple(sorted({1, *(count for chunks in (1, 2, 4) if (count := ceil_div(lines, chunks)) <= 16)})),
+        "strip": (0, *STRIPS) if lines > 1 else (0,),
+        "fold": (0, *folds),
+        "copies": (0, 1) if can_copy else (0,),
     }
+
+
+def _folds(problem: Problem) -> tuple[int, ...]:
+    layer = forward_layer(problem)
+    if layer.transposed or layer.kernel_area == 1 or layer.group_in >= FOLDED_CHANNELS or layer.group_out < 8:
+        return ()
+    has_both_axes = layer.kernel_size > 1 and layer.vertical.kernel_size > 1
+    return (int(Fold.ALONG_ROWS), int(Fold.ALL)) if has_both_axes else (int(Fold.ALL),)
 
 
 def _tap_counts(layer: RowConv) -> tuple[int, ...]:
@@ -75,50 +103,83 @@ def _tap_counts(layer: RowConv) -> tuple[int, ...]:
 
 def guesses(problem: Problem, target: Target, shape: Shape, wgmma: bool) -> Iterator[Knobs]:
     layer, sizes = forward_layer(problem), conv_sizes(problem, Call(shape))
-    options, rows = space(problem, wgmma), layer.group_out * row_phases(layer)
+    options, rows = space(problem, wgmma), group_rows(problem)
     is_long = sizes.batch * sizes.out_length * layer.out_channels > 2**24
+    least = Knobs(**{name: values[0] for name, values in options.items()})
+    cuts = [(cut, replace(knobs, strip=_strip(cut, sizes))) for cut, knobs in _cuts(problem, least, wgmma)]
     for row_warps, row_repeats, column_warps, producers, blocks in WGMMA_SHAPES if wgmma else MMA_SHAPES:
         tile_rows = 16 * row_warps * row_repeats
         too_tall = tile_rows >= 2 * rows and tile_rows > (64 if wgmma else 16)
         too_short = not wgmma and rows > (32 if target.hopper else 4 * tile_rows) and tile_rows < 128
         if too_tall or too_short or (row_warps == 12 and rows % tile_rows):
             continue
-        base = replace(
-            Knobs(**{name: values[0] for name, values in options.items()}),
-            row_warps=row_warps,
-            row_repeats=row_repeats,
-            column_warps=column_warps,
-            producers=producers,
-            blocks=blocks,
-        )
-        for taps, count in _cuts(layer, options["taps"]):
-            columns = sizes.batch * taps.item_columns(sizes.length, sizes.out_length)
+        for cut, start in cuts:
+            base = replace(
+                start,
+                row_warps=row_warps,
+                row_repeats=row_repeats,
+                column_warps=column_warps,
+                producers=producers,
+                blocks=blocks,
+            )
+            columns, taps = sizes.batch * cut.lines(sizes, base.strip).columns, cut.along
             has_seams = (
                 problem.output_layout == "contiguous"
                 and is_long
+                and not cut.down.halo
                 and (sizes.out_length | taps.crop) * problem.item_size % 32 > 0
             )
             overlap = round_up(ceil_div(32, problem.item_size * taps.up), 8)
-            for tiled in _widths(problem, target, taps, columns, replace(base, taps=count), wgmma):
-                for knobs in _pipelines(problem, target, taps, tiled, options):
+            for tiled in _widths(problem, target, cut, columns, base, wgmma):
+                for knobs in _pipelines(problem, target, cut, tiled, options):
                     yield knobs
                     if has_seams and knobs.splits == 1:
                         yield replace(knobs, overlap=overlap, bulk=int(wgmma))
 
 
 @lru_cache(maxsize=1024)
-def _cuts(layer: RowConv, counts: tuple[int, ...]) -> list[tuple[Taps, int]]:
-    """The two ways to cut the filter that gather least, of those whose weights make a chunk of moderate size."""
-    cuts = [(taps, count) for count in counts if (taps := cut_filter(layer, count))]
-    moderate = [cut for cut in cuts if cut[1] <= 24] or cuts[:1]
-    # A position gathered with a stride costs about as much as the sector's other positions would.
-    moderate.sort(key=lambda cut: cut[0].chunks * min(cut[0].column_stride, 8 * cut[0].planes) * (128 + cut[0].halo))
-    return moderate[: 2 if moderate[0][1] * moderate[0][0].planes > 7 else 1]
+def _cuts(problem: Problem, knobs: Knobs, wgmma: bool) -> list[tuple[Cut, Knobs]]:
+    """The ways to cut the filter that gather least, of those whose weights make a chunk of moderate size."""
+    options, layer = space(problem, wgmma), forward_layer(problem)
+    ways = (
+        replace(knobs, taps=taps, taps_h=taps_h, fold=fold)
+        for fold, taps_h, taps in product(options["fold"], options["taps_h"], options["taps"])
+    )
+    cuts = [(cut, way) for way in ways if (cut := cut_layer(problem, way.taps, way.taps_h, way.fold))]
+    cuts = [(cut, way) for cut, way in cuts if not cut.down.halo or cut.along.halo <= STRIPS[-1]]
+
+    def gathered(entry: tuple[Cut, Knobs]) -> int:
+        """A position gathered with a stride costs about as much as the sector's other positions would."""
+        along, down = entry[0].along, entry[0].down
+        positions = min(along.column_stride, 8 * along.planes) * (128 + along.halo + 16 * down.halo)
+        return along.chunks * down.chunks * down.planes * positions
+
+    unfolded = [entry for entry in cuts if not entry[1].fold]
+    moderate = sorted(
+        [entry for entry in unfolded if entry[1].taps * entry[1].taps_h <= 24] or unfolded[:1], key=gathered
+    )
+    cut, way = moderate[0]
+    is_large = way.taps * way.taps_h * cut.along.planes * cut.down.planes > (9 if cut.down.halo else 7)
+    chosen = moderate[: 1 + is_large] if layer.group_in >= 4 or cut.in_lines else []
+    if cut.down.halo and (is_large or parts(problem) == 2):  # a line at a time fits where the others may not
+        chosen += [entry for entry in moderate if entry[1].taps_h == 1 and entry not in chosen][:1]
+    for fold in options["fold"][1:]:
+        chosen.append(max((entry for entry in cuts if entry[1].fold == fold), key=lambda entry: entry[1].taps_h))
+    return chosen
 
 
-def _widths(problem: Problem, target: Target, taps: Taps, columns: int, knobs: Knobs, wgmma: bool) -> Iterator[Knobs]:
+def _strip(cut: Cut, sizes: ConvSizes) -> int:
+    """Narrow strips spend products on their halos, and wide ones gather more lines around a tile."""
+
+    def waste(strip: int) -> float:
+        return cut.lines(sizes, strip).columns * (1 + cut.down.halo * (strip + cut.along.halo) / 1024)
+
+    return min((strip for strip in STRIPS if strip >= cut.along.halo), key=waste) if cut.down.halo else 0
+
+
+def _widths(problem: Problem, target: Target, cut: Cut, columns: int, knobs: Knobs, wgmma: bool) -> Iterator[Knobs]:
     """The width that fills the last round of blocks best, a narrower one, and the widest with a split reduction."""
-    layer = taps.layer
+    taps, down = cut.along, cut.down
     per_column = knobs.row_repeats * taps.phases * parts(problem)
     registers = 65536 // (knobs.blocks * (32 * knobs.row_warps * knobs.column_warps + 128 * knobs.producers))
     most = (
@@ -128,10 +189,12 @@ def _widths(problem: Problem, target: Target, taps: Taps, columns: int, knobs: K
     )
     if knobs.row_warps == 12:  # three consumer groups must leave the producers their registers
         most = min(most, 160 // per_column)
-    window_columns = WINDOW_UNITS // (2 * parts(problem) * taps.planes * knobs.blocks) - taps.halo
+    planes, halo = taps.planes * down.planes, taps.halo + down.halo * (knobs.strip + taps.halo)
+    window_columns = _window_units(cut) // (2 * parts(problem) * planes * knobs.blocks) - halo
     most = max(min(most, window_columns // knobs.column_warps), 16)
     widths = [width for width in space(problem, wgmma)["columns"] if width <= most]
-    row_tiles = layer.groups * ceil_div(layer.group_out * taps.row_phases, 16 * knobs.row_warps * knobs.row_repeats)
+    row_tiles = ceil_div(group_rows(problem), 16 * knobs.row_warps * knobs.row_repeats)
+    row_tiles *= taps.layer.groups * down.phases
     slots = target.sms * knobs.blocks
 
     def tiles(width: int) -> int:
@@ -139,7 +202,8 @@ def _widths(problem: Problem, target: Target, taps: Taps, columns: int, knobs: K
 
     fitting = min(widths, key=lambda width: ceil_div(tiles(width), slots) * (width + 32))
     yield replace(knobs, columns=fitting)
-    takes_room = taps.planes > 1 or bool(conv_io(problem).epilogue.streams) or len(conv_io(problem).results) > 1
+    io = conv_io(problem)
+    takes_room = planes > 1 or knobs.fold or bool(io.epilogue.streams) or len(io.results) > 1
     if tiles(fitting) > slots and takes_room and len(widths) > 2:
         yield replace(knobs, columns=widths[len(widths) * 2 // 3 - 1])
     if problem.fusion.epilogue and takes_room and len(widths) > 3:
@@ -149,18 +213,33 @@ def _widths(problem: Problem, target: Target, taps: Taps, columns: int, knobs: K
         yield replace(knobs, columns=widest, splits=32)
 
 
-def _pipelines(problem: Problem, target: Target, taps: Taps, knobs: Knobs, options: Space) -> Iterator[Knobs]:
+def _window_units(cut: Cut) -> int:
+    """The most that a guess gathers for one chunk."""
+    return 3000 if cut.down.halo else 2200
+
+
+def _pipelines(problem: Problem, target: Target, cut: Cut, knobs: Knobs, options: Space) -> Iterator[Knobs]:
     """For each way to bring the weights, the two deepest chunks that fit."""
     for weights in list(Weights)[knobs.splits > 1 :]:
         found = 0
         for depth in reversed(options["depth"]):
+            if depth * 2 * UNIT_BYTES >= 2 * cut.runs * round_up(cut.run * problem.item_size, UNIT_BYTES) and depth > 1:
+                continue
             start = replace(knobs, depth=depth, weights=int(weights))
-            tiling = Tiling(problem, taps, start, target)
+            tiling = Tiling(problem, cut, start, target)
+            if tiling.shared_bytes > tiling.room or (
+                depth > 1 and tiling.positions * tiling.units > _window_units(cut)
+            ):
+                continue
             stage_bytes = (tiling.x_stage + tiling.w_stage * (weights != Weights.RESIDENT)) * UNIT_BYTES
             # Producers hold a chunk each in registers, so more stages only take room from L1, where loads wait.
             has_room = tiling.shared_bytes + stage_bytes <= tiling.room - L1_BYTES // knobs.blocks
-            if tiling.shared_bytes <= tiling.room and (depth == 1 or tiling.window * tiling.units <= WINDOW_UNITS):
-                yield replace(start, stages=3 if has_room or knobs.producers == 3 else 2)
-                found += not tiling.late_pieces
-                if found == 2:
-                    break
+            yield replace(start, stages=3 if has_room or knobs.producers == 3 else 2)
+            if knobs.producers == 1 and options["copies"][-1] and tiling.loads_vectors:  # copies wait in their stages
+                most = 2 + (tiling.room - tiling.shared_bytes - 128) // stage_bytes
+                yield replace(
+                    start, copies=1, stages=max(count for count in options["stages"] if count <= max(most, 2))
+                )
+            found += not tiling.late_pieces
+            if found == 2:
+                break

@@ -58,13 +58,16 @@ class Taps:
     def up(self) -> int:
         return self.row_phases * self.phases
 
+    def columns(self, out_length: int) -> int:
+        """Those that give a row's outputs."""
+        return ceil_div(out_length + self.crop, self.up)
+
     def item_columns(self, length: int, out_length: int) -> int:
-        """The fewest columns that a batch item takes, so that no window reaches the next item's data."""
-        columns = ceil_div(out_length + self.crop, self.up)
-        before = -self.first_position
+        """The fewest columns that a row takes, so that no window reaches the next row's data."""
+        columns, before = self.columns(out_length), -self.first_position
         if self.chunks > 1 or self.layer.padding_mode != "zeros" or before < 0:
             return columns + self.halo
-        # The zeros before one item can also be the zeros after the item before it.
+        # The zeros before one row can also be the zeros after the row before it.
         shared = most(columns + self.halo - before // self.column_stride, ceil_div(length + before, self.column_stride))
         return least(columns + self.halo, most(columns, shared))
 

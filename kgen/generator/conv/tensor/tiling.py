@@ -5,13 +5,18 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
 
+from kgen.generator.conv.forward import forward_layer
+from kgen.generator.conv.io import conv_io
+from kgen.generator.conv.tensor.cut import Cut, vertical_phases
 from kgen.generator.conv.tensor.staging import UNIT_BYTES, lay_out_staging, padded
-from kgen.generator.conv.tensor.taps import Taps
+from kgen.generator.conv.tensor.taps import row_phases
 from kgen.generator.sizes import ceil_div, round_up
 from kgen.generator.targets import Target
 from kgen.problems import Problem
 
 RING_BYTES = 128
+PIECE_COLUMNS = 64  # of channels-last output, that are staged at once
+UNROLLED_STEPS = 36
 # ptxas fits each wgmma's accumulators, and this many more, in the registers that a thread has at launch.
 WGMMA_SPARE_REGISTERS = 26
 
@@ -39,6 +44,10 @@ class Knobs:
     blocks: int  # on each multiprocessor
     waves: int  # of blocks: with more than one, faster multiprocessors take more tiles
     turns: int  # whether the groups of consumers take turns at the tensor cores
+    taps_h: int  # vertical taps in a chunk
+    strip: int  # the most columns of a plane's line, or 0 for whole rows, where a window needs no further lines
+    fold: int  # a `Fold`
+    copies: int  # whether whole vectors go to shared memory by asynchronous copies
 
 
 def parts(problem: Problem) -> int:
@@ -46,48 +55,92 @@ def parts(problem: Problem) -> int:
     return 2 if problem.dtype == "float32" and not problem.tf32 else 1
 
 
+def group_rows(problem: Problem) -> int:
+    """The rows of one group's product. As in conv/tensor/weight_layout.cuh, some may be padding."""
+    layer = forward_layer(problem)
+    rows, lines = layer.group_out * row_phases(layer), vertical_phases(layer)[0]
+    return lines * round_up(rows, 8 if lines > 1 and problem.output_layout == "contiguous" else 1)
+
+
 class Tiling:
     """The template's constants. Pitches and stages count units of 16 bytes."""
 
-    def __init__(self, problem: Problem, taps: Taps, knobs: Knobs, target: Target) -> None:
-        layer, size = taps.layer, problem.item_size
-        self.taps, self.weights, self.parts = taps, Weights(knobs.weights), parts(problem)
-        self.unit, self.units = UNIT_BYTES // size, 2 * knobs.depth
-        self.chunks = ceil_div(layer.group_in, self.unit * self.units) * taps.chunks
+    def __init__(self, problem: Problem, cut: Cut, knobs: Knobs, target: Target) -> None:
+        layer, size, taps, down = forward_layer(problem), problem.item_size, cut.along, cut.down
+        self.problem, self.layer, self.knobs, self.cut, self.taps = problem, layer, knobs, cut, taps
+        self.weights, self.parts = Weights(knobs.weights), parts(problem)
+        self.unit, self.units, self.chunk_taps = UNIT_BYTES // size, 2 * knobs.depth, knobs.taps * knobs.taps_h
+        self.chunks = ceil_div(cut.runs * ceil_div(cut.run, self.unit), self.units) * taps.chunks * down.chunks
 
         self.rows = 16 * knobs.row_warps * knobs.row_repeats
-        self.group_row_tiles = ceil_div(layer.group_out * taps.row_phases, self.rows)
-        self.row_tiles = layer.groups * self.group_row_tiles
+        self.group_row_tiles = ceil_div(group_rows(problem), self.rows)
+        self.row_tiles = layer.groups * down.phases * self.group_row_tiles
         self.advance = knobs.columns - knobs.overlap
         self.columns = knobs.column_warps * self.advance
         self.consumer_warps = knobs.row_warps * knobs.column_warps
         self.accumulators = knobs.row_repeats * taps.phases * knobs.columns // 2
 
+        is_channels_last = problem.output_layout == "channels_last"
         self.row_run = max(taps.row_phases, 2 if self.weights == Weights.PACKED else 1) if taps.staged else 16
+        if layer.transposed and problem.weight_layout == "channels_last":
+            self.row_run = 16
         self.w_pitch = self.rows + (self.row_run % 8 if self.weights == Weights.DIRECT else 0)
-        self.w_stage = self.parts * self.units * knobs.taps * self.w_pitch
+        self.w_stage = self.parts * self.units * self.chunk_taps * self.w_pitch
         packed_chunks = self.row_tiles * self.chunks if self.weights == Weights.PACKED else 0
         self.packed_bytes = packed_chunks * self.w_stage * UNIT_BYTES
 
-        window_columns = self.columns + knobs.overlap + taps.halo
+        self.most_pitch = knobs.strip + taps.halo
+        window_columns = self.columns + knobs.overlap + taps.halo + down.halo * self.most_pitch
         self.window = window_columns * taps.planes
+        self.positions = self.window * down.planes
         self.plane_pitch = padded(window_columns, _plane_skew(taps.planes))
-        unit_skew = max(8 // self.units, 1) if problem.channels_last else 0
-        self.x_pitch = padded(taps.planes * self.plane_pitch, unit_skew)
+        lanes_cross_units = self.folds_vectors if knobs.fold else problem.channels_last
+        self.x_pitch = padded(down.planes * taps.planes * self.plane_pitch, max(8 // self.units, 1) * lanes_cross_units)
         self.x_stage = self.parts * self.units * self.x_pitch
 
         self.seam_bytes = min(1 << (max(knobs.overlap * taps.up, 1) * size).bit_length() - 1, 128)
         weight_stages = self.chunks if self.weights == Weights.RESIDENT else knobs.stages
         pipeline_units = weight_stages * self.w_stage + knobs.stages * self.x_stage
-        piece_channels = 8 // taps.row_phases if taps.staged and problem.output_layout == "contiguous" else 0
-        self.pieces, self.room = 2 * knobs.row_repeats, (target.shared_bytes + 1024) // knobs.blocks - 1024
+        if is_channels_last:
+            team, piece_rows = min(knobs.row_warps, 4), min(knobs.columns, PIECE_COLUMNS)
+            row_length, self.pieces = 16 * team, knobs.row_repeats * taps.phases * ceil_div(knobs.columns, piece_rows)
+        else:
+            team, piece_rows = 1, 8 // taps.row_phases if taps.staged else 0
+            row_length, self.pieces = knobs.columns * taps.up, 2 * knobs.row_repeats
+        self.room = (target.shared_bytes + 1024) // knobs.blocks - 1024
         # The epilogue's operands are fetched for the whole tile if they fit, and otherwise a piece at a time.
         for held_pieces in (self.pieces, 1):
-            self.staging = lay_out_staging(problem, piece_channels, knobs.columns * taps.up, held_pieces)
+            self.staging = lay_out_staging(problem, piece_rows, row_length, held_pieces, team)
             units = pipeline_units + self.consumer_warps * self.staging.units
             self.shared_bytes = round_up(RING_BYTES + units * UNIT_BYTES, 128)
             if self.shared_bytes <= self.room or not self.staging.held_pieces:
                 break
+
+    @property
+    def folds_vectors(self) -> bool:
+        """Whether each folded unit can be an aligned vector of one input row."""
+        layer, problem = self.layer, self.problem
+        in_order = problem.layout == problem.weight_layout == "contiguous" and not conv_io(problem).has_prologue
+        is_whole = (layer.kernel_size | layer.stride) % self.unit == 0 and (layer.dilation, *layer.padding) == (1, 0, 0)
+        return self.knobs.fold > 0 and in_order and is_whole
+
+    @property
+    def loads_vectors(self) -> bool:
+        """Whether each unit of an aligned input is one load."""
+        if self.knobs.fold:
+            return self.folds_vectors
+        return self.problem.channels_last and self.layer.group_in % self.unit == 0
+
+    @property
+    def line_products(self) -> int:
+        """The tensor-core steps that one vertical tap takes, in each block of rows."""
+        return self.knobs.taps * self.knobs.depth * (2 * self.parts - 1)
+
+    @property
+    def loops_over_lines(self) -> bool:
+        """Vertical taps are unrolled, unless there are many or their number varies."""
+        down, count = self.cut.down, self.knobs.taps_h
+        return count > 1 and (down.phases > 1 or down.last_count < count or count * self.line_products > UNROLLED_STEPS)
 
     @property
     def late_pieces(self) -> int:

@@ -23,10 +23,10 @@ DEVICE void fetch_piece(u8* staging, const Tensors& io, const Sizes& n, const Wa
     using S = decltype(operand);
     using E = ElementOf<S>;
     if constexpr (IS_STAGED<S>) {
-      E* staged = piece.staged(operand, staging);
+      E* staged = staged_piece(operand, staging, piece.index);
       const E* rows = piece.rows(operand, n);
       if (start.in_vectors) return copy_rows(staged, rows + start.offset, n, start.t, piece.channels);
-      for_each_scattered(n, start, [&](int i, i64 offset) {
+      for_each_scattered(n, start, piece, [&](int i, i64 offset) {
         u32 bits[PIECE_CHANNELS];
 #pragma unroll
         for (int c = 0; c < PIECE_CHANNELS; ++c)

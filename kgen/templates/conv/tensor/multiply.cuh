@@ -9,26 +9,42 @@ DEVICE int tap_offset(int tap) {
   return index % PLANES * PLANE_PITCH + index / PLANES;
 }
 
+// The same for a vertical tap, where lines are `pitch` columns apart.
+DEVICE int tap_offset_h(int tap, int pitch) {
+  if (TRANSPOSED) return (HALO_H - tap * (TAP_STEP_H * DILATION_H / PHASES_H)) * pitch;
+  const int index = tap * DILATION_H / POSITION_STEP_H;
+  return index % PLANES_H * (PLANES * PLANE_PITCH) + index / PLANES_H * pitch;
+}
+
+// The vertical taps that one call of `start_products` takes: all of the chunk's, or only tap `first`.
+struct TapLines {
+  static constexpr int COUNT = LOOPS_OVER_LINES ? 1 : TAPS_H;
+  int first, pitch;
+};
+
 // Calls step(phase, weight offset, input offset) for each 32 bytes of the reduction. With two parts, the two small
 // products come first, while the sum is still small enough to keep their bits.
-template <int TAP_COUNT, class Step> DEVICE void for_each_step(Step step) {
+template <int TAP_COUNT, class Step> DEVICE void for_each_step(const TapLines& lines, Step step) {
 #pragma unroll
   for (int product = PARTS == 2 ? 0 : 2; product < 3; ++product)
 #pragma unroll
-    for (int tap = 0; tap < TAP_COUNT; ++tap)
+    for (int i = 0; i < TapLines::COUNT * TAP_COUNT; ++i)
 #pragma unroll
-      for (int unit = 0; unit < UNITS; unit += 2)
-        step(tap_phase(tap), (((product == 0) * UNITS + unit) * TAPS + tap) * W_PITCH,
-             ((product == 1) * UNITS + unit) * X_PITCH + tap_offset(tap));
+      for (int unit = 0; unit < UNITS; unit += 2) {
+        const int tap = i % TAP_COUNT, tap_h = lines.first + i / TAP_COUNT;
+        step(tap_phase(tap), ((((product == 0) * UNITS + unit) * TAPS_H + tap_h) * TAPS + tap) * W_PITCH,
+             ((product == 1) * UNITS + unit) * X_PITCH + tap_offset(tap) + tap_offset_h(tap_h, lines.pitch));
+      }
 }
 
 #if WGMMA
 // Starts the products. They are done, and their operands free, only after finish_products.
-template <int TAP_COUNT> DEVICE void start_products(Accumulators& acc, const Unit* weights, const Unit* input, int warp) {
-  const u64 a = matrix_descriptor(weights + warp_row(warp & ~3, 0), TAPS * W_PITCH * 16, 128);
+template <int TAP_COUNT>
+DEVICE void start_products(Accumulators& acc, const Unit* weights, const Unit* input, int warp, const TapLines& lines) {
+  const u64 a = matrix_descriptor(weights + warp_row(warp & ~3, 0), TAPS_H * TAPS * W_PITCH * 16, 128);
   const u64 b = matrix_descriptor(input + warp_column(warp), X_PITCH * 16, 128);
   wgmma_fence();
-  for_each_step<TAP_COUNT>([&](int phase, int weight_offset, int input_offset) {
+  for_each_step<TAP_COUNT>(lines, [&](int phase, int weight_offset, int input_offset) {
 #pragma unroll
     for (int m = 0; m < ROW_REPEATS; ++m) wgmma(acc[m][phase], a + weight_offset + warp_row(0, m), b + input_offset, true);
   });
@@ -39,11 +55,12 @@ DEVICE void pin(Accumulators& acc) {
 }
 template <int PENDING> DEVICE void finish_products() { wgmma_wait<PENDING>(); }
 #else
-template <int TAP_COUNT> DEVICE void start_products(Accumulators& acc, const Unit* weights, const Unit* input, int warp) {
+template <int TAP_COUNT>
+DEVICE void start_products(Accumulators& acc, const Unit* weights, const Unit* input, int warp, const TapLines& lines) {
   const int lane = threadIdx.x % 32;
-  weights += warp_row(warp, 0) + lane % 16 + lane / 16 * (TAPS * W_PITCH);
+  weights += warp_row(warp, 0) + lane % 16 + lane / 16 * (TAPS_H * TAPS * W_PITCH);
   input += warp_column(warp) + lane % 8 + lane / 16 * 8 + lane / 8 % 2 * X_PITCH;
-  for_each_step<TAP_COUNT>([&](int phase, int weight_offset, int input_offset) {
+  for_each_step<TAP_COUNT>(lines, [&](int phase, int weight_offset, int input_offset) {
     u32 a[ROW_REPEATS][4], b[4];
 #pragma unroll
     for (int m = 0; m < ROW_REPEATS; ++m) load_matrices(a[m], weights + weight_offset + warp_row(0, m));
@@ -62,9 +79,15 @@ DEVICE void pin(Accumulators&) {}
 template <int PENDING> DEVICE void finish_products() {}
 #endif
 
-DEVICE void start_chunk(Accumulators& acc, const Unit* weights, const Unit* input, int warp, int chunk) {
-  if (LAST_TAPS != TAPS && chunk % TAP_CHUNKS == TAP_CHUNKS - 1) start_products<LAST_TAPS>(acc, weights, input, warp);
-  else start_products<TAPS>(acc, weights, input, warp);
+DEVICE void start_chunk(Accumulators& acc, const Unit* weights, const Unit* input, const Sizes& n, const Tile& tile, int warp, int chunk) {
+  const int taps_left = weight_layout().phase_taps_h(tile.phase_h()) - weight_layout().tap_chunk_h(chunk) * TAPS_H;
+  int first = 0;
+#pragma unroll 1
+  do {
+    const TapLines lines = {first, n.pitch};
+    if (LAST_TAPS != TAPS && chunk % TAP_CHUNKS == TAP_CHUNKS - 1) start_products<LAST_TAPS>(acc, weights, input, warp, lines);
+    else start_products<TAPS>(acc, weights, input, warp, lines);
+  } while (LOOPS_OVER_LINES && ++first < min(TAPS_H, taps_left));
 }
 
 DEVICE void clear(Accumulators& acc) {

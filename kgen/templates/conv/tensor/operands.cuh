@@ -77,3 +77,13 @@ DEVICE void gather(Unit* tile, int part_pitch, int step, Locate locate, Convert 
     }
   }
 }
+
+// `gather` for aligned vectors that need no conversion. They bypass the registers, so the caller need not wait for them.
+template <int COUNT, class Locate, class Ready> DEVICE void copy_units(Unit* tile, Locate locate, Ready ready) {
+  ready();
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) {
+    const auto source = locate(i);
+    if (source.slot >= 0) copy_async<16>(tile + source.slot, source.first, source.real && source.channels > 0 ? 16 : 0);
+  }
+}

@@ -16,11 +16,11 @@ struct LaneOutputs {
   DEVICE static int channel() { return threadIdx.x % 32 / 4 / ROW_PHASES; }
   DEVICE static int first_position() { return threadIdx.x % 4 * 2 * UP + threadIdx.x % 32 / 4 % ROW_PHASES; }
   DEVICE static int position(int i) { return i / (2 * PHASES) * 8 * UP + i % (2 * PHASES) * ROW_PHASES; }  // from the first
-  DEVICE Place row_start() const { return {start.item, piece.channel + channel(), start.t}; }
+  DEVICE Place row_start() const { return {start.item, piece.channel + channel(), 0}; }
 
   template <class S> DEVICE ElementOf<S>* staged(const S& stream, const Sizes& n) const {
     const int shift = start.in_vectors ? misalignment<16>(piece.rows(stream, n) + start.offset + (i64)channel() * n.out_length) : 0;
-    return opaque_shared(piece.staged(stream, staging) + channel() * ROW_PITCH<ElementOf<S>> + shift + first_position());
+    return opaque_shared(staged_piece(stream, staging, piece.index) + channel() * ROW_PITCH<ElementOf<S>> + shift + first_position());
   }
 
   template <bool PAIRS> DEVICE void read_operands(EpilogueOperands (&operands)[BATCH], const Tensors& io, const Sizes& n, int first) const {
@@ -31,8 +31,9 @@ struct LaneOutputs {
         u32& bits = operands[i].at[S::INDEX];
         if constexpr (!IS_STAGED<S>) {  // a mask, or a channels-last operand
           const int on = first_position() + position(first + i);
-          const bool real = (u32)(start.t + on) < (u32)n.out_length && channel() < piece.channels;
-          bits = real ? load_bits(address_in(operand, n, row_start()) + on * S::position_step(OUT_CHANNELS)) : 0;
+          const int t = IN_LINES ? output_place(n, start.item, start.column + on / UP, on % UP, piece.phase_h).t : start.t + on;
+          const bool real = (u32)t < (u32)n.out_length && channel() < piece.channels;
+          bits = real ? load_bits(address_in(operand, n, row_start()) + (i64)t * S::position_step(OUT_CHANNELS)) : 0;
         } else if constexpr (PAIRS) {
           bits = Run<ElementOf<S>, 2>::read(staged(operand, n) + position(first + i / 2 * 2)).bits(i % 2);
         } else {
@@ -77,7 +78,7 @@ DEVICE void store_tile(u8* staging, const Tensors& io, const Accumulators& acc, 
   const WarpStart start(io, n, tile, warp);
   if (start.item >= n.batch) return;
   bool aligned = !BULK_STORES && ADVANCE == COLUMNS && start.t >= 0 && start.t + PIECE_OUTPUTS <= n.out_length &&
-                 (HELD_PIECES == 0 || start.in_vectors);
+                 ((HELD_PIECES == 0 && !IN_LINES) || start.in_vectors);
   for_each_result(io, [&](auto result) {
     aligned = aligned && (misalignment<16>(result.data) | n.out_length | start.t) % PER_VECTOR<ElementOf<decltype(result)>> == 0;
   });
@@ -97,11 +98,11 @@ DEVICE void store_tile(u8* staging, const Tensors& io, const Accumulators& acc, 
     if constexpr (BULK_STORES) fence_async_proxy();
     __syncwarp();
     for_each_result(io, [&](auto result) {
-      const auto* staged = piece.staged(result, staging);
+      const auto* staged = staged_piece(result, staging, index);
       auto* out = piece.rows(result, n) + start.offset;
       if (aligned) store_aligned_rows(out, staged, n, piece.channels);
       else if (start.in_vectors) store_rows(out, staged, n, start.t, piece.channels);
-      else scatter_rows(piece.rows(result, n), staged, n, start, piece.channels);
+      else scatter_rows(piece.rows(result, n), staged, n, start, piece);
     });
     if constexpr (BULK_STORES) bulk_commit();
   }

@@ -43,8 +43,9 @@ DEVICE void produce(Shared& shared, const Tensors& io, u8* packed, const Sizes& 
       if constexpr (WEIGHTS == Weights::direct) {
 #pragma unroll 1
         for (int first = 0; first < W_GATHERED; first += 128 * W_BATCH)
-          gather_weights<W_BATCH, 128>(shared.weights[step % STAGES], io.w, n, tile, chunk, first + thread, W_GATHERED, [] {});
+          gather_weights<W_BATCH, 128, ASYNC_COPIES>(shared.weights[step % STAGES], io.w, n, tile, chunk, first + thread, W_GATHERED);
       }
+      if constexpr (ASYNC_COPIES) barrier_track_copies(shared.ring.tracker(step));
       shared.ring.publish(step);
     }
   }
@@ -55,28 +56,29 @@ DEVICE void load_resident_weights(Shared& shared, const T* w, const Sizes& n) {
   constexpr int THREADS = CONSUMER_WARPS * 32, TOTAL = CHUNKS * W_GATHERED;
 #pragma unroll 1
   for (int first = 0; first < TOTAL; first += THREADS * W_BATCH)
-    gather_weights<W_BATCH, THREADS>(shared.weights[0], w, n, locate_tile(n, blockIdx.x), 0, first + threadIdx.x, TOTAL, [] {});
+    gather_weights<W_BATCH, THREADS>(shared.weights[0], w, n, locate_tile(n, blockIdx.x), 0, first + threadIdx.x, TOTAL);
   fence_async_proxy();
   sync_threads(1, THREADS);
 }
 
-DEVICE void sum_tile(Accumulators& acc, Shared& shared, const Tile& tile, int warp, u32& step) {
+DEVICE void sum_tile(Accumulators& acc, Shared& shared, const Sizes& n, const Tile& tile, int warp, u32& step) {
   clear(acc);
 #pragma unroll 1
   for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, ++step) {
     const Unit* weights = shared.weights[WEIGHTS == Weights::resident ? chunk : step % STAGES];
     shared.ring.await_full(step);
+    if constexpr (ASYNC_COPIES && WGMMA) fence_async_proxy();  // the copies landed after their producer's own fence
     shared.ring.await_turn(warp / 4, step);
     if constexpr (PARTS == 2) {  // tensor cores truncate as they add, so the long sum is kept outside them
       Accumulators part;
       clear(part);
-      start_chunk(part, weights, shared.input[step % STAGES], warp, chunk);
+      start_chunk(part, weights, shared.input[step % STAGES], n, tile, warp, chunk);
       shared.ring.pass_turn(warp / 4);
       finish_products<0>();
       pin(part);
       for_each_accumulator([&](int m, int phase, int i) { acc[m][phase][i] += part[m][phase][i]; });
     } else {
-      start_chunk(acc, weights, shared.input[step % STAGES], warp, chunk);
+      start_chunk(acc, weights, shared.input[step % STAGES], n, tile, warp, chunk);
       shared.ring.pass_turn(warp / 4);
       finish_products<CHUNKS_IN_FLIGHT>();
     }
@@ -84,7 +86,7 @@ DEVICE void sum_tile(Accumulators& acc, Shared& shared, const Tile& tile, int wa
   }
   finish_products<0>();
   pin(acc);
-  if (CHUNKS_IN_FLIGHT) shared.ring.release(step - 1);
+  if (CHUNKS_IN_FLIGHT && (PHASES_H == 1 || tile.end_chunk > tile.first_chunk)) shared.ring.release(step - 1);
 }
 
 DEVICE void consume(Shared& shared, const Tensors& io, u8* scratch, const Sizes& n, int warp) {
@@ -97,7 +99,7 @@ DEVICE void consume(Shared& shared, const Tensors& io, u8* scratch, const Sizes&
     for (int m = 0; m < ROW_REPEATS; ++m) rows[m] = LaneRows::at(io, n, tile, warp, m);
     if (!SPLIT || n.splits == 1) prepare_tile((u8*)shared.staging[warp], io, n, tile, warp);
     Accumulators acc;
-    sum_tile(acc, shared, tile, warp, step);
+    sum_tile(acc, shared, n, tile, warp, step);
 #if SPLIT
     if (n.splits > 1) {
       save_partial_sums(scratch, n, acc, index);

@@ -1,21 +1,21 @@
 #pragma once
-// A consumer warp's own part of shared memory. Its outputs pass through there in pieces of eight rows, and so do the
-// epilogue's full-size operands. A staged row has the same address modulo 16 as the row in global memory, so it moves in
-// whole vectors at any alignment. A result may take the place of an operand.
+#include "conv/tensor/planes.cuh"
+// A consumer warp's own part of shared memory, for contiguous results. Its outputs pass through there in pieces of eight
+// rows, and so do the epilogue's full-size operands. A staged row has the same address modulo 16 as the row in global
+// memory, so it moves in whole vectors at any alignment.
 
-constexpr int PIECE_CHANNELS = 8 / ROW_PHASES, PIECE_OUTPUTS = COLUMNS * UP, PIECES = 2 * ROW_REPEATS;
-template <class E> constexpr int ROW_PITCH = ROW_PITCHES[sizeof(E) / 2];
+constexpr int PIECE_CHANNELS = PIECE_ROWS, PIECE_OUTPUTS = COLUMNS * UP, PIECES = 2 * ROW_REPEATS;
 
-template <class S> constexpr bool IS_RESULT = is_same<typename S::Element, ElementOf<S>>;
-template <class S> constexpr Plane PLANE_OF = PLANES_OF_STREAMS[IS_RESULT<S> ? S::INDEX : Epilogue::RESULTS + S::INDEX];
-template <class S> constexpr bool IS_STAGED = PLANE_OF<S>.pieces > 0;
+// Whether a batch item's columns give its outputs in order, with no halo between the lines.
+DEVICE bool outputs_are_in_order(const Sizes& n) {
+  return !IN_LINES || (ROW_PHASES_H * PHASES_H == 1 && CROP == 0 && n.strips == 1 && n.pitch * UP == n.out_width);
+}
 
 // Where a warp's outputs start.
 struct WarpStart {
   int item, column, t;
   i64 offset;  // in a contiguous result, for channel 0
-  // Whether the rows lie in one batch item, and operands are aligned as results are. Otherwise they move one element
-  // at a time.
+  // Whether the rows are runs of one batch item, and operands are aligned as results are. Otherwise they are scattered.
   bool in_vectors;
 
   DEVICE WarpStart(const Tensors& io, const Sizes& n, const Tile& tile, int warp) {
@@ -24,39 +24,33 @@ struct WarpStart {
     column = tile.column + warp_column(warp) - items_on * n.item_columns;
     t = column * UP - CROP;
     offset = (i64)item * OUT_CHANNELS * n.out_length + t;
-    in_vectors = column + ADVANCE <= n.item_columns || item == n.batch - 1;
-    if constexpr (HELD_PIECES > 0) {
-      const auto require_aligned = [&](auto stream) { in_vectors &= !IS_STAGED<decltype(stream)> || (u64)stream.data % 16 == 0; };
-      Epilogue::for_each_operand(io, require_aligned);
-      for_each_result(io, require_aligned);
-    }
+    in_vectors = (column + ADVANCE <= n.item_columns || item == n.batch - 1) && outputs_are_in_order(n);
+    if constexpr (HELD_PIECES > 0) in_vectors &= streams_are_aligned<16>(io);
   }
 };
 
 struct Piece {
   int index;
   int channel, channels;  // its first, and how many from there on exist
+  int phase_h;
 
   DEVICE Piece(const Tile& tile, int warp, int index) : index(index) {
-    const int in_group = (tile.first_row() + warp_row(warp, index / 2) + index % 2 * 8) / ROW_PHASES;
-    channel = tile.group() * GROUP_OUT + in_group;
-    channels = GROUP_ROWS % TILE_ROWS ? GROUP_OUT - in_group : PIECE_CHANNELS;
+    const ProductRow row = weight_layout().product_row(tile.first_row() + warp_row(warp, index / 2) + index % 2 * 8);
+    channel = tile.group() * GROUP_OUT + row.channel;
+    channels = GROUP_OUT * ROW_PHASES % TILE_ROWS == 0 ? PIECE_CHANNELS : row.phase_h < ROW_PHASES_H ? GROUP_OUT - row.channel : 0;
+    phase_h = tile.output_phase_h(row);
   }
   // Its first row in batch item 0 of a staged tensor.
   template <class S> DEVICE auto* rows(const S& stream, const Sizes& n) const { return stream.data + (i64)channel * n.out_length; }
-  template <class S> DEVICE ElementOf<S>* staged(const S&, u8* staging) const {
-    constexpr int START = PLANE_OF<S>.start, PLANE_PIECES = IS_STAGED<S> ? PLANE_OF<S>.pieces : 1;
-    return (ElementOf<S>*)(staging + START) + index % PLANE_PIECES * (PIECE_CHANNELS * ROW_PITCH<ElementOf<S>>);
-  }
 };
 
-// Calls `move(i, offset)` for this lane's share of a piece's row, where the row may span batch items. `offset` is that
-// of output i from the row's channel in batch item 0, or -1 if there is no such output.
-template <class Move> DEVICE void for_each_scattered(const Sizes& n, const WarpStart& start, Move move) {
+// Calls `move(i, offset)` for this lane's share of a piece's row, where the row may span lines and batch items. `offset`
+// is that of output i from the row's channel in batch item 0, or -1 if there is no such output. It takes every STEPth.
+template <int STEP = 1, class Move> DEVICE void for_each_scattered(const Sizes& n, const WarpStart& start, const Piece& piece, Move move) {
   const int count = ITEMS_APART ? min(PIECE_OUTPUTS, (n.item_columns - start.column) * UP) : PIECE_OUTPUTS;
 #pragma unroll 2
-  for (int i = threadIdx.x % 32; i < count; i += 32) {
-    const Place place = output_place(n, start.item, start.column + i / UP, i % UP);
+  for (int i = threadIdx.x % 32 * STEP; i < count; i += 32 * STEP) {
+    const Place place = output_place(n, start.item, start.column + i / UP, i % UP, piece.phase_h);
     move(i, place.t < 0 ? -1 : (i64)place.item * OUT_CHANNELS * n.out_length + place.t);
   }
 }

@@ -57,14 +57,23 @@ template <class E> DEVICE void store_aligned_rows(E* out, const E* staged, const
   }
 }
 
-// Stores staged rows that span batch items, an element at a time. `out` is the first channel of batch item 0.
-template <class E> DEVICE void scatter_rows(E* out, const E* staged, const Sizes& n, const WarpStart& start, int channels) {
-  for_each_scattered(n, start, [&](int i, i64 offset) {
-    u32 bits[PIECE_CHANNELS];
+// Stores staged rows that span lines or batch items, COUNT elements at a time. `out` is the first channel of batch item 0.
+template <int COUNT, class E> DEVICE void scatter_runs(E* out, const E* staged, const Sizes& n, const WarpStart& start, const Piece& piece) {
+  for_each_scattered<COUNT>(n, start, piece, [&](int i, i64 offset) {
+    Run<E, COUNT> runs[PIECE_CHANNELS];
 #pragma unroll
-    for (int c = 0; c < PIECE_CHANNELS; ++c) bits[c] = read_bits(staged + c * ROW_PITCH<E> + i);
+    for (int c = 0; c < PIECE_CHANNELS; ++c) runs[c] = Run<E, COUNT>::read(staged + c * ROW_PITCH<E> + i);
 #pragma unroll
     for (int c = 0; c < PIECE_CHANNELS; ++c)
-      if (offset >= 0 && c < channels) write_bits(out + offset + (i64)c * n.out_length, bits[c]);
+      if (offset >= 0 && c < piece.channels) runs[c].write(out + offset + (i64)c * n.out_length);
   });
+}
+
+// The lines of a plane leave in pairs if no pair is cut by an edge.
+template <class E> DEVICE void scatter_rows(E* out, const E* staged, const Sizes& n, const WarpStart& start, const Piece& piece) {
+  if constexpr (IN_LINES && CROP % 2 == 0) {
+    if ((n.out_width | (n.pitch | n.strip_columns | n.item_columns) * UP) % 2 == 0 && Run<E, 2>::is_aligned(out))
+      return scatter_runs<2>(out, staged, n, start, piece);
+  }
+  scatter_runs<1>(out, staged, n, start, piece);
 }

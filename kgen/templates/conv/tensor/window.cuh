@@ -1,9 +1,5 @@
 #pragma once
-// A chunk's window of the input, as [part][unit][plane][column]. A strided input is dealt into planes, so that the
-// positions which one tap reads are neighbours.
-
-// The position that the tile's window starts at, in the tile's first batch item.
-DEVICE int window_start(int column, int chunk) { return column * COLUMN_STRIDE + FIRST_POSITION + chunk % TAP_CHUNKS * CHUNK_SHIFT; }
+// Gathers a chunk's window of the input, in units of neighbouring channels.
 
 // Makes an input unit by running the prologue on its channels. A thread's units come in runs of RUN that share their
 // batch item and channels, and so the prologue's row values.
@@ -41,13 +37,14 @@ template <int RUN> struct ThroughPrologue {
   }
 };
 
-// A group of 128 producer threads gathers one chunk. INSIDE: the window is all real elements of one batch item.
+// A group of 128 producer threads gathers one chunk. INSIDE: the window is all real elements, evenly spaced in memory.
 template <bool INSIDE, bool VECTOR, class Ready>
 DEVICE void gather_window(Unit* to, const Tensors& io, const Sizes& n, const Tile& tile, int chunk, int thread, Ready ready) {
-  // Lanes go along the axis that is contiguous in memory, and warps along units first.
-  constexpr int UNIT_THREADS = CHANNELS_LAST ? UNITS : UNITS < 4 ? UNITS : 4, POSITION_THREADS = 128 / UNIT_THREADS;
-  constexpr int THREAD_UNITS = UNITS / UNIT_THREADS, THREAD_POSITIONS = (WINDOW + POSITION_THREADS - 1) / POSITION_THREADS;
-  constexpr int COUNT = THREAD_UNITS * THREAD_POSITIONS;
+  // Lanes go along the axis that is contiguous in memory, and warps along units first. A position in a plane is costly
+  // to work out, so there a thread takes all of its units if the window is long enough.
+  constexpr int UNIT_THREADS = CHANNELS_LAST ? UNITS : IN_LINES && WINDOW > 256 ? 1 : UNITS < 4 ? UNITS : 4;
+  constexpr int POSITION_THREADS = 128 / UNIT_THREADS, PER_PLANE = (WINDOW + POSITION_THREADS - 1) / POSITION_THREADS;
+  constexpr int THREAD_UNITS = UNITS / UNIT_THREADS, THREAD_POSITIONS = PLANES_H * PER_PLANE, COUNT = THREAD_UNITS * THREAD_POSITIONS;
   constexpr bool UNIT_BY_UNIT = Prologue::HAS_ROW_VALUES;  // so that a thread holds the values of one unit at a time
   const int first_unit = CHANNELS_LAST ? thread % UNIT_THREADS : thread / POSITION_THREADS;
   const int first_index = CHANNELS_LAST ? thread / UNIT_THREADS : thread % POSITION_THREADS;
@@ -58,10 +55,11 @@ DEVICE void gather_window(Unit* to, const Tensors& io, const Sizes& n, const Til
 
   auto locate = [&](int i) -> Source<X> {
     const int units_on = (UNIT_BY_UNIT ? i / THREAD_POSITIONS : i % THREAD_UNITS) * UNIT_THREADS;
-    const int indices_on = (UNIT_BY_UNIT ? i % THREAD_POSITIONS : i / THREAD_UNITS) * POSITION_THREADS;
+    const int position = UNIT_BY_UNIT ? i % THREAD_POSITIONS : i / THREAD_UNITS;
+    const int indices_on = position / PLANES_H * POSITION_THREADS, plane_h = position % PLANES_H;
     const u32 rest = first_index + indices_on % PLANES;
     const int column = indices_on / PLANES + rest / PLANES, plane = rest % PLANES;
-    const bool wanted = indices_on + POSITION_THREADS <= WINDOW || first_index + indices_on < WINDOW;
+    const bool wanted = indices_on + POSITION_THREADS <= WINDOW - HALO_H * MOST_PITCH * PLANES || first_index + indices_on < window_columns(n) * PLANES;
     Place place = {tile.item, tile.group() * GROUP_IN + first_channel + units_on * UNIT, 0};
     const X* first = origin + (i64)(units_on * UNIT) * channel_step;
     bool real = true;
@@ -69,36 +67,51 @@ DEVICE void gather_window(Unit* to, const Tensors& io, const Sizes& n, const Til
       first += (i64)(indices_on * POSITION_STEP) * position_step;
       place.t = window_start(tile.column, chunk) + (first_index + indices_on) * POSITION_STEP;
     } else {
-      const int items_on = (tile.column + column) / n.item_columns;
-      const int padded = window_start(tile.column + column - items_on * n.item_columns, chunk) + plane * POSITION_STEP;
-      const int t = source_position(padded, n.length);
-      real = t >= 0 && tile.item + items_on < n.batch;
-      if (real) first += items_on * n.x_batch_stride + (i64)t * position_step;
-      if (real) place.item += items_on, place.t = t;
+      const WindowPoint point = window_point(n, tile, chunk, column, plane, plane_h);
+      const int t = plane_position(n, point.y, point.x);
+      real = t >= 0 && point.exists && (wanted || !HALO_H);
+      if (real) first += (point.item - tile.item) * n.x_batch_stride + (i64)t * position_step;
+      if (real) place.item = point.item, place.t = t;
     }
     return {first, wanted || !INSIDE ? weight_layout().real_channels(first_channel + units_on * UNIT) : 0, real,
-            wanted ? (first_unit + units_on) * X_PITCH + plane * PLANE_PITCH + column : -1, place};
+            wanted ? (first_unit + units_on) * X_PITCH + (plane_h * PLANES + plane) * PLANE_PITCH + column : -1, place};
   };
   constexpr int UNIT_LOADS = (VECTOR ? 4 : UNIT) + UNIT * Prologue::OPERANDS, BATCH = LOADS_IN_FLIGHT > UNIT_LOADS ? LOADS_IN_FLIGHT / UNIT_LOADS : 1;
   const auto convert = [&] {
     if constexpr (HAS_PROLOGUE) return ThroughPrologue<(Prologue::BY_ITEM && !INSIDE) ? 1 : THREAD_POSITIONS>{io, n, channel_step};
     else return AsLoaded{};
   };
-  gather<COUNT, BATCH, VECTOR>(to, X_STAGE / PARTS, channel_step, locate, convert(), ready);
+  if constexpr (VECTOR && ASYNC_COPIES) copy_units<COUNT>(to, locate, ready);
+  else gather<COUNT, BATCH, VECTOR>(to, X_STAGE / PARTS, channel_step, locate, convert(), ready);
+}
+
+// Whether the window lies within one batch item's row.
+DEVICE bool window_is_inside(const Sizes& n, const Tile& tile, int chunk) {
+  const int start = window_start(tile.column, chunk);
+  return !IN_LINES && start >= 0 && start + WINDOW * POSITION_STEP <= n.length && tile.column + WINDOW / PLANES <= n.item_columns;
+}
+
+// Whether a pointwise layer's window runs through batch items that lie end to end, and ends before the last one does.
+DEVICE bool window_runs_through_items(const Sizes& n, const Tile& tile) {
+  return !IN_LINES && KERNEL_SIZE * STRIDE == 1 && PADDING + RIGHT_PADDING == 0 && n.item_columns == n.length &&
+         n.x_batch_stride == n.length * n.x_pitch && tile.column + WINDOW <= (i64)(n.batch - tile.item) * n.length;
 }
 
 template <class Ready>
 DEVICE void gather_input(Unit* to, const Tensors& io, const Sizes& n, const Tile& tile, int chunk, int thread, Ready ready) {
   // A pointwise layer often gets rows of length 1, whose channels are neighbours too.
-  if constexpr ((CHANNELS_LAST || KERNEL_SIZE == 1) && GROUP_IN % UNIT == 0 && is_same<X, T>) {
+  if constexpr ((CHANNELS_LAST || KERNEL_AREA == 1) && GROUP_IN % UNIT == 0 && is_same<X, T>) {
     const bool in_vectors = CHANNELS_LAST ? n.x_pitch % UNIT == 0 : n.x_pitch == 1 && n.length == 1;
-    if (in_vectors && (misalignment<16>(io.x) | n.x_batch_stride) % UNIT == 0)
+    if (in_vectors && (misalignment<16>(io.x) | n.x_batch_stride) % UNIT == 0) {
+      if constexpr (ASYNC_COPIES && !IN_LINES) {
+        if (window_is_inside(n, tile, chunk) || window_runs_through_items(n, tile))
+          return gather_window<true, true>(to, io, n, tile, chunk, thread, ready);
+      }
       return gather_window<false, true>(to, io, n, tile, chunk, thread, ready);
+    }
   }
-  if constexpr (!CHANNELS_LAST) {
-    const int start = window_start(tile.column, chunk);
-    if (start >= 0 && start + WINDOW * POSITION_STEP <= n.length && tile.column + WINDOW / PLANES <= n.item_columns)
-      return gather_window<true, false>(to, io, n, tile, chunk, thread, ready);
+  if constexpr (!CHANNELS_LAST && !IN_LINES) {
+    if (window_is_inside(n, tile, chunk)) return gather_window<true, false>(to, io, n, tile, chunk, thread, ready);
   }
   gather_window<false, false>(to, io, n, tile, chunk, thread, ready);
 }
