@@ -23,7 +23,9 @@ def spaces(problem: Problem, target: Target) -> dict[str, Space]:
     return {
         name: space
         for name, kind in strategies_for(problem.layer).items()
-        if (is_plain or kind.fuses) and (kind.planar or not problem.is_conv2d) and (space := kind.space(problem, target))
+        if (is_plain or kind.fuses)
+        and (kind.planar or not problem.is_conv2d)
+        and (space := kind.space(problem, target))
     }
 
 

@@ -141,7 +141,7 @@ class TensorKernel(Strategy[Knobs]):
     def spreads_evenly(self) -> bool:
         """Whether a multiprocessor holds no more than its share of blocks. If not, a launch that starts during the one
         before it would pile its blocks on the multiprocessors that finish first."""
-        registers = self.registers if self.moves_registers else self.consumer_registers - 48  # the least it can use
+        registers = self.registers if self.moves_registers else max(self.consumer_registers - 48, 16)  # at least
         return self.target.blocks_per_sm(self.threads, self.tiling.shared_bytes, registers) <= self.knobs.blocks
 
     @property
