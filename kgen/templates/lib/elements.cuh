@@ -68,6 +68,13 @@ template <class E, int COUNT> struct Run {
     return run;
   }
 
+  DEVICE static Run load_aligned_or_zero(u32 wanted, const E* from) {
+    Run run = {};
+#pragma unroll
+    for (int i = 0; i < BYTES / ACCESS; ++i) load_or_zero(wanted, run.words + 4 * i, (const Access*)from + i);
+    return run;
+  }
+
   // The rest take any address in global memory, with the elements `step` apart. The run starts at index `first` of an
   // axis of `size` elements, and only the elements inside the axis are touched.
   DEVICE static Run load_each(const E* from, i64 step, int first, int size) {

@@ -35,6 +35,21 @@ template <class V> DEVICE void store_if(bool wanted, V* to, const V& v) {
 #undef KGEN_STORE
 }
 
+// A predicated load through the read-only cache, or zero if `wanted` is 0. One or two bytes are widened to a word. A load
+// behind a branch is often followed by a move of its result, which waits for it there, however much later it is used.
+template <class V> DEVICE void load_or_zero(u32 wanted, u32* words, const V* from) {
+#define KGEN_LOAD(load, ...) asm volatile("{ .reg .pred p; setp.ne.u32 p, " load "; }" : __VA_ARGS__ : "r"(wanted), "l"(from))
+#pragma unroll
+  for (int i = 0; i < (sizeof(V) + 3) / 4; ++i) words[i] = 0;
+  if constexpr (sizeof(V) == 16)
+    KGEN_LOAD("%4, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%5]", "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]));
+  else if constexpr (sizeof(V) == 8) KGEN_LOAD("%2, 0; @p ld.global.nc.v2.b32 {%0, %1}, [%3]", "+r"(words[0]), "+r"(words[1]));
+  else if constexpr (sizeof(V) == 4) KGEN_LOAD("%1, 0; @p ld.global.nc.b32 %0, [%2]", "+r"(words[0]));
+  else if constexpr (sizeof(V) == 2) KGEN_LOAD("%1, 0; @p ld.global.nc.u16 %0, [%2]", "+r"(words[0]));
+  else KGEN_LOAD("%1, 0; @p ld.global.nc.u8 %0, [%2]", "+r"(words[0]));
+#undef KGEN_LOAD
+}
+
 // ---- Numbers
 
 DEVICE float to_float(float v) { return v; }

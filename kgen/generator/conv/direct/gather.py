@@ -86,9 +86,17 @@ class Gather(DirectStrategy[GatherKnobs]):
             self.piece_taps = min(taps, max(16, ceil_div(taps * layer.group_in, 1024)))
             self.phases, self.pieces = 1, layer.group_in * ceil_div(taps, self.piece_taps)
             self.weight_vector, self.inputs = 1, 4
+        row_products = knobs.channels * knobs.columns * knobs.depth * layer.kernel_size
+        self.unrolls_rows = (
+            self.planar_layer
+            and self.unrolled
+            and not (layer.transposed or knobs.spread)
+            and self.pieces == 1
+            and row_products * vertical.kernel_size <= MOST_UNROLLED_PRODUCTS
+        )
         self.sums = knobs.channels * knobs.columns * self.phases
         self.registers = 28 + self.sums + (self.inputs + 2) * knobs.columns + 4 * knobs.channels * (not self.unrolled)
-        self.registers += self.fused_registers(1)
+        self.registers += self.fused_registers(1) + self.unrolls_rows * min(2 * layer.kernel_area * knobs.depth, 48)
         self.shared_bytes = 4 * self.sums * (knobs.threads + 32) if knobs.spread else 0
         # A split sum waits on its loads, so it gets every register that its few blocks leave.
         fitting = self.resident_blocks(knobs.threads, self.shared_bytes, self.registers + 8)
@@ -169,10 +177,11 @@ class Gather(DirectStrategy[GatherKnobs]):
         stored = self.sums * min(sizes.out_width / (sizes.span * knobs.columns * self.phases), 1)
         reads = 1.5 * loads * lines + weights / self.weight_vector * (weight_lines + (self.weight_vector > 1))
         writes = sectors * min(rows + 1, 8) / 2 / slices + 2 * (slices > 1)
+        waits = turns * (1 + loads / 32 if self.unrolled else self.piece_taps / 8) - self.unrolls_rows * (turns - 1)
         work = Work(
             instructions=70 + 1.3 * turns * (piece + 15 * self.planar_layer) + self.sums * 6 + (slices > 1) * 90,
             accesses=turns * reads + stored * writes,
-            round_trips=turns * (1 + loads / 32 if self.unrolled else self.piece_taps / 8) + (slices > 1),
+            round_trips=waits + (slices > 1),
             flight_bytes=32 * item_size * max(knobs.columns * knobs.depth * min(in_step(layer), 8), self.sums),
             registers=self.registers,
             inputs=turns * loads,

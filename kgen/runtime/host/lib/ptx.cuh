@@ -112,6 +112,11 @@ template <class E> DEVICE E* opaque_shared(E* p) { return p; }
 template <class V> DEVICE void store_if(bool wanted, V* to, const V& v) {
   if (wanted) *to = v;
 }
+template <class V> DEVICE void load_or_zero(u32 wanted, u32* words, const V* from) {
+  const V v = wanted ? *from : V{};
+  if constexpr (sizeof(V) <= 4) words[0] = v;
+  else __builtin_memcpy(words, &v, sizeof(V));
+}
 template <int COUNT> DEVICE void grow_registers() {}
 template <int COUNT> DEVICE void shrink_registers() {}
 
