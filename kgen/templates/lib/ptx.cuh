@@ -83,6 +83,10 @@ DEVICE float round_tf32(float v) {
 #endif
   return __uint_as_float(r);
 }
+// Adds a * b to `sum`, unless `wanted` is 0. For an `if` around many of these, the compiler would make a divergent branch.
+DEVICE void fma_if(u32 wanted, float& sum, float a, float b) {
+  asm("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p fma.rn.f32 %0, %1, %2, %0; }" : "+f"(sum) : "f"(a), "f"(b), "r"(wanted));
+}
 // The larger value, or NaN if either is.
 DEVICE float max_nan(float a, float b) {
   float r;

@@ -22,6 +22,7 @@ DEVICE float round_tf32(float v) {
   u32 bits = __float_as_uint(v), half = __CUDA_ARCH__ >= 900 ? 0xFFF + (bits >> 13 & 1) : 0x1000;
   return __uint_as_float((v != v ? 0x7FFFFFFF : bits + half) & 0xFFFFE000);
 }
+DEVICE void fma_if(u32 wanted, float& sum, float a, float b) { sum = wanted ? fmaf(a, b, sum) : sum; }
 DEVICE float max_nan(float a, float b) { return a != a || b != b ? __uint_as_float(0x7FFFFFFF) : fmaxf(a, b); }
 
 namespace emulator {

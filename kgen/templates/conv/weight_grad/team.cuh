@@ -1,5 +1,5 @@
 #pragma once
-// Adds up sums over a team of LANES neighbouring threads: part of a warp, or whole warps.
+// Adds up the sums of a block's threads, in a fixed order.
 
 // A butterfly reduction in which each shuffle step halves the number of sums that a lane keeps. Afterwards the lane holds
 // the totals of `count` indices from `first` on, or none if `count` is not positive.
@@ -18,7 +18,8 @@ template <int HELD, int DISTANCE, int COUNT> DEVICE void exchange_halves(float (
   }
 }
 
-// Calls put(index, total) once for each index, in some thread of the team. The whole block calls this.
+// A team is LANES neighbouring threads: part of a warp, or whole warps. Calls put(index, total) once for each index, in some
+// thread of the team. The whole block calls this.
 template <int LANES, int COUNT, class Put> DEVICE void add_over_team(float (&sums)[COUNT], Put put) {
   constexpr int WARP_LANES = LANES < 32 ? LANES : 32, WARPS = LANES / WARP_LANES;
   float* warp_sums = (float*)shared_memory();
@@ -38,5 +39,18 @@ template <int LANES, int COUNT, class Put> DEVICE void add_over_team(float (&sum
       for (int warp = 0; warp < WARPS; ++warp) total += warp_sums[(threadIdx.x / LANES * WARPS + warp) * COUNT + i];
       put(i, total);
     }
+  }
+}
+
+// Shared memory holds WAYS arrays of COUNT partial sums. Calls put(index, total) once for each index. Neighbouring threads get
+// neighbouring indices, so that their stores coalesce. The whole block calls this.
+template <int WAYS, int COUNT, class Put> DEVICE void add_over_ways(Put put) {
+  const float* partial = (const float*)shared_memory();
+  __syncthreads();
+  for (int i = threadIdx.x; i < COUNT; i += blockDim.x) {
+    float total = 0.0f;
+#pragma unroll
+    for (int way = 0; way < WAYS; ++way) total += partial[way * COUNT + i];
+    put(i, total);
   }
 }
