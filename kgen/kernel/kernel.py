@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.overrides import has_torch_function
 
@@ -22,11 +22,12 @@ from kgen.kernel.fingerprint import fingerprint
 from kgen.kernel.knobs import Knobs
 from kgen.kernel.reference import reference_outputs
 from kgen.kernel.template import RESERVED, SourceTemplate
+from kgen.nn.observers import observers
 from kgen.nn.passes import LayerPass, PreparedPass
 from kgen.nn.settings import settings_key
 from kgen.ops import DTYPES, LayerError, make_layer
 from kgen.ops.template import DEFINITIONS, NAME, TEMPLATE_OP, UNNAMED, KernelError
-from kgen.private import is_ordinary, transforming
+from kgen.private import is_ordinary, profiler_enabled, transforming
 from kgen.problems import Call, Problem
 from kgen.problems.files import Entry, one_line
 from kgen.runtime import CompileError, LaunchError
@@ -88,6 +89,8 @@ class Kernel:
         )
         DEFINITIONS[self.definition.digest], KERNELS[self._handle] = self.definition, self
         self._prepared: dict[Hashable, PreparedPass] = {}
+        # For those whose kernel has run: the kernel, the allocator, and each output's shape, strides and dtype.
+        self._loaded: dict[Hashable, tuple[Function, Function, list[Any]]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {"name": self.name, "gradient": self.gradient, "definition": self.definition}
@@ -106,9 +109,31 @@ class Kernel:
         """Runs the winner for this size or the nearest one, or else the first value of each knob. It never tunes."""
         if torch.compiler.is_compiling():
             return self._call_operator(inputs, keywords)
+        if transforming() or has_torch_function(inputs) or observers or profiler_enabled():
+            return self._call_with_care(inputs, keywords)
+        # A repeated call on dense tensors is written out here, since the host's time bounds a small kernel.
+        key: tuple[Any, ...] = (settings_key(), repr(keywords))
+        for x in inputs:
+            is_plain = isinstance(x, Tensor) and is_ordinary(x) and not (x.requires_grad and is_grad_enabled())
+            if not is_plain or not x.is_contiguous() or x.data_ptr() % ALIGNMENT:
+                return self._call_with_care(inputs, keywords)
+            key += ((x.shape, x.dtype, x.device),)
+        if (loaded := self._loaded.get(key)) is None:
+            return self._call_with_care(inputs, keywords)
+        launch, empty, kinds = loaded
+        try:
+            if len(kinds) == 1:
+                launch(*inputs, output := empty(*kinds[0]))
+                return output
+            launch(*inputs, *(outputs := tuple([empty(*kind) for kind in kinds])))
+            return outputs
+        except LaunchError as error:
+            raise self._explained(error) from None
+
+    def _call_with_care(self, inputs: tuple[Tensor, ...], keywords: dict[str, Any]) -> Any:
         if transforming():  # these know only PyTorch's own ops
             return _unpacked(self.definition.run_reference(inputs, keywords))
-        is_plain, grad_enabled = not has_torch_function(inputs), torch.is_grad_enabled()
+        is_plain, grad_enabled = not has_torch_function(inputs), is_grad_enabled()
         for x in inputs:
             if isinstance(x, torch.fx.Proxy):
                 return self.definition.reference(*inputs, **keywords)
@@ -145,9 +170,16 @@ class Kernel:
             for x in inputs
         ]
         try:
-            return prepared.run(*dense, pytorch=lambda: reference_outputs(self.definition, inputs, keywords))
+            outputs = prepared.run(*dense, pytorch=lambda: reference_outputs(self.definition, inputs, keywords))
         except (CompileError, LaunchError) as error:
-            raise type(error)(self.definition.template.explain_error(str(error))) from None
+            raise self._explained(error) from None
+        if not observers and key not in self._loaded and (launch := prepared.bare_kernel()):
+            kinds = prepared.layer_pass.result_kinds(prepared.call.shape, None)
+            self._loaded[key] = launch, prepared.layer_pass.empty, kinds
+        return outputs
+
+    def _explained(self, error: Exception) -> Exception:
+        return type(error)(self.definition.template.explain_error(str(error)))
 
     def _prepare(self, key: Hashable, inputs: Sequence[Tensor], keywords: dict[str, Any]) -> PreparedPass | None:
         entry = self.entry(*inputs, **keywords)
@@ -158,6 +190,7 @@ class Kernel:
             return None  # there is nothing to launch
         if len(self._prepared) >= MAX_PREPARED:
             self._prepared.clear()
+            self._loaded.clear()
         self._prepared[key] = LayerPass(entry.problem, inputs[0].device, raises=True).prepare(Call(entry.shape))
         return self._prepared[key]
 

@@ -221,3 +221,14 @@ def test_a_cuda_graph_captures_a_first_call():
     x.normal_()
     graph.replay()
     assert torch.equal(y, x * 2)
+
+
+def test_a_repeated_call_still_copies_views_records_gradients_and_shows_in_the_profiler(device):
+    kernel, x = elementwise(), torch.randn(6, 6, device=device)
+    first, second = kernel(x), kernel(x)
+    assert torch.equal(second, x * 2) and first.data_ptr() != second.data_ptr()
+    assert torch.equal(kernel(x.T), x.T * 2)
+    assert kernel(x.clone().requires_grad_()).requires_grad
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        kernel(x)
+    assert any(event.name.startswith("kgen::") for event in profile.events())
