@@ -17,12 +17,15 @@ RIVAL = 2.0  # a strategy also opens if its best guess is predicted within this 
 LEAST_RESULTS = 4  # that the sampler needs. Until they are in, further guesses keep the compilers busy.
 PRIOR_WEIGHT = 4.0  # a config that is predicted 28% slower counts as one knob's whole range further away
 OTHER_STRATEGY = 10.0  # the distance between configs of two strategies
+SAMPLED_EVERY = 3  # after the opening, every third trial is the sampler's, and the others are steps from the best
 PATIENCE = 48  # trials without a gain, after which only single steps from the best config are left
 GAIN = 0.99  # a time below this share of the best is a gain
 
 
 class Search:
-    """An Optuna study. `starts` and the best `guesses` are enqueued, and the TPE sampler proposes the rest.
+    """An Optuna study. `starts` and the best `guesses` are enqueued, and then single steps from the best config.
+
+    The TPE sampler proposes every third trial, and all of them once the best config's steps are used up.
 
     `prior_us` is the cost model's time for a config, which is infinite for an illegal one.
     """
@@ -52,12 +55,13 @@ class Search:
     def ask(self, finishing: bool = False) -> Config | None:
         """A legal config that is new. None if there is none for now, which is for good when nothing is pending.
 
-        With `finishing`, single steps from the best config come before the sampler's proposals.
+        With `finishing`, the sampler has no turn while a step is left.
         """
         ranking, converged = self.ranking(), self._since_gain >= PATIENCE
         more_guesses = self._guesses if len(ranking) < LEAST_RESULTS else ()
         config = next(self._untried(chain(self._opening, more_guesses)), None)
-        if config is None and ranking and (finishing or converged):
+        samplers_turn = len(self.times) < OPENING or (len(self.times) + len(self._pending)) % SAMPLED_EVERY == 0
+        if config is None and ranking and (finishing or converged or not samplers_turn):
             config = min(self._untried(self._steps(ranking[0])), key=self._prior_us, default=None)
         if config is None and not converged:
             config = self._sample(ranking)
