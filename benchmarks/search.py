@@ -83,7 +83,7 @@ def measure_table(executor: GpuExecutor, entry: Entry, futures: dict[Config, Any
     guesses, rows, best_us = set(ranked_guesses(problem, target, shape)), [], math.inf
     for config, future in futures.items():
         try:
-            time_us = executor.call(Job(entry, target), "measure", config, future.result().binary.data, 2 * best_us)
+            time_us = executor.call(Job(entry, target), "measure", config, future.result().binary.data, best_us)
         except TuneError:
             raise
         except (AssertionError, RuntimeError) as error:

@@ -5,7 +5,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from types import FunctionType
 from typing import Any
@@ -25,6 +25,7 @@ from kgen.ops import Operand, Shape
 from kgen.ops.template import KernelError, TemplateLayer
 
 MAX_OUTPUTS = 8
+MAX_REMEMBERED = 4096  # calls whose outputs are known
 
 Function = Callable[..., Any]
 
@@ -46,6 +47,8 @@ class Definition:
     inputs: Function | None
     rtol: float | None
     atol: float | None
+    # These go to the tuner's worker too. Finding them takes meta tensors, for which it would have to import sympy.
+    _known_outputs: dict[tuple[TemplateLayer, Shape], tuple[Operand, ...]] = field(default_factory=dict, init=False)
 
     @cached_property
     def digest(self) -> str:
@@ -85,7 +88,11 @@ class Definition:
         return outputs
 
     def outputs(self, layer: TemplateLayer, shape: Shape) -> tuple[Operand, ...]:
-        return _outputs(layer, shape)
+        if (outputs := self._known_outputs.get((layer, shape))) is None:
+            if len(self._known_outputs) >= MAX_REMEMBERED:
+                self._known_outputs.clear()
+            outputs = self._known_outputs[layer, shape] = _outputs(layer, shape)
+        return outputs
 
     def is_legal(self, layer: TemplateLayer, numbers: Mapping[str, int]) -> bool:
         return self.legal is None or bool(self._call("legal", self.legal, (), layer, numbers))
@@ -140,7 +147,6 @@ def _meta_inputs(layer: TemplateLayer, shape: Shape) -> list[Tensor]:
     return [torch.empty(each.shape, dtype=getattr(torch, each.dtype), device="meta") for each in layer.inputs(shape)]
 
 
-@lru_cache(maxsize=4096)
 def _outputs(layer: TemplateLayer, shape: Shape) -> tuple[Operand, ...]:
     """The outputs of the reference on meta tensors, which have sizes and no data."""
     try:

@@ -21,8 +21,7 @@ from kgen.tuner.scheduler import Slot
 if TYPE_CHECKING:
     from kgen.tuner.search import Search
 
-HOPELESS = 2.0  # a candidate this many times slower than the best is timed only roughly
-POLL_S = 0.05
+POLL_S = 0.02
 MOST_UNSAVED = 8  # trials
 
 _STATUSES = {
@@ -95,9 +94,9 @@ class Candidates:
         ready = [future for future in self.pending if future in done]
         if ready:
             future = min(ready, key=lambda future: not self.pending[future].exact)
-            config, hopeless_us = self.pending.pop(future), HOPELESS * self.best_us
+            config = self.pending.pop(future)
             self._attempt(
-                config, lambda: self._gpu.call(self._job, "measure", config, self.cubin(config, future), hopeless_us)
+                config, lambda: self._gpu.call(self._job, "measure", config, self.cubin(config, future), self.best_us)
             )
         if len(ready) <= 1 or len(self.trials) >= self._saved + MOST_UNSAVED:
             self.save_trials()

@@ -12,7 +12,7 @@ from kgen.nn.probe import Probe
 from kgen.problems.files import one_line, shape_text
 from kgen.report.tables import table_text
 from kgen.tuner.jobs import Outcome, Result
-from kgen.tuner.session import tune
+from kgen.tuner.session import start_launcher, tune
 
 _COLUMNS = ("module", "layer", "input", "result", "us", "PyTorch's us")
 
@@ -43,15 +43,16 @@ def tune_model(
     With `backward`, it tunes the passes of a training step. `budget` is the total of seconds. The model is left as it
     was. With no GPU it stores estimates for an H100. Ctrl-C is raised once the best so far is stored.
     """
-    probe = Probe(model, inputs, keywords, backward)
-    entries = entries_of(probe.run(dry_run=True))
-    gpus = sorted(device.index for device in probe.devices if device.type == "cuda")
-    del probe  # and its copy of the weights
-    if not entries:
-        return Results()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()  # the worker is another process, and needs the room
-    results = Results(tune(entries, budget, devices=gpus or None))
+    with start_launcher() as launcher:
+        probe = Probe(model, inputs, keywords, backward)
+        entries = entries_of(probe.run(dry_run=True))
+        gpus = sorted(device.index for device in probe.devices if device.type == "cuda")
+        del probe  # and its copy of the weights
+        if not entries:
+            return Results()
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()  # the worker is another process, and needs the room
+        results = Results(tune(entries, budget, devices=gpus or None, launcher=launcher))
     if any(result.outcome == Outcome.INTERRUPTED for result in results):
         raise KeyboardInterrupt
     for result in results:

@@ -4,6 +4,7 @@ A launcher imports one module, once, and forks a worker on each request. Unlike 
 the caller's `__main__`, so scripts need no guard and notebooks work. When the caller dies, it kills its workers.
 """
 
+import gc
 import importlib
 import os
 import signal
@@ -106,7 +107,10 @@ def _receive(connection: Connection, timeout_s: float) -> Any:
 
 
 def launch() -> None:
+    gc.disable()  # importing torch makes millions of objects, and next to no garbage
     module, control = importlib.import_module(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))
+    gc.freeze()
+    gc.enable()
     workers = []
     with suppress(ConnectionError):
         while descriptors := socket.recv_fds(control, 1, 1)[1]:

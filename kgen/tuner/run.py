@@ -79,6 +79,8 @@ class TuningRun:
 
     def _explore(self) -> None:
         compilers, pending = self._gpu.compilers, self._candidates.pending
+        if not self._gpu.ready:
+            cache.save_trials()  # the first write imports a library and may create the file, so it is done in this wait
         while not self._gpu.ready and not self._slot.interrupted:
             self._ask_while(lambda: compilers.wants_work and len(pending) < HEAD_START * self._share)
             time.sleep(POLL_S)

@@ -16,6 +16,11 @@ from kgen.tuner.process import Launcher
 from kgen.tuner.scheduler import Executor, Scheduler
 
 
+def start_launcher() -> closing[Launcher]:
+    """Starts the process that workers are forked from. It takes seconds to import torch, so the sooner the better."""
+    return closing(Launcher(WORKER_MODULE))
+
+
 def tune(
     entries: Iterable[Entry],
     budget: float | None = None,
@@ -25,13 +30,14 @@ def tune(
     devices: Sequence[int] | None = None,
     ray: str | None = None,
     on_progress: OnProgress | None = None,
+    launcher: Launcher | None = None,
 ) -> list[Result]:
     """Finds and stores a winner for each entry on each model of GPU, and returns a result for each job, in order.
 
     `budget` is the total of seconds, counted once the workers have started. `target` limits the work to that model of
     GPU, and gives estimates if there is none; with no GPU at all it is an H100. `force` searches on where a winner is
     stored. `devices` limits the work to those GPUs, and `ray` moves it to the cluster at that address.
-    After one Ctrl-C, the results are the best so far.
+    `launcher` is one that the caller has started ahead. After one Ctrl-C, the results are the best so far.
     """
     if budget is not None and not 0 < budget < math.inf:
         raise ValueError(f"budget must be a positive number of seconds, not {budget}")
@@ -44,14 +50,14 @@ def tune(
             executors = stack.enter_context(cluster_executors(ray, target))
             targets = [executor.target for executor in executors]
         else:
-            # Started first, since it takes seconds to import torch.
-            launcher = stack.enter_context(closing(Launcher(WORKER_MODULE)))
+            launcher = launcher or stack.enter_context(start_launcher())
             gpus = local_gpus(target, devices)
             targets = list(gpus.values()) or [target or H100]
         jobs = [job for each in dict.fromkeys(targets) for job in make_jobs(entries, each)]
         results = {job: result for job in jobs if (result := skipped(job, force))}
         if left := [job for job in jobs if job not in results]:
-            executors = executors or stack.enter_context(local_executors(launcher, gpus, targets[0], len(left)))
+            if launcher and not executors:
+                executors = stack.enter_context(local_executors(launcher, gpus, targets[0], len(left)))
             results |= Scheduler(left, executors, budget).run(on_progress)
     return [results[job] for job in jobs]
 

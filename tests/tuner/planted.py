@@ -38,7 +38,7 @@ class PlantedEmulator(Emulator):
 
 
 class PlantedKernelHarness(KernelHarness):
-    def time(self, kernel, hopeless_us):
+    def time(self, kernel, best_us):
         return kernel.time_us
 
     def record(self, kernel):

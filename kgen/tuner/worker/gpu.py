@@ -75,7 +75,7 @@ class GpuWorker:
             gc.collect(1)
             torch.cuda.empty_cache()
 
-    def measure(self, key: Key, config: Config, cubin: bytes, hopeless_us: float) -> float:
+    def measure(self, key: Key, config: Config, cubin: bytes, best_us: float) -> float:
         """Checks a candidate at the reduced size and times it at the full one. An exact one runs only at the latter."""
         prepared = self._prepared[key]
         with self._translating_errors():
@@ -85,7 +85,7 @@ class GpuWorker:
             elif not config.exact:
                 planned = plan(key[0], config, self.backend.plan_target, prepared.reduced.operands.call)
                 prepared.reduced.check(self.backend.bind(planned, lambda: cubin), FILLS)
-            return prepared.full.time(kernel, hopeless_us)
+            return prepared.full.time(kernel, best_us)
 
     def race(self, key: Key, finalists: Sequence[tuple[Config, bytes]]) -> RaceTimes:
         """Times the finalists and their peers in turns."""

@@ -17,6 +17,7 @@ from kgen.tuner.worker.timing import MOST_CALLS, REPLAY_US, Replay, Run, Stopwat
 
 STATIONARY = ("w", "bias")  # these stay where they are, as they do in a module. Every other operand is rotated.
 ROUGH_US = 200  # below this, too much of a single call's time is its launch to judge a kernel by it
+HOPELESS, BEHIND = 2.0, 1.3  # times the best so far: such a kernel is timed by one call, or by a few replays
 LONGEST_REPLAY_US = 3000
 LAUNCH_US = 20  # the most that its launch adds to the time of a single call
 
@@ -55,15 +56,16 @@ class KernelHarness:
         self._fill = None
         self._checker.check_pytorch()
 
-    def time(self, kernel: Kernel, hopeless_us: float = math.inf) -> float:
-        """Microseconds a call. A kernel that is far slower than `hopeless_us` is run only twice."""
+    def time(self, kernel: Kernel, best_us: float = math.inf) -> float:
+        """Microseconds a call. The further a kernel is behind `best_us`, the less time goes into measuring it."""
         self._normal_inputs()
         rough = once_us(partial(kernel, *self.operands.arguments))
-        if rough > max(hopeless_us, ROUGH_US):
+        if rough > max(HOPELESS * best_us, ROUGH_US):
             return rough
         # A kernel far above its floor needs fewer calls to fill a replay, but still one on each copy.
         enough = max(len(self._copies), math.ceil(2 * REPLAY_US / max(rough - LAUNCH_US, 1)))
-        return median_us(self.record(kernel, most_calls=min(enough, math.ceil(LONGEST_REPLAY_US / rough))))
+        replay = self.record(kernel, most_calls=min(enough, math.ceil(LONGEST_REPLAY_US / rough)))
+        return median_us(replay, budget_us=0) if rough - LAUNCH_US > BEHIND * best_us else median_us(replay)
 
     def record(self, kernel: Kernel, most_calls: int = MOST_CALLS) -> Replay:
         described = self.operands.described
