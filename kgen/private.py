@@ -238,9 +238,9 @@ COMPILER_NAMES = {
     "torch._inductor.custom_graph_pass": "CustomGraphPass",
     "torch._inductor.inductor_prims": "_low_memory_max_pool_offsets_to_indices _low_memory_max_pool_with_offsets",
     "torch._inductor.ir": """
-        ConstantBuffer ExternKernel ExternKernel.realize_input ExternKernel.require_exact_strides
+        BaseView ConstantBuffer ExternKernel ExternKernel.realize_input ExternKernel.require_exact_strides
         ExternKernel.unwrap_storage_for_input ExternKernelAlloc FixedLayout FlexibleLayout FlexibleLayout.fill_ordered
-        InputBuffer MultiOutput MultiOutputLayout TensorBox TensorBox.create
+        InputBuffer MultiOutput MultiOutputLayout StorageBox TensorBox TensorBox.create
     """,
     "torch._inductor.lowering": "fallback_handler",
     "torch._inductor.pattern_matcher": "stable_topological_sort",

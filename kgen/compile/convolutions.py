@@ -1,14 +1,16 @@
 """Finds a graph's convolutions and their gradients, and makes a site of each pass that kgen should run."""
 
+import math
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from kgen.compile.eligibility import kgen_should_run
+from kgen.compile.frames import layout_of
 from kgen.compile.nodes import arguments_of, aten, constant_size, depends_on, dtype_name, emit, fake, is_ordinary
 from kgen.compile.sites import Site, add_site, items, replace, result
-from kgen.ops import OPS, Layer, LayerError, make_layer
+from kgen.ops import OPS, Conv, LayerError, make_layer
 
 
 def find_convolutions(graph: torch.fx.Graph) -> None:
@@ -68,22 +70,33 @@ def _site(given: dict[str, Any], pass_: str, has_bias: bool, tensors: list[Node]
     if not all(is_ordinary(each) and fake(each).dtype == fake(x).dtype for each in tensors):
         return None
     layer = _layer(given, has_bias)
-    site = layer and Site(layer, pass_, dtype_name(x), fake(x).shape)
-    return site if site and kgen_should_run(site, x) else None
+    if layer is None:
+        return None
+    site = Site(layer, pass_, dtype_name(x), fake(x).shape)
+    if site.is_conv2d and min(layer.weight_shape[1], math.prod(layer.weight_shape[2:])) > 1:
+        site.weight_layout = layout_of(given["weight"])
+    return site if kgen_should_run(site, x) else None
 
 
-def _layer(given: dict[str, Any], has_bias: bool) -> Layer | None:
+def _for_each_axis(sizes: list[Any], rank: int) -> list[int | None]:
+    """ATen lets one size stand for all axes."""
+    return [constant_size(size) for size in sizes] * (rank if len(sizes) == 1 else 1)
+
+
+def _layer(given: dict[str, Any], has_bias: bool) -> Conv | None:
     """None if kgen has no such op, or if the layer's arguments change from call to call."""
     weight, groups = [constant_size(size) for size in fake(given["weight"]).shape], constant_size(given["groups"])
     rank = len(weight) - 2
     op = f"conv_transpose{rank}d" if given["transposed"] else f"conv{rank}d"
     names = ("stride", "padding", "dilation", *["output_padding"] * given["transposed"])
-    args: dict[str, Any] = {name: [constant_size(size) for size in given[name]] for name in names}
+    args: dict[str, Any] = {name: _for_each_axis(given[name], rank) for name in names}
     if op not in OPS or groups is None or weight[0] is None or weight[1] is None:
         return None
     channels = (weight[0], weight[1] * groups) if given["transposed"] else (weight[1] * groups, weight[0])
     args |= {"in_channels": channels[0], "out_channels": channels[1], "kernel_size": weight[2:]}
     try:
-        return make_layer(op, args | {"groups": groups, "bias": has_bias})
+        layer = make_layer(op, args | {"groups": groups, "bias": has_bias})
     except LayerError:
         return None
+    assert isinstance(layer, Conv)
+    return layer

@@ -6,15 +6,17 @@ The rates are an H100's. Only their ratios matter, and those differ little betwe
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import lru_cache
 
 from torch.fx import Node
 
 from kgen.compile.frames import layout_of
 from kgen.compile.nodes import example_shape, fake
 from kgen.compile.sites import Site
-from kgen.generator import H100, default_config, predicted_us
+from kgen.generator import H100, predicted_us, spaces
+from kgen.generator.defaults import best_guess
 from kgen.nn.settings import allows_tf32
-from kgen.ops import Conv, Expression, Fusion
+from kgen.ops import Conv, Expression, Fusion, Shape
 from kgen.ops.precision import at_precision
 from kgen.problems import Problem
 
@@ -57,9 +59,9 @@ def prologue_us(site: Site, input_: Node, prologue: Expression, x_dtype: str) ->
     """The time that its arithmetic adds to the layer's kernel. `x_dtype` is that of the tensor it starts from."""
     if not prologue.steps and x_dtype == site.dtype:
         return 0
-    layer, layout = site.layer, layout_of(input_)
+    layer, layout = site.layer, site.layout or layout_of(input_)
     fusion = Fusion(prologue, input_dtype=x_dtype if x_dtype != site.dtype else None)
-    if not isinstance(layer, Conv) or layer.family != "dense" or site.pass_ == "grad_weight":
+    if not isinstance(layer, Conv) or layer.family != "dense" or site.pass_ == "grad_weight" or layer.rank == 2:
         return _modelled_prologue_us(site, layout, fusion)
     prologue = at_precision(fusion, site.dtype != "float32" or allows_tf32()).prologue or prologue
     tiles = math.ceil((layer.group_out if site.pass_ == "forward" else layer.group_in) / TILE_CHANNELS)
@@ -75,18 +77,32 @@ def _modelled_prologue_us(site: Site, layout: str, fusion: Fusion) -> float:
     """Where the time depends on the tiling, the kernel's cost model knows it.
 
     Few of a weight gradient's warps run the prologue, and a pool repeats it where its threads' windows overlap. The
-    quickest depthwise kernels take only some prologues.
+    quickest depthwise kernels take only some prologues, and the quickest 2D kernels on tensor cores take none.
     """
     layer, shape = site.layer, site.example_shape
     keeps_layout = isinstance(layer, Conv) and layer.group_in == 1 and site.pass_ == "forward"
-    plain = Problem(layer, site.dtype, layout, allows_tf32(), site.pass_, layout if keeps_layout else "")
+    plain = site.problem(layout, site.wanted_layout if site.layout else layout if keeps_layout else "")
 
     def beyond_traffic_us(problem: Problem) -> float:
-        total = predicted_us(problem, default_config(problem, H100, shape), H100, shape)
-        return total - problem.nbytes(shape) / BYTES_PER_US
+        return _best_guess_us(problem, shape) - problem.nbytes(shape) / BYTES_PER_US
 
     # Never nothing: where an earlier layer's epilogue can do the same work, it should.
     return max(beyond_traffic_us(replace(plain, fusion=fusion)) - beyond_traffic_us(plain), LEAST_PROLOGUE_US)
+
+
+def kernel_us(site: Site, layout: str, output_layout: str) -> float:
+    """Of its plain pass in those layouts."""
+    return _best_guess_us(site.problem(layout, output_layout), site.example_shape)
+
+
+def pytorch_us(site: Site, layout: str, output_layout: str) -> float:
+    """Of the same pass in PyTorch."""
+    raise NotImplementedError
+
+
+@lru_cache(maxsize=4096)
+def _best_guess_us(problem: Problem, shape: Shape) -> float:
+    return predicted_us(problem, best_guess(problem, H100, shape), H100, shape) if spaces(problem, H100) else math.inf
 
 
 def epilogue_us(operands: list[Node], results: list[Node]) -> float:

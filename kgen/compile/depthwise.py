@@ -75,8 +75,8 @@ def _link(node: Node) -> _Link | None:
     stage, padded = replace(stage, crop=row.padding, output_padding=row.output_padding), source
     while padded.target is CAST and dtype_name(padded.all_input_nodes[0]) in DTYPES:
         padded = padded.all_input_nodes[0]
-    if (margins := padding_of(padded)) and is_ordinary(margins.source):
-        stage = replace(stage, padding=(margins.before, margins.after), padding_mode=margins.mode)
+    if (margins := padding_of(padded)) and is_ordinary(margins.source) and (sides := margins.for_axes(1)):
+        stage = replace(stage, padding=sides[0], padding_mode=margins.mode)
         source = margins.source
     return _Link(node, site, stage, source)
 

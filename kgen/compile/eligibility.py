@@ -15,7 +15,6 @@ from kgen.compile.sites import Site
 from kgen.generator import PYTORCH, spaces
 from kgen.nn.settings import Settings, allows_tf32
 from kgen.ops import LayerError
-from kgen.problems import Problem
 from kgen.runtime import backend_for
 from kgen.selection.choice import choose
 from kgen.selection.winners import version, winners_of
@@ -28,7 +27,7 @@ def kgen_should_run(site: Site, x: Node) -> bool:
         return False
     try:
         site.layer.output_shape(site.example_shape)
-        problem = Problem(site.layer, site.dtype, layout_of(x), allows_tf32(), site.pass_)
+        problem = site.problem(layout_of(x))
     except LayerError:
         return False
     target = backend_for(device).target

@@ -7,7 +7,7 @@ activated, the next layer's prologue usually costs less than a second result.
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
 
@@ -45,12 +45,16 @@ class _Region:
     def chain(self, stops: Sequence[Node] = (), follows_operands: bool = True) -> Chain:
         return Chain(self.full, {self.output, *stops}, self.frames, follows_operands)
 
-    def cuts(self) -> list[Cut]:
+    def cuts(self) -> Iterator[Cut]:
         """The sets of results to choose from, the cheapest first. The plain output alone is always one of them."""
         candidates = self._candidates()
+        if len(self.readers) == 1:  # then nothing beats writing that tensor, if layers read it as it is
+            ((node, found),) = self.readers.items()
+            if all(site_of(reader) for reader, _ in found):
+                yield from ([each] for each in candidates if node in each)
         every = (cut for count in range(1, MAX_RESULTS + 1) for cut in combinations(candidates, count))
         prices = [(self._price(cut), cut) for cut in every]
-        return [cut for price, cut in sorted(prices, key=lambda pair: pair[0]) if price < math.inf]
+        yield from (cut for price, cut in sorted(prices, key=lambda pair: pair[0]) if price < math.inf)
 
     def expression(self, cut: Cut) -> tuple[Expression, list[Source]] | None:
         """None if no kernel takes it."""
@@ -140,7 +144,8 @@ class _Region:
 def fuse_epilogue(node: Node, site: Site, barrier: Node) -> None:
     region = _Region(node, barrier)
     cut, (expression, sources) = next((cut, found) for cut in region.cuts() if (found := region.expression(cut)))
-    site.wanted_layout = region.wanted_layout(cut)
+    if not site.layout:
+        site.wanted_layout = region.wanted_layout(cut)
     if len(cut) == 1 and cut[0] == [region.output]:
         return
     output = fake(region.output)

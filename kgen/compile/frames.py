@@ -63,6 +63,11 @@ def layout_of(node: Node) -> str:
     return "channels_last" if order[-1:] == (1,) and max(order) > 1 else "contiguous"
 
 
+def weight_layout_of(node: Node) -> str:
+    """Only a 2D layer's weight has a choice."""
+    return layout_of(node) if fake(node).ndim == 4 else "contiguous"
+
+
 def rearranged(before: Node, source: Node, frame: Frame, rank: int, dim_of_axis: dict[int, int]) -> Node:
     """A view of `source` with `rank` dimensions, which has each axis of its frame at `dim_of_axis`."""
     while fake(source).ndim < rank:

@@ -71,6 +71,26 @@ def is_mutation(node: torch.fx.Node) -> bool:
     return isinstance(node.target, private.OpOverload) and private.schema(node.target).is_mutable
 
 
+def outputs_of(output: torch.fx.Node) -> Sequence[Any]:
+    """The graph's results, given its output node."""
+    return output.args[0] if isinstance(output.args[0], list | tuple) else output.args
+
+
+def is_seen_by_caller(output: torch.fx.Node, node: torch.fx.Node) -> bool:
+    """For one of the graph's results. The others are saved for the backward pass."""
+    seen = output.meta.get("user_visible_output_idxs")
+    return not seen or any(each is node and index in seen for index, each in enumerate(outputs_of(output)))
+
+
+def set_output(output: torch.fx.Node, index: int, node: torch.fx.Node) -> None:
+    """Replaces one of the graph's results, which then has the strides of the new node's fake value."""
+    results = list(outputs_of(output))
+    results[index] = node
+    output.args = (tuple(results),) if isinstance(output.args[0], list | tuple) else tuple(results)
+    if strides := output.meta.get("original_output_strides"):
+        strides[index] = node.meta["val"].stride()
+
+
 def declared_arguments(op: Any) -> dict[str, Any]:
     """The names of an op's arguments, in order, with their defaults."""
     return {argument.name: argument.default_value for argument in private.schema(op).arguments}
@@ -121,8 +141,9 @@ def with_strides(tensor: Buffer, strides: Sequence[sympy.Expr]) -> Buffer:
     return _names.ExternKernel.require_exact_strides(_names.ExternKernel.realize_input(tensor), strides)
 
 
-def dense_strides(sizes: Sequence[sympy.Expr], channels_last: bool) -> Sequence[sympy.Expr]:
-    inner_first = [1, *range(len(sizes) - 1, 1, -1), 0] if channels_last else range(len(sizes) - 1, -1, -1)
+def dense_strides(sizes: Sequence[sympy.Expr], layout: str) -> Sequence[sympy.Expr]:
+    rank = len(sizes)
+    inner_first = [1, *range(rank - 1, 1, -1), 0] if layout == "channels_last" else range(rank - 1, -1, -1)
     return _names.FlexibleLayout.fill_ordered(sizes, list(inner_first))
 
 
@@ -135,8 +156,17 @@ def can_order_strides(sizes: Sequence[Any]) -> bool:
     return len(symbolic) < 2 or not any(size.is_Add for size in symbolic)
 
 
-def contiguous(tensor: Buffer) -> Buffer:
-    return with_strides(tensor, dense_strides(tensor.get_size(), channels_last=False))
+def in_layout(tensor: Buffer, layout: str = "contiguous") -> Buffer:
+    return with_strides(tensor, dense_strides(tensor.get_size(), layout))
+
+
+def boxed(tensor: Buffer) -> Buffer:
+    """As a lowering must give it."""
+    if isinstance(tensor, _names.TensorBox):
+        return tensor
+    return _names.TensorBox(
+        tensor if isinstance(tensor, _names.StorageBox | _names.BaseView) else _names.StorageBox(tensor)
+    )
 
 
 def is_computed(tensor: Buffer) -> bool:

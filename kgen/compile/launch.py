@@ -153,12 +153,13 @@ class CompiledLayer:
         if x_strides and layouts.same_order(shape, x_strides, dense_strides(shape, layout)):
             x_strides = None
         if x_strides:
-            found, x_strides = layouts.conv_input(shape, x_strides) or ("", None)
+            found, x_strides = layouts.conv_input(shape, x_strides, layout) or ("", None)
             if found != layout:
                 return None
         if first_stride:
             weight = next(each for each in self._problem.operands(shape) if each and each.name == "w")
-            is_readable, weight_stride = layouts.conv_weight(weight.shape, (*first_stride, *weight.strides[1:]))
+            strides = (*first_stride, *weight.strides[1:])
+            is_readable, weight_stride = layouts.conv_weight(weight.shape, strides, weight.layout)
             if not is_readable:
                 return None
         return Call(shape, x_strides, weight_stride)

@@ -15,9 +15,7 @@ from kgen.compile.launch import CompiledLayer, compile_ahead
 from kgen.compile.launch_weights import PackedLayers
 from kgen.compile.nodes import fake
 from kgen.compile.sites import Site, site_of
-from kgen.nn.settings import allows_tf32
 from kgen.ops import LAYOUTS, Conv, Expression, Operand
-from kgen.problems import Problem
 
 Sizes = Sequence[Any]  # SymPy expressions
 
@@ -27,16 +25,18 @@ def lower(node: Node, given: Sequence[Buffer | None]) -> list[Buffer | None]:
     assert site is not None
     layout, x_strides = _arrange_input(node, site, tensors)
     fusion = replace(site.fusion, epilogue=site.fusion.epilogue and _arrange_epilogue(node, site, tensors))
-    output_layout = _output_layout(site, layout, fusion.epilogue)
-    problem = Problem(site.layer, site.dtype, layout, allows_tf32(), site.pass_, output_layout, fusion)
+    output_layout = site.wanted_layout if site.is_conv2d else _output_layout(site, layout, fusion.epilogue)
+    if site.is_conv2d and site.pass_ == "grad_weight":
+        tensors[1], output_layout = _in_a_layout(tensors[1], site.wanted_layout)
+    problem = site.problem(layout, output_layout, fusion)
     operands, weight_stride = problem.operands(site.example_shape), None
     for index, (operand, tensor) in enumerate(zip(operands, tensors, strict=False)):
         if operand is None or tensor is None or index in _like_input(site):
             continue
         if operand.name == "w":
-            tensors[index], weight_stride = _arrange_weight(tensor)
+            tensors[index], weight_stride = _arrange_weight(tensor, operand.layout)
         else:
-            tensors[index] = _dense(tensor, operand.layout)
+            tensors[index] = inductor.in_layout(tensor, operand.layout)
     device = fake(node.all_input_nodes[0]).device
     compile_ahead(problem, site.example_shape, device, site.is_dynamic)
     shape = [inductor.as_expression(size) for size in site.shape]
@@ -58,7 +58,7 @@ def lower(node: Node, given: Sequence[Buffer | None]) -> list[Buffer | None]:
 def _kind(result: Operand, example: Any) -> tuple[Any, Sizes, Sizes]:
     """A result's dtype, sizes and strides."""
     sizes = [inductor.as_expression(size) for size in example.shape]
-    return example.dtype, sizes, _strides(sizes, result.layout)
+    return example.dtype, sizes, inductor.dense_strides(sizes, result.layout)
 
 
 def _call(site: Site, layer: Definition, sizes: Any, tensors: list[Buffer], only_result: Any) -> PythonCall:
@@ -88,46 +88,55 @@ def _like_input(site: Site) -> list[int]:
 def _arrange_input(node: Node, site: Site, tensors: list[Buffer]) -> tuple[str, Sizes | None]:
     """The first input's layout, and its strides if it is a slice. It is copied only if no kernel can read it."""
     alike, sizes = _like_input(site), tensors[0].get_size()
-    if site.pass_ == "grad_input" and site.has_weights:
+    if site.is_conv2d:
+        tensors[0], layout = _in_a_layout(tensors[0], site.layout)
+        layout = site.layout if site.keeps_layout else layout
+    elif site.pass_ == "grad_input" and site.has_weights:
         layout = "contiguous"
     else:
         # A max pool's gradient follows its saved offsets, since Inductor can often compute dy in either layout.
         leader = int(site.pass_ == "grad_input" and tensors[1] is not None)
-        tensors[leader], layout = _in_a_layout(tensors[leader], node.args[leader])
+        tensors[leader], layout = _in_a_layout(tensors[leader], site.layout or layout_of(node.args[leader]))
         layout, _ = site.layer.layouts(site.pass_, layout, None)
     if site.pass_ != "grad_input" and site.layer.takes_sliced_input:
         found = [inductor.realize(tensors[index])[1] for index in alike]
         strides, inner = found[0], 1 if layout == "channels_last" else -1
         is_shared = strides and all(each and _same_strides(sizes, each, strides) for each in found)
-        is_slice = strides and is_shared and not _same_strides(sizes, strides, _strides(sizes, layout))
-        if strides and is_slice and inductor.always_equal(strides[inner], 1) and 0 not in strides:
+        is_slice = strides and is_shared and not _same_strides(sizes, strides, inductor.dense_strides(sizes, layout))
+        if (
+            strides
+            and is_slice
+            and inductor.always_equal(strides[inner], 1)
+            and 0 not in strides
+            and _has_whole_planes(sizes, strides)
+        ):
             for index in alike:
                 tensors[index] = inductor.realize(tensors[index])[0]
             return layout, strides
     for index in alike:
-        tensors[index] = _dense(tensors[index], layout)
+        tensors[index] = inductor.in_layout(tensors[index], layout)
     return layout, None
 
 
 def _arrange_epilogue(node: Node, site: Site, tensors: list[Buffer]) -> Expression:
     """The epilogue with the layouts that its full-size operands have."""
     assert site.fusion.epilogue is not None
-    operands = list(site.fusion.epilogue.operands)
+    operands, planned = list(site.fusion.epilogue.operands), site.layout and site.wanted_layout
     for index, operand in enumerate(operands):
         if operand.is_full:
             position = len(tensors) - len(operands) + index
-            tensors[position], layout = _in_a_layout(tensors[position], node.args[position])
+            tensors[position], layout = _in_a_layout(tensors[position], planned or layout_of(node.args[position]))
             operands[index] = replace(operand, layout=layout)
     return replace(site.fusion.epilogue, operands=tuple(operands))
 
 
-def _arrange_weight(weight: Buffer) -> tuple[Buffer, Sizes | None]:
+def _arrange_weight(weight: Buffer, layout: str) -> tuple[Buffer, Sizes | None]:
     """Also gives the stride of its first axis, if it is expanded or a slice."""
     (weight, strides), sizes = inductor.realize(weight), weight.get_size()
-    dense = _strides(sizes, "contiguous")
+    dense = inductor.dense_strides(sizes, layout)
     if strides and not _same_strides(sizes, strides, dense) and _same_strides(sizes[1:], strides[1:], dense[1:]):
         return weight, strides[:1]
-    return _dense(weight, "contiguous"), None
+    return inductor.in_layout(weight, layout), None
 
 
 def _output_layout(site: Site, layout: str, epilogue: Expression | None) -> str:
@@ -143,23 +152,20 @@ def _output_layout(site: Site, layout: str, epilogue: Expression | None) -> str:
     return site.wanted_layout or next(iter(operands), layout if follows_input else "")
 
 
-def _in_a_layout(tensor: Buffer, example: Any) -> tuple[Buffer, str]:
-    """The tensor in memory, and the layout that it has, or else that it would have in eager mode."""
+def _in_a_layout(tensor: Buffer, preferred: str) -> tuple[Buffer, str]:
+    """The tensor in memory, and its layout. That is the preferred one if it has both, or none yet."""
     (tensor, strides), sizes = inductor.realize(tensor), tensor.get_size()
-    for layout in LAYOUTS:
-        if strides and _same_strides(sizes, strides, _strides(sizes, layout)):
+    for layout in (preferred, *LAYOUTS):
+        if strides and _same_strides(sizes, strides, inductor.dense_strides(sizes, layout)):
             return tensor, layout
     if strides:
         return tensor, "channels_last" if strides[1] == 1 and strides[-1] != 1 else "contiguous"
-    return tensor, layout_of(example)
+    return tensor, preferred
 
 
-def _dense(tensor: Buffer, layout: str) -> Buffer:
-    return inductor.with_strides(tensor, _strides(tensor.get_size(), layout))
-
-
-def _strides(sizes: Sizes, layout: str) -> Sizes:
-    return inductor.dense_strides(sizes, channels_last=layout == "channels_last")
+def _has_whole_planes(sizes: Sizes, strides: Sizes) -> bool:
+    """Whether each row follows the last without a gap, as kernels assume."""
+    return len(sizes) == 3 or 1 in sizes[2:] or inductor.always_equal(strides[2], sizes[3] * strides[3])
 
 
 def _same_strides(sizes: Sizes, a: Sizes, b: Sizes) -> bool:

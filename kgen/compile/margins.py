@@ -1,4 +1,4 @@
-"""Recognises padding and cropping along the last dimension, in the forms that they have after decomposition."""
+"""Recognises padding and cropping along the last two dimensions, in the forms that they have after decomposition."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +15,13 @@ class Margins:
     """How many positions are added to `source`, or taken from it. They are the same in every call."""
 
     source: Node
-    before: int
-    after: int
+    sides: tuple[tuple[int, int], ...]  # before and after, for the last dimension or the last two
     mode: str = "zeros"
+
+    def for_axes(self, rank: int) -> tuple[tuple[int, int], ...] | None:
+        """A pair for each of a layer's spatial axes. None if they also change another dimension."""
+        sides = ((0, 0),) * rank + self.sides
+        return None if any(map(any, sides[:-rank])) else sides[-rank:]
 
 
 def padding_of(node: Node) -> Margins | None:
@@ -33,33 +37,38 @@ def padding_of(node: Node) -> Margins | None:
 def cropping_of(node: Node) -> Margins | None:
     if node.target is aten.constant_pad_nd.default:
         return _constant_padding(node, -1)
-    if node.target is not aten.slice.Tensor or not _is_along_rows(node):
+    dim = next((dim for dim in (-1, -2) if node.target is aten.slice.Tensor and _is_along(node, dim)), None)
+    if dim is None:
         return None
     source = node.all_input_nodes[0]
-    return _margins(source, _position(arguments_of(node)["start"], source), _length(source) - _length(node))
+    start = _position(arguments_of(node)["start"], source, dim)
+    return _margins(source, start, _length(source, dim) - _length(node, dim), dim=dim)
 
 
-def _margins(source: Node, before: Any, total: Any, mode: str = "zeros") -> Margins | None:
+def _margins(source: Node, before: Any, total: Any, mode: str = "zeros", dim: int = -1) -> Margins | None:
+    """Along one dimension."""
     first, both = constant_size(before), constant_size(total)
     if first is None or both is None or not 0 <= first <= both:
         return None
-    return Margins(source, first, both - first, mode)
+    return Margins(source, ((first, both - first), (0, 0))[:-dim], mode)
 
 
 def _constant_padding(node: Node, sign: int) -> Margins | None:
-    sizes = [fake(size) for size in arguments_of(node)["pad"]]
-    if not sizes or any(constant_size(size) != 0 for size in sizes[2:]):
+    given = [constant_size(size) for size in arguments_of(node)["pad"]]
+    sizes = [sign * size for size in given if size is not None]
+    if len(sizes) < len(given) or min(sizes, default=-1) < 0:
         return None
-    return _margins(node.all_input_nodes[0], sign * sizes[0], sign * (sizes[0] + sizes[1]))
+    return Margins(node.all_input_nodes[0], tuple(zip(sizes[0::2], sizes[1::2], strict=True))[::-1])
 
 
 def _gathered_padding(node: Node) -> Margins | None:
     """Replicate padding reads position clamp(i, 0, last), and reflect padding last - |last - |i||."""
     source: Any = node.args[0]
-    *others, index = arguments_of(node)["indices"]
-    if len(others) != fake(source).ndim - 1 or any(others):
+    indexed = [(dim - fake(source).ndim, index) for dim, index in enumerate(arguments_of(node)["indices"]) if index]
+    if len(indexed) != 1 or indexed[0][0] < -2:
         return None
-    last = _length(source) - 1
+    ((dim, index),) = indexed
+    last = _length(source, dim) - 1
     forms: dict[str, list[tuple[Any, ...]]] = {
         "replicate": [(aten.clamp_max.default, ..., last), (aten.clamp_min.default, ..., 0)],
         "reflect": [(aten.sub.Tensor, last, ...), (aten.abs.default, ...)] * 2,
@@ -67,7 +76,7 @@ def _gathered_padding(node: Node) -> Margins | None:
     for mode, form in forms.items():
         count = _innermost(index, form)
         if count and count.target is prims.iota.default and count.kwargs["step"] == 1:
-            return _margins(source, -fake(count.kwargs["start"]), _length(node) - _length(source), mode)
+            return _margins(source, -fake(count.kwargs["start"]), _length(node, dim) - _length(source, dim), mode, dim)
     return None
 
 
@@ -117,7 +126,7 @@ def _pieces(node: Node, depth: int) -> list[_Piece]:
         is_alike = _differs_only_in_length(source, node) and same_size(_length(source), _length(node))
         return _pieces(source, depth - 1) if is_alike else whole
     pastes = (aten.cat.default, aten.slice.Tensor, aten.slice_scatter.default)
-    if not depth or node.target not in pastes or not _is_along_rows(node):
+    if not depth or node.target not in pastes or not _is_along(node, -1):
         return whole
     given = arguments_of(node)
     if node.target is aten.cat.default:
@@ -150,19 +159,19 @@ def _differs_only_in_length(a: Node, b: Node) -> bool:
     return all(map(same_size, fake(a).shape[:-1], fake(b).shape[:-1]))
 
 
-def _is_along_rows(node: Node) -> bool:
+def _is_along(node: Node, dim: int) -> bool:
     given, rank = arguments_of(node), fake(node).ndim
-    return given["dim"] % rank == rank - 1 and constant_size(given.get("step", 1)) == 1
+    return given["dim"] % rank == rank + dim and constant_size(given.get("step", 1)) == 1
 
 
-def _position(index: Any, tensor: Node) -> Any:
-    """A slice's start, counted from the beginning of the row."""
+def _position(index: Any, tensor: Node, dim: int = -1) -> Any:
+    """A slice's start, counted from the beginning."""
     index = 0 if index is None else fake(index)
-    return index + _length(tensor) if _example(index) < 0 else index
+    return index + _length(tensor, dim) if _example(index) < 0 else index
 
 
-def _length(node: Node) -> Any:
-    return fake(node).shape[-1]
+def _length(node: Node, dim: int = -1) -> Any:
+    return fake(node).shape[dim]
 
 
 def _example(size: Any) -> int:

@@ -1,5 +1,6 @@
 """Folds the padding before a convolution, and the cropping after it, into the layer's own arguments."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from kgen.ops import Conv, LayerError, make_layer
 
 
 def fold_margins(node: Node, site: Site) -> None:
-    if not isinstance(site.layer, Conv) or site.layer.rank != 1:
+    if not isinstance(site.layer, Conv):
         return
     roles = {"forward": ["x"], "grad_input": ["dy"], "grad_weight": ["x", "dy"]}[site.pass_]
     for index, role in enumerate(roles):
@@ -45,9 +46,11 @@ def _fold_padding(node: Node, site: Site, index: int, role: str) -> bool:
 
 
 def _fold_cropping(node: Node, site: Site) -> bool:
-    """Also through elementwise ops that are the same along a row, which then run on the cropped tensor."""
+    """Also through elementwise ops that are the same at every position, which then run on the cropped tensor."""
     path = [sites.items(node)[0]]
-    while len(path[-1].users) == 1 and _is_same_along_row(user := next(iter(path[-1].users)), path[-1]):
+    while len(path[-1].users) == 1 and _is_same_everywhere(
+        user := next(iter(path[-1].users)), path[-1], site.layer.rank
+    ):
         path.append(user)
     cropped = next(iter(path[-1].users), None) if len(path[-1].users) == 1 else None
     found = cropped and cropping_of(cropped)
@@ -66,36 +69,46 @@ def _fold_cropping(node: Node, site: Site) -> bool:
     return True
 
 
-def _is_same_along_row(node: Node, source: Node) -> bool:
+def _is_same_everywhere(node: Node, source: Node, rank: int) -> bool:
+    """Whether it is elementwise, and its other arguments vary along none of the last `rank` dimensions."""
     if not is_elementwise(node) or example_shape(fake(node).shape) != example_shape(fake(source).shape):
         return False
-    others = (fake(each).shape[-1:] for each in node.all_input_nodes if each is not source)
-    return all(example_shape(length) in ((), (1,)) for length in others)
+    others = (fake(each).shape[-rank:] for each in node.all_input_nodes if each is not source)
+    return all(size == 1 for sizes in others for size in example_shape(sizes))
 
 
 def shrink_input(site: Site, margins: Margins, shape: Any) -> bool:
-    """The layer takes the margins of its input as its own padding."""
-    layer = site.layer
+    """The layer takes the margins of its input as its own padding. Only zeros can be padded twice along one axis."""
+    layer, sides = site.layer, margins.for_axes(site.layer.rank)
     assert isinstance(layer, Conv)
-    before, after = layer.row.padding
-    if layer.transposed or ((before or after) and (layer.padding_mode, margins.mode) != ("zeros", "zeros")):
+    if layer.transposed or sides is None:
         return False
-    return _change(site, before + margins.before, after + margins.after, margins.mode, shape)
+    is_padded = [any(axis.padding) for axis in layer.axes]
+    is_padded_twice = any(padded and any(added) for padded, added in zip(is_padded, sides, strict=True))
+    if (any(is_padded) and layer.padding_mode != margins.mode) or (is_padded_twice and margins.mode != "zeros"):
+        return False
+    return _add_padding(site, sides, [1] * layer.rank, margins.mode, shape)
 
 
 def _shrink_output(site: Site, margins: Margins) -> bool:
     """The layer leaves out the margins of its output. Fails where a convolution would have to skip inputs."""
-    layer = site.layer
+    layer, sides = site.layer, margins.for_axes(site.layer.rank)
     assert isinstance(layer, Conv)
-    step = 1 if layer.transposed else -layer.row.stride
-    before, after = layer.row.padding
-    padding = before + step * margins.before, after + step * margins.after
-    return margins.mode == "zeros" and _change(site, *padding, layer.padding_mode, site.shape)
+    if margins.mode != "zeros" or sides is None:
+        return False
+    steps = [1 if layer.transposed else -axis.stride for axis in layer.axes]
+    return _add_padding(site, sides, steps, layer.padding_mode, site.shape)
 
 
-def _change(site: Site, before: int, after: int, mode: str, shape: Any) -> bool:
+def _add_padding(site: Site, sides: Sequence[tuple[int, int]], steps: Sequence[int], mode: str, shape: Any) -> bool:
+    """Along each axis, it adds `steps` for each position of `sides`."""
+    assert isinstance(site.layer, Conv)
+    padding = [
+        [axis.padding[0] + step * before, axis.padding[1] + step * after]
+        for axis, (before, after), step in zip(site.layer.axes, sides, steps, strict=True)
+    ]
     try:
-        layer = make_layer(site.layer.op, site.layer.args() | {"padding": [[before, after]], "padding_mode": mode})
+        layer = make_layer(site.layer.op, site.layer.args() | {"padding": padding, "padding_mode": mode})
         layer.output_shape(replace(site, shape=shape).example_shape)
     except LayerError:
         return False

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 
 from kgen.compile import inductor
+from kgen.compile.batch_norm import fold_batch_norm
 from kgen.compile.convolutions import find_convolutions
 from kgen.compile.depthwise import join_depthwise_chains
 from kgen.compile.eligibility import decisions_key
 from kgen.compile.epilogue import fuse_epilogue
+from kgen.compile.layout_plan import enforce_layouts, plan_layouts
 from kgen.compile.lowering import lower
 from kgen.compile.nodes import aten, emit, erase_unused, fake, is_ordinary
 from kgen.compile.padding import fold_margins
@@ -75,7 +77,10 @@ def rewrite(graph: torch.fx.Graph) -> None:
     for node, site in sites:
         node.meta["kgen_lowering"] = lower
         site.awaits_fusion = site.can_fuse and node < barrier and may_fuse
+        if site.awaits_fusion and site.has_weights and site.pass_ == "forward":
+            fold_batch_norm(node)
     _split_gates(graph)
+    plan_layouts(graph)
     for node, site in sites:
         if site.awaits_fusion and site.pass_ == "grad_weight":
             fuse_prologue(node, site)
@@ -93,6 +98,7 @@ def rewrite(graph: torch.fx.Graph) -> None:
         derive_weights(graph, barrier)
         join_norm_gradients(graph, barrier)
         share_packing(graph, barrier)
+    enforce_layouts(graph)
     inductor.link_lowerings(graph)
     graph.lint()
 

@@ -21,7 +21,7 @@ def save_inputs_unpadded(graph: torch.fx.Graph) -> None:
         if any(user.target not in (aten.convolution.default, node.target) for user in padded.users):
             continue
         site = weight_gradient_site(node)
-        if site and site.layer.rank == 1 and shrink_input(site, margins, fake(margins.source).shape):
+        if site and shrink_input(site, margins, fake(margins.source).shape):
             for each in _computed_between(margins.source, padded):
                 each.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)  # the user's own policy stands
 

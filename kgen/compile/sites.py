@@ -11,7 +11,9 @@ from torch.fx import Node
 
 from kgen.compile import inductor
 from kgen.compile.nodes import constant_size, erase_unused, example_shape, fake
-from kgen.ops import Fusion, Layer, LayerError, Shape, label, op_of
+from kgen.nn.settings import allows_tf32
+from kgen.ops import Conv, Fusion, Layer, LayerError, Shape, label, op_of
+from kgen.problems import Problem
 
 
 @dataclass
@@ -28,7 +30,11 @@ class Site:
     dtype: str
     shape: Sequence[Any]  # of the layer's input; sizes may be symbolic
     fusion: Fusion = field(default_factory=Fusion)
-    wanted_layout: str = ""  # what the readers of its results prefer, if anything
+    # A 2D layer's are planned ahead, as `Problem.layout`, `output_layout` and `weight_layout`. Any other layer takes
+    # its input as it lies, and has a wanted layout if the readers of its results prefer one.
+    layout: str = ""
+    wanted_layout: str = ""
+    weight_layout: str = ""
     awaits_fusion: bool = False
     shares_packing: bool = False  # whether one launch may pack its weights with those of other layers
     name: str | None = None  # of the module, for KGEN_RECORD, `explain` and `tune`
@@ -46,6 +52,15 @@ class Site:
         return op_of(self.layer).has_weights
 
     @property
+    def is_conv2d(self) -> bool:
+        return isinstance(self.layer, Conv) and self.layer.rank == 2
+
+    @property
+    def keeps_layout(self) -> bool:
+        """Whether its quick kernels write the layout that they read."""
+        return not isinstance(self.layer, Conv) or (self.layer.groups > 1 and self.layer.family == "thin")
+
+    @property
     def can_fuse(self) -> bool:
         """Whether its kernels take a Fusion."""
         try:
@@ -58,6 +73,13 @@ class Site:
     @property
     def takes_prologue(self) -> bool:
         return self.can_fuse and self.layer.takes_prologue(self.pass_)
+
+    def problem(self, layout: str, output_layout: str = "", fusion: Fusion | None = None) -> Problem:
+        """Its pass in those layouts, with nothing fused unless that is given."""
+        fused = fusion or Fusion()
+        return Problem(
+            self.layer, self.dtype, layout, allows_tf32(), self.pass_, output_layout, fused, self.weight_layout
+        )
 
     def __str__(self) -> str:
         return f"{label(self.layer)} {self.pass_}" + f": {self.fusion}" * bool(self.fusion)

@@ -9,10 +9,11 @@ import torch
 from torch.fx import Node
 
 from kgen.compile import inductor, sites
+from kgen.compile.frames import weight_layout_of
 from kgen.compile.launch_weights import DerivedWeights
 from kgen.compile.nodes import CAST, arguments_of, aten, constant_size, dtype_name, example_shape, fake
 from kgen.generator.conv.derived_weights import MOST_WEIGHTS
-from kgen.ops import DTYPES, dense_strides
+from kgen.ops import DTYPES, Shape, dense_strides
 
 
 @dataclass(frozen=True)
@@ -39,26 +40,37 @@ def share_packing(graph: torch.fx.Graph, barrier: Node) -> None:
     if inductor.config.triton.cudagraphs:  # Inductor may cut the program into parts, which can pass on only tensors
         return
     convolutions = [(node, site) for node, site in sites.sites_in(graph) if _reads_weight(site) and node < barrier]
-    dense = [site for node, site in convolutions if site.layer.family == "dense" and _is_ready(node.args[1])]
-    for site in dense:
-        site.shares_packing = len(dense) > 1
+    # A 2D stem runs on tensor cores too. A layer that packs nothing still gains the group's quicker launch.
+    chosen = [
+        site
+        for node, site in convolutions
+        if (site.layer.family == "dense" or site.is_conv2d) and _is_ready(node.args[1])
+    ]
+    for site in chosen:
+        site.shares_packing = len(chosen) > 1
 
 
 @inductor.lowering
 def kgen_weights(*parameters: inductor.Buffer | None) -> list[inductor.Buffer | None]:
     """The target of the node that derives them. It takes and gives what `DerivedWeights.run` does."""
     node = inductor.node_being_lowered()
-    examples, first = fake(node), node.all_input_nodes[0]
-    pairs = zip(examples[0::2], examples[1::2], strict=True)
-    described = [(example_shape(weight.shape), norms is not None) for weight, norms in pairs]
+    examples, first, described = fake(node), node.all_input_nodes[0], described_weights(node)
+    layouts = [each for *_, layout in described for each in (layout, "contiguous")]  # of parameters and results alike
     dtype = str(examples[0].dtype).removeprefix("torch.")
     maker = inductor.Definition(DerivedWeights, (described, dtype_name(first), dtype, str(fake(first).device)))
-    call = inductor.PythonCall(maker, None, [None if p is None else inductor.contiguous(p) for p in parameters])
+    dense = [None if p is None else inductor.in_layout(p, each) for p, each in zip(parameters, layouts, strict=True)]
+    call = inductor.PythonCall(maker, None, dense)
     shapes = [None if each is None else example_shape(each.shape) for each in examples]
     return [
-        shape and call.result(index, examples[index].dtype, shape, dense_strides(shape, "contiguous"))
+        shape and call.result(index, examples[index].dtype, shape, dense_strides(shape, layouts[index]))
         for index, shape in enumerate(shapes)
     ]
+
+
+def described_weights(node: Node) -> list[tuple[Shape, bool, str]]:
+    """As `DerivedWeights` takes them."""
+    pairs: Any = zip(node.args[0::2], node.args[1::2], strict=True)
+    return [(example_shape(fake(each).shape), gains is not None, weight_layout_of(each)) for each, gains in pairs]
 
 
 def _reads_weight(site: sites.Site) -> bool:
@@ -128,7 +140,8 @@ def _is_parameter(node: Node) -> bool:
     if node.op != "placeholder" or not isinstance(tensor := fake(node), torch.Tensor):
         return False
     is_fixed = all(constant_size(size) for size in tensor.shape)
-    return dtype_name(node) in DTYPES and is_fixed and tensor.is_contiguous()
+    is_dense = is_fixed and (tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last))
+    return dtype_name(node) in DTYPES and is_dense
 
 
 def _argument(node: Node, index: int) -> Node:

@@ -14,13 +14,15 @@ from torch.utils._pytree import tree_leaves
 
 from kgen.compile.hyperparameters import float_attributes_fixed
 from kgen.compile.launch_weights import DerivedWeights, WeightNormBackward
+from kgen.compile.layout_plan import kgen_laid_out
 from kgen.compile.nodes import dtype_name, example_shape, fake
 from kgen.compile.readers import is_view
 from kgen.compile.rewrite import with_passes
 from kgen.compile.sites import site_of, sites_in
 from kgen.compile.sizes import kgen_size
-from kgen.compile.weight_gradients import kgen_norm_gradients
-from kgen.compile.weights import kgen_weights
+from kgen.compile.weight_gradients import kgen_norm_gradients, norm_gradient_results
+from kgen.compile.weights import described_weights, kgen_weights
+from kgen.nn.layouts import with_strides
 from kgen.nn.observers import observed_by
 from kgen.problems import Problem
 from kgen.problems.pytorch import offsets_from_indices, pytorch_call
@@ -34,14 +36,16 @@ class _Interpreter(torch.fx.Interpreter):
         if node.target is kgen_size:
             return example_shape([fake(node)])[0]
         if node.target is kgen_weights:
-            weights, norms = fake(node)[0::2], fake(node)[1::2]
-            described = [(example_shape(w.shape), n is not None) for w, n in zip(weights, norms, strict=True)]
-            dtypes = dtype_name(node.args[0]), str(weights[0].dtype).removeprefix("torch.")
-            return DerivedWeights(described, *dtypes, str(inputs[0].device)).run(*inputs)
+            dtypes = dtype_name(node.args[0]), str(fake(node)[0].dtype).removeprefix("torch.")
+            return DerivedWeights(described_weights(node), *dtypes, str(inputs[0].device)).run(*inputs)
         if node.target is kgen_norm_gradients:
-            shapes = [example_shape(each.shape) for each in fake(node)]
-            backward = WeightNormBackward(shapes, dtype_name(node.args[0]), str(inputs[0].device))
-            return backward.run(*(each.contiguous() for each in inputs))
+            results = norm_gradient_results(node)
+            dense = [
+                with_strides(x, results[i // 4 * 2][1]) if i % 4 < 2 else x.contiguous() for i, x in enumerate(inputs)
+            ]
+            return WeightNormBackward(results, dtype_name(node.args[0]), str(inputs[0].device)).run(*dense)
+        if node.target is kgen_laid_out:
+            return with_strides(inputs[0], example_shape(fake(node).stride()))
         if site is None:
             return super().run_node(node)
         problem = Problem(site.layer, site.dtype, pass_=site.pass_, fusion=site.fusion)
