@@ -1,10 +1,12 @@
 """Random models: convolutions among elementwise ops, views, pads, crops, gates and reductions."""
 
+import math
 import re
 
 import torch
 import torch.nn.functional as F
 
+PADDING_MODES = ("constant", "reflect", "replicate", "circular")
 UNARY = (
     *(f"F.{name}({{x}})" for name in ("relu", "silu", "gelu", "elu", "softplus", "mish", "hardswish", "relu6")),
     *(f"{{x}}.{name}()" for name in ("tanh", "sigmoid", "abs", "neg", "cos", "clone")),
@@ -41,17 +43,33 @@ RESHAPING = (
     "F.pad({x}, (1, 1), value=0.5)",
     "F.pad({x}, (2, -1))",
 )
+PLANAR = (
+    *(f"F.pad({{x}}, {sizes}, {mode!r})" for sizes in ((0, 1, 0, 1), (1, 1, 2, 0)) for mode in PADDING_MODES),
+    "{x}[:, :, 1:-1]",
+    "{x}[:, :, :-1, :-1]",
+    "{x}.transpose(2, 3)",
+    "{x} * {x}.mean((2, 3), keepdim=True).sigmoid()",
+    "{x}.contiguous()",
+    "{x}.contiguous(memory_format=torch.channels_last)",
+    "torch.cat([{x}, {x}.relu()], 1)",
+    "F.group_norm({x}, 2)",
+    "F.layer_norm({x}.permute(0, 2, 3, 1), {x}.shape[1:2]).permute(0, 3, 1, 2)",
+    "F.interpolate({x}, scale_factor=(1, 2))",
+    "F.avg_pool2d({x}, 3, 1, 1)",
+    "F.pixel_shuffle({x}, 2)",
+)
 
 
 class Program:
     """`function(*inputs)` runs `source`. It is built a line at a time, and lines that PyTorch rejects are dropped."""
 
-    def __init__(self, random, device, dtype=torch.float32, convolutions=2):
-        self.random, self.device, self.dtype = random, device, dtype
+    def __init__(self, random, device, dtype=torch.float32, convolutions=2, rank=1):
+        self.random, self.device, self.dtype, self.rank = random, device, dtype, rank
         self.names, self.lines, self.values = {"torch": torch, "F": F}, [], []
         self.arguments = []
         batch, channels = random.choice([1, 2, 3]), random.choice([2, 4, 6, 16])
-        self.values.append(self.new_input(batch, channels, random.randint(12, 30)))
+        sizes = [random.randint(12, 30)] if rank == 1 else [random.randint(7, 12) for _ in range(2)]
+        self.values.append(self.new_input(batch, channels, *sizes))
         for _ in range(convolutions):
             self.add_neighbours()
             while not self.add(self.convolution):
@@ -68,8 +86,9 @@ class Program:
 
     def new_input(self, *shape, scale=1.0):
         tensor = (torch.randn(shape) * scale).to(self.device, self.dtype)
-        if len(shape) == 3 and scale == 1 and self.random.random() < 0.3:
-            tensor = tensor.transpose(1, 2).contiguous().transpose(1, 2)
+        may_be_channels_last = len(shape) == 4 or (len(shape) == 3 and scale == 1)
+        if may_be_channels_last and self.random.random() < 0.3:
+            tensor = tensor.movedim(1, -1).contiguous().movedim(-1, 1)
         if scale != 1 or len(shape) == 1:  # a weight or a bias, whose sizes then stay fixed under dynamic shapes
             tensor = torch.nn.Parameter(tensor)
         self.arguments.append(name := f"t{len(self.arguments)}")
@@ -81,10 +100,10 @@ class Program:
         text, name = write(x, self.names[x].shape), f"v{len(self.lines)}"
         try:
             self.names[name] = eval(text, self.names)
-        except (RuntimeError, IndexError):
+        except (RuntimeError, IndexError, ValueError):
             self.names[name] = None
         same_channels = "chunk" not in text or self.names[x].shape[1] % 2 == 0
-        if self.names[name] is None or self.names[name].shape[2] < 5 or not same_channels:
+        if self.names[name] is None or min(self.names[name].shape[2:]) < 6 - self.rank or not same_channels:
             del self.arguments[known:]
             return False
         self.lines.append(f"{name} = {text}")
@@ -93,7 +112,7 @@ class Program:
 
     def add_neighbours(self):
         for _ in range(self.random.randint(0, 4)):
-            forms = self.random.choice([UNARY, BINARY, BINARY, RESHAPING, RESHAPING])
+            forms = self.random.choice([UNARY, BINARY, BINARY, RESHAPING, PLANAR if self.rank == 2 else RESHAPING])
             self.add(lambda x, shape, forms=forms: self.fill(self.random.choice(forms), x, shape))
 
     def fill(self, form, x, shape):
@@ -103,7 +122,7 @@ class Program:
         if self.random.random() < 0.45:
             return form.format(x=x, a=self.random.choice(earlier))
         axes = self.random.choice(["", "c", "c", "n", "l", "nc", "nl", "cl", "ncl", "ncl"])
-        sizes = [size if axis in axes else 1 for axis, size in zip("ncl", shape, strict=True)]
+        sizes = [size if axis in axes else 1 for axis, size in zip("nc" + "l" * self.rank, shape, strict=True)]
         return form.format(x=x, a=self.new_input(*sizes))
 
     def convolution(self, x, shape):
@@ -112,8 +131,9 @@ class Program:
         groups = random.choice([1, 1, channels])
         out = channels if groups > 1 else random.choice([channels, channels, 2 * channels, 1])
         transposed, padding = random.random() < 0.25, random.choice([0, *[dilation * (taps - 1) // 2] * 2, taps - 1])
+        kernel = [taps] if self.rank == 1 else [random.choice([taps, taps, 1]), taps]
         sizes = (channels, out // groups) if transposed else (out, channels // groups)
-        w = self.new_input(*sizes, taps, scale=0.9 / (taps * channels / groups) ** 0.5)
+        w = self.new_input(*sizes, *kernel, scale=0.9 / (math.prod(kernel) * channels / groups) ** 0.5)
         bias = self.new_input(out) if random.random() < 0.6 else None
         geometry = f"stride={stride}, padding={padding}, dilation={dilation}, groups={groups}"
-        return f"F.{'conv_transpose1d' if transposed else 'conv1d'}({x}, {w}, {bias}, {geometry})"
+        return f"F.{'conv_transpose' if transposed else 'conv'}{self.rank}d({x}, {w}, {bias}, {geometry})"
