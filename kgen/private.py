@@ -223,6 +223,10 @@ OpOverload = _find("_ops.OpOverload")
 unsafe_index = _find("ops.aten._unsafe_index")
 unsafe_masked_index = _find("ops.aten._unsafe_masked_index")
 weight_norm_backward = _find("ops.aten._weight_norm_interface_backward")
+# By rank, an adaptive average pool and its gradient.
+adaptive_avg_pools = {
+    rank: [_find(f"ops.aten._adaptive_avg_pool{rank}d{suffix}") for suffix in ("", "_backward")] for rank in (2, 3)
+}
 schema = operator.attrgetter("_schema")
 
 # Dynamo's and Inductor's names, by module. Only compile/inductor.py uses them.

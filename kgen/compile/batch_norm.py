@@ -12,14 +12,14 @@ from torch.fx import Node
 from kgen.compile import sites
 from kgen.compile.elementwise import is_elementwise
 from kgen.compile.frames import is_rearrangement, long_dims
-from kgen.compile.nodes import CAST, aten, dtype_name, emit, example_shape, fake
+from kgen.compile.nodes import CAST, aten, dtype_name, emit, example_shape, fake, only_user
 
 
 def fold_batch_norm(node: Node) -> None:
     """The one that follows a convolution's site, if any."""
     x = sites.items(node).get(0)
-    while x and (user := _only_user(x)) and user.target is CAST:
-        x = user
+    while x and (cast := only_user(x, CAST)):
+        x = cast
     centred = x and _next_step(x, aten.sub.Tensor)
     normalised = centred and _next_step(centred, aten.mul.Tensor)
     if not centred or not normalised or not _is_inverse_deviation(normalised.args[1]):
@@ -33,14 +33,10 @@ def fold_batch_norm(node: Node) -> None:
     sites.replace(last, op(aten.add.Tensor, op(aten.mul.Tensor, x, scale), shift))
 
 
-def _only_user(node: Node) -> Node | None:
-    return next(iter(node.users)) if len(node.users) == 1 else None
-
-
 def _next_step(node: Node, target: Any) -> Node | None:
     """Its only user, if that applies this op in float32, with a value for each channel."""
-    user = _only_user(node)
-    if user is None or user.target is not target or user.kwargs or user.args[0] is not node:
+    user = only_user(node, target)
+    if user is None or user.kwargs or user.args[0] is not node:
         return None
     operand, shape = user.args[1], example_shape(fake(node).shape)
     if not isinstance(operand, Node) or not is_elementwise(user) or dtype_name(user) != "float32":

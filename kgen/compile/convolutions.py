@@ -23,13 +23,13 @@ def find_convolutions(graph: torch.fx.Graph) -> None:
 def weight_gradient_site(node: Node) -> Site | None:
     """For a `convolution_backward` node, if kgen would run that pass. The site is not added to the graph."""
     given = arguments_of(node)
-    return _site(given, "grad_weight", False, [given["input"], given["weight"], given["grad_output"]])
+    return _site(given, "grad_weight", False, [given["input"], given["weight"], given["grad_output"]], node)
 
 
 def _take_forward(node: Node) -> None:
     given = arguments_of(node)
     x, w, bias = given["input"], given["weight"], given["bias"]
-    site = _site(given, "forward", bias is not None, [x, w, node, *([bias] if bias else [])])
+    site = _site(given, "forward", bias is not None, [x, w, node, *([bias] if bias else [])], node)
     if site:
         replace(node, result(add_site(node, site, (x, w, bias), [fake(node)]), 0))
 
@@ -37,11 +37,11 @@ def _take_forward(node: Node) -> None:
 def _take_backward(node: Node) -> None:
     given, results = arguments_of(node), items(node)
     dy, x, w = given["grad_output"], given["input"], given["weight"]
-    if 0 in results and (site := _site(given, "grad_input", False, [x, w, dy])):
+    if 0 in results and (site := _site(given, "grad_input", False, [x, w, dy], results[0])):
         dx = results.pop(0)
         replace(dx, result(add_site(node, site, (dy, w, None), [fake(dx)]), 0))
     dbias = results.get(2) or _bias_gradient(dy, x)
-    if 1 in results and (site := _site(given, "grad_weight", dbias is not None, [x, w, dy])):
+    if 1 in results and (site := _site(given, "grad_weight", dbias is not None, [x, w, dy], results[1])):
         dw, _ = results.pop(1), results.pop(2, None)
         first = dbias if dbias and dbias < node else node
         new = add_site(first, site, (x, dy), [fake(dw), fake(dbias)])
@@ -65,7 +65,7 @@ def _bias_gradient(dy: Node, x: Node) -> Node | None:
     return None
 
 
-def _site(given: dict[str, Any], pass_: str, has_bias: bool, tensors: list[Node]) -> Site | None:
+def _site(given: dict[str, Any], pass_: str, has_bias: bool, tensors: list[Node], result: Node) -> Site | None:
     x = given["input"]
     if not all(is_ordinary(each) and fake(each).dtype == fake(x).dtype for each in tensors):
         return None
@@ -75,7 +75,7 @@ def _site(given: dict[str, Any], pass_: str, has_bias: bool, tensors: list[Node]
     site = Site(layer, pass_, dtype_name(x), fake(x).shape)
     if site.is_conv2d and min(layer.weight_shape[1], math.prod(layer.weight_shape[2:])) > 1:
         site.weight_layout = layout_of(given["weight"])
-    return site if kgen_should_run(site, x) else None
+    return site if kgen_should_run(site, x, result) else None
 
 
 def _for_each_axis(sizes: list[Any], rank: int) -> list[int | None]:

@@ -13,7 +13,7 @@ from torch.fx import Node
 from kgen.compile.frames import layout_of
 from kgen.compile.nodes import example_shape, fake
 from kgen.compile.sites import Site
-from kgen.generator import H100, predicted_us, spaces
+from kgen.generator import H100, predicted_us, pytorch_time, spaces
 from kgen.generator.defaults import best_guess
 from kgen.nn.settings import allows_tf32
 from kgen.ops import Conv, Expression, Fusion, Shape
@@ -97,7 +97,7 @@ def kernel_us(site: Site, layout: str, output_layout: str) -> float:
 
 def pytorch_us(site: Site, layout: str, output_layout: str) -> float:
     """Of the same pass in PyTorch."""
-    raise NotImplementedError
+    return pytorch_time.pytorch_us(site.problem(layout, output_layout), site.example_shape)
 
 
 @lru_cache(maxsize=4096)

@@ -11,6 +11,7 @@ from torch.fx import Node
 from kgen import cache
 from kgen.compile.frames import layout_of
 from kgen.compile.nodes import fake
+from kgen.compile.rivals import pytorch_is_quicker
 from kgen.compile.sites import Site
 from kgen.generator import PYTORCH, spaces
 from kgen.nn.settings import Settings, allows_tf32
@@ -20,8 +21,11 @@ from kgen.selection.choice import choose
 from kgen.selection.winners import version, winners_of
 
 
-def kgen_should_run(site: Site, x: Node) -> bool:
-    """`x` is the layer's input. PyTorch keeps a pass where tuning found it faster, if the sizes are fixed."""
+def kgen_should_run(site: Site, x: Node, result: Node | None = None) -> bool:
+    """`x` is the layer's input. If the sizes are fixed, PyTorch keeps a pass where tuning found it faster.
+
+    Given the `result` of a 2D convolution's pass, PyTorch also keeps one where it is expected to be faster.
+    """
     settings, device = Settings.current(), fake(x).device
     if settings.fallback_reason(device, fake(x).dtype):
         return False
@@ -35,6 +39,12 @@ def kgen_should_run(site: Site, x: Node) -> bool:
         return False
     if settings.strict or settings.deterministic or site.is_dynamic:
         return True
+    if site.is_conv2d:
+        if result and pytorch_is_quicker(site, x, result):
+            if site.pass_ == "forward":
+                result.meta["kgen_declined"] = site  # its layouts are still planned
+            return False
+        return True
     if not any(winner.config == PYTORCH for winner in winners_of(problem.layer)):
         return True
     return choose(problem, site.example_shape, target).config != PYTORCH
@@ -44,12 +54,16 @@ def decisions_key() -> str:
     """All that `kgen_should_run` reads besides the graph, for Inductor's cache."""
     settings = Settings.current()
     flags = (settings.disabled, settings.emulate, settings.strict, settings.deterministic, allows_tf32())
-    return repr((flags, os.environ.get("KGEN_SHIPPED"), _pytorch_wins(version())))
+    return repr((flags, os.environ.get("KGEN_SHIPPED"), _verdicts(version())))
 
 
 @lru_cache(maxsize=1)
-def _pytorch_wins(winners_version: Hashable) -> list[str]:
+def _verdicts(winners_version: Hashable) -> list[str]:
+    """The winners that decide whether kgen takes a layer."""
     winners = []
     with contextlib.suppress(cache.CacheError):  # the lookups that follow give the warning
         winners = cache.all_winners()
-    return sorted(json.dumps(cache.winner_json(winner)) for winner in winners if winner.config == PYTORCH)
+    deciding = (
+        each for each in winners if each.config == PYTORCH or (each.problem.is_conv2d and not each.problem.fusion)
+    )
+    return sorted(json.dumps(cache.winner_json(winner)) for winner in deciding)

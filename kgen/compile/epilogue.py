@@ -19,7 +19,7 @@ from kgen.compile.chain import Chain, Source, as_operand
 from kgen.compile.frames import long_dims, memory_order, rearranged
 from kgen.compile.nodes import CAST, dtype_name, erase_unused, fake
 from kgen.compile.prologue import plan_prologue
-from kgen.compile.readers import Kind, is_exposed, is_view, readers
+from kgen.compile.readers import Kind, base_of, is_exposed, is_view, readers
 from kgen.compile.region import region_after
 from kgen.compile.sites import Site, items, result, site_of
 from kgen.ops import Expression, LayerError
@@ -76,7 +76,7 @@ class _Region:
         for node in (node for each in cut for node in each):
             if is_exposed(node):
                 votes.update(memory_order(node, self.frames[node])[-1:] * 2)
-            views = [node, *(view for view in self.frames if is_view(view) and _base(view) is node)]
+            views = [node, *(view for view in self.frames if is_view(view) and base_of(view) is node)]
             for view in views:
                 users = [user for user in view.users if user.op != "output" and not site_of(user)]
                 if any(user not in self.frames or not is_view(user) for user in users):
@@ -171,9 +171,3 @@ def _fake_result(output: torch.Tensor, old: Node, region: _Region) -> torch.Tens
     physical = [next(others) if axis in order else axis for axis in range(output.ndim)]
     with inductor.fake_tensors():
         return torch.empty_permuted(output.shape, physical, dtype=fake(old).dtype, device=output.device)
-
-
-def _base(view: Node) -> Node:
-    while is_view(view):
-        view = view.all_input_nodes[0]
-    return view

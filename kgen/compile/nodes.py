@@ -49,6 +49,15 @@ def is_ordinary(node: Any) -> bool:
     return not tensor.is_neg() and all(example > 1 or same_size(size, 1) for size, example in sizes)
 
 
+def has_shape(node: Node, shape: Sequence[Any]) -> bool:
+    return fake(node).ndim == len(shape) and all(map(same_size, fake(node).shape, shape))
+
+
+def only_user(node: Node, target: Any) -> Node | None:
+    """If it has only one, and that is a call of `target`."""
+    return next((user for user in node.users if user.target is target and len(node.users) == 1), None)
+
+
 def arguments_of(node: Node) -> dict[str, Any]:
     """An ATen op's arguments by name, with their defaults."""
     declared = inductor.declared_arguments(node.target)

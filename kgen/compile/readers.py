@@ -27,6 +27,13 @@ def is_view(node: Node) -> bool:
     return isinstance(op, OpOverload) and op.is_view
 
 
+def base_of(node: Node) -> Node:
+    """The tensor that it is a view of, or else itself."""
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
 def is_reduction(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target.overloadpacket in _REDUCTIONS
 
@@ -54,8 +61,7 @@ def readers(node: Node, whole: bool = True) -> Iterator[tuple[Node, Kind]]:
 
 def is_in_memory(node: Node) -> bool:
     """Whether the tensor is written anyway, even if the prologues that read it compute it for themselves."""
-    while is_view(node):
-        node = node.all_input_nodes[0]
+    node = base_of(node)
     return not is_inlined(node) or any(kind == "memory" for _, kind in readers(node))
 
 
@@ -65,3 +71,13 @@ def is_exposed(node: Node) -> bool:
         user.op == "output" or user.target is aten.as_strided.default or (is_view(user) and is_exposed(user))
         for user in node.users
     )
+
+
+def forms_of(output: Node) -> tuple[list[Node], list[Node]]:
+    """The tensor with its casts and rearrangements, and the nodes that read any of those."""
+    forms, users = [output], list[Node]()
+    for form in forms:
+        for user in form.users:
+            is_form = user.target is CAST or is_rearrangement(user)
+            (forms if is_form else users).append(user)
+    return forms, list(dict.fromkeys(users))

@@ -12,9 +12,8 @@ import torch
 from torch.fx import Node
 
 from kgen.compile import costs, inductor, sites
-from kgen.compile.frames import is_rearrangement
-from kgen.compile.nodes import CAST, depends_on, emit, erase_unused, fake
-from kgen.compile.readers import is_inlined, is_reduction
+from kgen.compile.nodes import depends_on, emit, erase_unused, fake
+from kgen.compile.readers import forms_of, is_inlined, is_reduction
 from kgen.compile.sites import Site
 from kgen.compile.statistics import sum_moments
 from kgen.ops import Conv
@@ -32,7 +31,7 @@ def split_off_statistics(node: Node, site: Site) -> bool:
     is_cheap = layer.group_in * math.prod(layer.weight_shape[2:]) <= MAX_PRODUCTS
     if not is_cheap or costs.elements(output) < MIN_GROWTH * costs.elements(node.all_input_nodes[0]):
         return False
-    forms, users = _forms_of(output)
+    forms, users = forms_of(output)
     reductions = [user for user in users if is_reduction(user)]
     others = [user for user in users if not is_reduction(user)]
     if not reductions or any(costs.holds_its_input(each) for each in reductions):
@@ -55,13 +54,3 @@ def split_off_statistics(node: Node, site: Site) -> bool:
             sum_moments(reduction)
     erase_unused(*forms, *twins.values())
     return True
-
-
-def _forms_of(output: Node) -> tuple[list[Node], list[Node]]:
-    """The tensor with its casts and rearrangements, and the nodes that read any of those."""
-    forms, users = [output], list[Node]()
-    for form in forms:
-        for user in form.users:
-            is_form = user.target is CAST or is_rearrangement(user)
-            (forms if is_form else users).append(user)
-    return forms, list(dict.fromkeys(users))

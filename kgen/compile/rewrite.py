@@ -9,12 +9,14 @@ from typing import Any
 import torch
 
 from kgen.compile import inductor
+from kgen.compile.adaptive_pools import find_adaptive_pools
 from kgen.compile.batch_norm import fold_batch_norm
 from kgen.compile.convolutions import find_convolutions
 from kgen.compile.depthwise import join_depthwise_chains
 from kgen.compile.eligibility import decisions_key
 from kgen.compile.epilogue import fuse_epilogue
 from kgen.compile.layout_plan import enforce_layouts, plan_layouts
+from kgen.compile.linear import find_linear_layers
 from kgen.compile.lowering import lower
 from kgen.compile.nodes import aten, emit, erase_unused, fake, is_ordinary
 from kgen.compile.padding import fold_margins
@@ -57,7 +59,9 @@ def with_passes(patches: Mapping[str, Any]) -> dict[str, Any]:
 def rewrite(graph: torch.fx.Graph) -> None:
     inductor.stable_topological_sort(graph)
     find_convolutions(graph)
+    find_linear_layers(graph)
     find_pools(graph)
+    find_adaptive_pools(graph)
     inductor.stable_topological_sort(graph)
     if not sites_in(graph):
         return

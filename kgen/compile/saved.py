@@ -8,7 +8,7 @@ from kgen.compile.convolutions import weight_gradient_site
 from kgen.compile.margins import padding_of
 from kgen.compile.nodes import arguments_of, aten, fake, is_ordinary
 from kgen.compile.padding import shrink_input
-from kgen.compile.readers import is_exposed, is_view
+from kgen.compile.readers import base_of, is_exposed
 
 
 def save_inputs_unpadded(graph: torch.fx.Graph) -> None:
@@ -28,8 +28,7 @@ def save_inputs_unpadded(graph: torch.fx.Graph) -> None:
 
 def _is_private(node: Node) -> bool:
     """Whether the caller has no way to overwrite the tensor before the backward pass, as it may once that is copied."""
-    while is_view(node):
-        node = node.all_input_nodes[0]
+    node = base_of(node)
     return node.op == "call_function" and not is_exposed(node)
 
 
