@@ -43,7 +43,7 @@ def _take(product: Node) -> None:
     channels_second = emit(y, aten.permute.default, x, [0, 3, 1, 2])
     with inductor.fake_tensors():
         example = fake(y).permute(0, 3, 1, 2)
-    node = add_site(y, site, (channels_second, weight, bias), [example], named_after=product)
+    node = add_site(y, site, (channels_second, weight, bias), [example])
     replace(y, emit(y, aten.permute.default, result(node, 0), [0, 2, 3, 1]))
 
 
@@ -80,7 +80,7 @@ def _site(x: Node, weight: Node, bias: Any, y: Node) -> Site | None:
 
 
 def _weight_of(transposed: Node) -> Node | None:
-    """A parameter or its cast, whose rows are the output channels. The kernel takes it as it is, with two dimensions."""
+    """A parameter or its cast, whose rows are the output channels. A site takes it with these two dimensions."""
     if transposed.target is not aten.permute.default or list(fake(transposed.args[1])) != [1, 0]:
         return None
     weight = transposed.all_input_nodes[0]

@@ -100,15 +100,12 @@ def sites_in(graph: torch.fx.Graph) -> list[tuple[Node, Site]]:
     return [(node, site) for node in graph.nodes if (site := site_of(node))]
 
 
-def add_site(
-    before: Node, site: Site, inputs: Sequence[Node | None], results: Sequence[Any], named_after: Node | None = None
-) -> Node:
-    """`results` are fake tensors. The site belongs to the module of `named_after`, or else to that of `before`."""
-    origin = named_after or before
+def add_site(before: Node, site: Site, inputs: Sequence[Node | None], results: Sequence[Any]) -> Node:
+    """`results` are fake tensors."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(kgen_layer, tuple(inputs))
-    node.meta.update({key: origin.meta[key] for key in ("stack_trace", "nn_module_stack") if key in origin.meta})
-    site.name = _module_name(origin)
+    node.meta.update({key: before.meta[key] for key in ("stack_trace", "nn_module_stack") if key in before.meta})
+    site.name = _module_name(before)
     node.meta.update(kgen_site=site, val=list(results))
     return node
 

@@ -51,6 +51,7 @@ class _Interpreter(torch.fx.Interpreter):
         problem = Problem(site.layer, site.dtype, pass_=site.pass_, fusion=site.fusion)
         operands = problem.operands(site.example_shape)
         read = [(each, tensor) for each, tensor in zip(operands, inputs, strict=False) if each]
+        read = [(each, x[..., None, None] if x.ndim == 2 else x) for each, x in read]  # a linear layer's weight
         assert [(each.shape, getattr(torch, each.dtype)) for each, _ in read] == [(x.shape, x.dtype) for _, x in read]
         found = pytorch_call(problem, site.example_shape, {each.name: tensor for each, tensor in read})()
         if site.pass_ == "forward_train":

@@ -116,3 +116,49 @@ def test_a_view_of_a_result_whose_sizes_vary(device, dynamic_axes, pools):
     with observed_calls() as calls:
         assert_as_accurate_as_eager(torch.compile(model, backend="kgen", fullgraph=True), model, x)
     assert len(calls) == pools
+
+
+ADAPTIVE_POOLS = {
+    "AdaptiveAvgPool1d(4)": (lambda x: F.adaptive_avg_pool1d(x, 4), (2, 3, 21)),
+    "AdaptiveAvgPool2d((3, 4))": (lambda x: F.adaptive_avg_pool2d(x, (3, 4)), (3, 7, 9)),
+    "AdaptiveAvgPool3d(2)": (lambda x: F.adaptive_avg_pool3d(x, 2), (2, 3, 5, 3, 7)),
+    "AdaptiveMaxPool2d(4)": (lambda x: F.adaptive_max_pool2d(x, 4), (2, 3, 7, 9)),
+    "AdaptiveMaxPool3d(2)": (lambda x: F.adaptive_max_pool3d(x, 2), (2, 3, 5, 3, 7)),
+}
+
+
+@pytest.mark.parametrize("name", ADAPTIVE_POOLS)
+def test_each_adaptive_pool_and_its_gradient_take_their_neighbours(device, name):
+    pool, shape = ADAPTIVE_POOLS[name]
+    forward, backward = rewritten(lambda x: pool(x.tanh()) * 3, randn(device, *shape), backward=True).sites
+    assert label(backward.layer) == name and backward.pass_ == "grad_input"
+    assert steps(forward.fusion.epilogue) == ["mul"] and backward.fusion.epilogue
+
+
+@pytest.mark.parametrize(
+    ("function", "is_taken"),
+    [
+        (lambda x: F.adaptive_avg_pool2d(x.relu(), 1).flatten(1), True),
+        (lambda x: x.amax((2, 3)).exp(), True),
+        (lambda x: x - x.mean((2, 3), keepdim=True), False),
+        (lambda x: x.mean((2, 3)) + x.amax((2, 3)), False),
+        (lambda x: x.mean((1, 2)), False),
+    ],
+)
+def test_a_reduction_of_planes_is_a_pool_unless_inductor_shares_its_kernel(device, function, is_taken):
+    found = rewritten(function, randn(device, 2, 3, 7, 9))
+    assert (len(found.sites), bool(found.left)) == (is_taken, not is_taken)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_adaptive_pools_train_at_any_size(device, channels_last):
+    def model(x):
+        return F.adaptive_avg_pool2d(x.relu(), (3, None)), F.adaptive_avg_pool2d(x * 2, 1)
+
+    compiled = torch.compile(model, backend="kgen", fullgraph=True, dynamic=True)
+    for shape in (2, 4, 7, 9), (3, 4, 11, 6):
+        with observed_calls() as calls:
+            assert_as_accurate_as_eager(
+                compiled, model, randn(device, *shape, channels_last=channels_last), backward=True
+            )
+        assert sum(not call.fallback_reason for call in calls) >= 2

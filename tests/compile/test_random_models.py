@@ -12,6 +12,11 @@ from tests.compile.support import assert_as_accurate_as_eager, observed_calls, r
 from tests.support import SCALE
 
 
+@pytest.fixture(autouse=True)
+def every_layer_is_kgens(device, monkeypatch):
+    monkeypatch.setenv("KGEN_STRICT", "1")
+
+
 def program_for(seed, device, backward, **options):
     torch.manual_seed(seed)
     program = Program(random.Random(seed), device, **options)
