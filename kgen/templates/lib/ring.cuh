@@ -20,6 +20,8 @@ template <int STAGES, int TURNS = 1> struct alignas(128) Ring {
     fence_async_proxy();
     arrive(filled + step % STAGES);
   }
+  // For a buffer whose consumers fence for themselves.
+  DEVICE void publish_unfenced(u32 step) { arrive(filled + step % STAGES); }
   DEVICE void await_full(u32 step) { barrier_wait(filled + step % STAGES, step / STAGES % 2); }
   // For a buffer that wgmma alone has read, or that ordinary stores or copy_async will fill again.
   DEVICE void release(u32 step) { arrive(emptied + step % STAGES); }

@@ -56,6 +56,7 @@ def space(problem: Problem, wgmma: bool) -> Space:
     most_columns = min(384 // (phases(layer) * parts(problem)), 256)
     fits_32_bits = max(layer.window, *layer.padding) <= 2**24 and layer.stride <= 2**12
     fits_32_bits &= max(layer.vertical.window, layer.vertical.stride, *layer.vertical.padding) <= 2**12
+    fits_32_bits &= layer.stride * layer.vertical.stride <= 2**20
     fits_32_bits &= max(layer.group_in, layer.group_out) * layer.kernel_area <= 2**23
     folds = _folds(problem)
     has_few_inputs = layer.group_in < 4 and (layer.group_out < 8 or not (folds or problem.is_conv2d))

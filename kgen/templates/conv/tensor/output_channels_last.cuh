@@ -20,18 +20,40 @@ struct Piece {
   DEVICE int columns() const { return min(PIECE_ROWS, COLUMNS - first_column()); }
 };
 
-// Calls `move(run, column, channel, offset)` for this thread's share of a piece's real outputs, COUNT channels at a time.
-// `column` and `channel` count within the piece, and `offset` within a result. `run` is an empty tag with the count.
-template <int COUNT> struct RunOf { template <class E> using Type = Run<E, COUNT>; };
+// COUNT channels of one column, which a thread moves at once.
+template <int COUNT> struct ChannelRun {
+  template <class E> using Of = Run<E, COUNT>;
+  int column, channel;  // within the piece
+  i64 first;  // the offset of its channels at the start of the tile's first batch item
+  int position;  // counted from there, through later items too, or -1 if there is no such output
+
+  template <class S> DEVICE auto* in_memory(const S& stream) const { return opaque(stream.data + first) + (i64)position * OUT_CHANNELS; }
+  template <class S> DEVICE ElementOf<S>* staged(const S& stream, u8* staging, const Piece& piece) const {
+    return staged_piece(stream, staging, piece.index) + column * ROW_PITCH<ElementOf<S>> + channel;
+  }
+};
+
+// Calls `move(run)` for this thread's share of a piece. If the lanes that share a column also share their phase, each
+// works out the position of another step, and they pass them round.
 template <int COUNT, class Move> DEVICE void for_each_run(const Sizes& n, const Tile& tile, int warp, const Piece& piece, Move move) {
-  constexpr int LANES = TEAM_CHANNELS / COUNT, STEP = 32 * TEAM / LANES, UNROLL = COUNT == RUN_CHANNELS ? 4 : 1;
+  constexpr int LANES = TEAM_CHANNELS / COUNT, STEP = 32 * TEAM / LANES;
+  constexpr bool SHARE_PHASE = ROW_PHASES * ROW_PHASES_H == 1 || GROUP_OUT % TEAM_CHANNELS == 0;
+  constexpr int SHARERS = !SHARE_PHASE || COUNT == 1 ? 1 : LANES < 4 ? LANES : 4, UNROLL = COUNT == RUN_CHANNELS ? 4 / SHARERS : 1;
   const int thread = threadIdx.x % (32 * TEAM), channel = thread % LANES * COUNT;
-  const ProductRow row = weight_layout().product_row(tile.first_row() + warp_row(warp - warp % TEAM, piece.repeat()) + channel);
+  ProductRow row = weight_layout().product_row(tile.first_row() + warp_row(warp - warp % TEAM, piece.repeat()) + channel);
+  const bool has_channels = row.real;
+  const i64 offset = (i64)tile.item * n.out_length * OUT_CHANNELS + tile.group() * GROUP_OUT + row.channel;
+  row.real = true;
 #pragma unroll UNROLL
-  for (int first = 0; first < piece.columns(); first += STEP) {
+  for (int first = 0; first < piece.columns(); first += SHARERS * STEP) {
     const int column = first + thread / LANES;
-    const Place place = output_place(n, tile, row, warp_column(warp) + piece.first_column() + column, piece.phase());
-    if (place.t >= 0) move(RunOf<COUNT>{}, column, channel, ((i64)place.item * n.out_length + place.t) * OUT_CHANNELS + place.channel);
+    const Place own = output_place(n, tile, row, warp_column(warp) + piece.first_column() + column + thread % SHARERS * STEP, piece.phase());
+    const int position = own.t < 0 ? -1 : (own.item - tile.item) * n.out_length + own.t;
+#pragma unroll
+    for (int i = 0; i < SHARERS; ++i) {
+      const int shared = SHARERS > 1 ? __shfl_sync(~0u, position, i, SHARERS) : position;
+      if (first + i * STEP < piece.columns()) move(ChannelRun<COUNT>{column + i * STEP, channel, offset, has_channels ? shared : -1});
+    }
   }
 }
 template <class Move> DEVICE void for_each_run(const Tensors& io, const Sizes& n, const Tile& tile, int warp, const Piece& piece, Move move) {
@@ -40,14 +62,14 @@ template <class Move> DEVICE void for_each_run(const Tensors& io, const Sizes& n
 }
 
 DEVICE void fetch_piece(u8* staging, const Tensors& io, const Sizes& n, const Tile& tile, int warp, const Piece& piece) {
-  for_each_run(io, n, tile, warp, piece, [&](auto run, int column, int channel, i64 offset) {
+  for_each_run(io, n, tile, warp, piece, [&](auto run) {
     Epilogue::for_each_operand(io, [&](auto operand) {
-      using E = ElementOf<decltype(operand)>;
-      using Moved = typename decltype(run)::template Type<E>;
+      using Moved = typename decltype(run)::template Of<ElementOf<decltype(operand)>>;
       if constexpr (IS_STAGED<decltype(operand)>) {
-        E* to = staged_piece(operand, staging, piece.index) + column * ROW_PITCH<E> + channel;
-        if constexpr (Moved::BYTES >= 4) copy_async<Moved::BYTES>(to, operand.data + offset);
-        else Moved::load_aligned(operand.data + offset).write(to);
+        const auto* from = run.in_memory(operand);
+        if (run.position < 0) return;
+        if constexpr (Moved::BYTES >= 4) copy_async<Moved::BYTES>(run.staged(operand, staging, piece), from);
+        else Moved::load_aligned(from).write(run.staged(operand, staging, piece));
       }
     });
   });
@@ -109,11 +131,11 @@ DEVICE void stage_piece(u8* staging, const Tensors& io, const float (&acc)[COLUM
 }
 
 DEVICE void store_piece(u8* staging, const Tensors& io, const Sizes& n, const Tile& tile, int warp, const Piece& piece) {
-  for_each_run(io, n, tile, warp, piece, [&](auto run, int column, int channel, i64 offset) {
+  for_each_run(io, n, tile, warp, piece, [&](auto run) {
     for_each_result(io, [&](auto result) {
-      using E = ElementOf<decltype(result)>;
-      using Moved = typename decltype(run)::template Type<E>;
-      Moved::read(staged_piece(result, staging, piece.index) + column * ROW_PITCH<E> + channel).write(result.data + offset);
+      const auto values = decltype(run)::template Of<ElementOf<decltype(result)>>::read(run.staged(result, staging, piece));
+      auto* to = run.in_memory(result);
+      if (run.position >= 0) values.write(to);
     });
   });
 }

@@ -45,8 +45,12 @@ DEVICE void produce(Shared& shared, const Tensors& io, u8* packed, const Sizes& 
         for (int first = 0; first < W_GATHERED; first += 128 * W_BATCH)
           gather_weights<W_BATCH, 128, ASYNC_COPIES>(shared.weights[step % STAGES], io.w, n, tile, chunk, first + thread, W_GATHERED);
       }
-      if constexpr (ASYNC_COPIES) barrier_track_copies(shared.ring.tracker(step));
-      shared.ring.publish(step);
+      if constexpr (ASYNC_COPIES) {  // they land later, so only their consumers can fence them
+        barrier_track_copies(shared.ring.tracker(step));
+        shared.ring.publish_unfenced(step);
+      } else {
+        shared.ring.publish(step);
+      }
     }
   }
 }
@@ -67,7 +71,7 @@ DEVICE void sum_tile(Accumulators& acc, Shared& shared, const Sizes& n, const Ti
   for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, ++step) {
     const Unit* weights = shared.weights[WEIGHTS == Weights::resident ? chunk : step % STAGES];
     shared.ring.await_full(step);
-    if constexpr (ASYNC_COPIES && WGMMA) fence_async_proxy();  // the copies landed after their producer's own fence
+    if constexpr (ASYNC_COPIES && WGMMA) fence_async_proxy();
     shared.ring.await_turn(warp / 4, step);
     if constexpr (PARTS == 2) {  // tensor cores truncate as they add, so the long sum is kept outside them
       Accumulators part;

@@ -46,6 +46,8 @@ DEVICE void gather_window(Unit* to, const Tensors& io, const Sizes& n, const Til
   constexpr int POSITION_THREADS = 128 / UNIT_THREADS, PER_PLANE = (WINDOW + POSITION_THREADS - 1) / POSITION_THREADS;
   constexpr int THREAD_UNITS = UNITS / UNIT_THREADS, THREAD_POSITIONS = PLANES_H * PER_PLANE, COUNT = THREAD_UNITS * THREAD_POSITIONS;
   constexpr bool UNIT_BY_UNIT = Prologue::HAS_ROW_VALUES;  // so that a thread holds the values of one unit at a time
+  // A few copies' positions may as well be worked out once for all chunks.
+  if constexpr (VECTOR && ASYNC_COPIES && IN_LINES && THREAD_POSITIONS <= 8) thread = threadIdx.x % 128;
   const int first_unit = CHANNELS_LAST ? thread % UNIT_THREADS : thread / POSITION_THREADS;
   const int first_index = CHANNELS_LAST ? thread / UNIT_THREADS : thread % POSITION_THREADS;
   const int channel_step = CHANNELS_LAST ? 1 : (int)n.x_pitch, position_step = CHANNELS_LAST ? (int)n.x_pitch : 1;
@@ -70,8 +72,8 @@ DEVICE void gather_window(Unit* to, const Tensors& io, const Sizes& n, const Til
       const WindowPoint point = window_point(n, tile, chunk, column, plane, plane_h);
       const int t = plane_position(n, point.y, point.x);
       real = t >= 0 && point.exists && (wanted || !HALO_H);
-      if (real) first += (point.item - tile.item) * n.x_batch_stride + (i64)t * position_step;
       if (real) place.item = point.item, place.t = t;
+      first += (u32)(place.item - tile.item) * n.x_batch_stride + (u64)(u32)place.t * (u32)position_step;
     }
     return {first, wanted || !INSIDE ? weight_layout().real_channels(first_channel + units_on * UNIT) : 0, real,
             wanted ? (first_unit + units_on) * X_PITCH + (plane_h * PLANES + plane) * PLANE_PITCH + column : -1, place};
