@@ -70,7 +70,7 @@ def random_fusion(random, problem):
     layouts = LAYOUTS
     if problem.pass_ == "grad_weight":
         results, layouts = [random.choice(DTYPES)], LAYOUTS[:1]
-    takes_prologue = problem.layer.family != "pool" or problem.pass_ != "grad_input"
+    takes_prologue = problem.layer.takes_prologue(problem.pass_)
     return Fusion(
         random_expression(random, [dtype]) if takes_prologue and random.random() < 0.55 else None,
         random_expression(random, results, layouts) if random.random() < 0.75 else None,

@@ -151,8 +151,34 @@ def random_pool(random):
     return make_layer(op, args), (random.randint(1, 3), random.choice([1, 2, 3, 8, 13, 16]), *sizes)
 
 
+def random_adaptive_pool(random):
+    """Its windows are whole planes, whole rows, even, overlapping, or smaller than one input."""
+    op = random.choice(ADAPTIVE_OPS)
+    rank = OPS[op].rank
+    sizes = [random.choice([random.randint(1, 9), random.randint(1, (3000, 70, 18)[rank - 1])]) for _ in range(rank)]
+    outputs = [
+        random.choice([1, 2, 3, 7, random.randint(1, min(size, 40) + 5), None if rank > 1 else 1]) for size in sizes
+    ]
+    if random.random() < 0.4:
+        kept = random.choice([0, 0, rank - 1])
+        outputs = [None] * kept + [1] * (rank - kept)
+    if random.random() < 0.3:
+        sizes[-1] = 8 * random.randint(1, 6)
+    args = {"output_size": outputs}
+    if "return_indices" in OPS[op].arguments:
+        args["return_indices"] = random.random() < 0.5
+    return make_layer(op, args), (random.randint(1, 3), random.choice([1, 2, 3, 8, 13, 16, 40]), *sizes)
+
+
+def random_adaptive_call(random, fused=False):
+    layer, shape = random_adaptive_pool(random)
+    problem = Problem(layer, random.choice(DTYPES), random.choice(LAYOUTS))
+    problem, shape = random.choice([(problem, shape), *problem.training_passes(shape)])
+    return replace(problem, fusion=random_fusion(random, problem)) if fused else problem, shape
+
+
 def random_call(random):
-    """A valid (problem, shape) of any op but a 2D convolution, and any dtype, layout and pass."""
+    """A valid (problem, shape) of any op but a 2D convolution or an adaptive pool, and any dtype, layout and pass."""
     while True:
         layer, shape = random.choice([random_conv, random_pool])(random)
         try:
@@ -199,6 +225,8 @@ def random_case(random, strategy, target, fused=None, planar=None):
     for _ in range(2000):
         if kind.planar and (random.random() < 0.5 if planar is None else planar):
             problem, shape = random_planar_call(random, fused)
+        elif strategy.startswith("adaptive"):
+            problem, shape = random_adaptive_call(random, fused)
         else:
             problem, shape = draw(random)
             if kind.fuses and not fused and problem.pass_ != "grad_weight" and random.random() < 0.3:

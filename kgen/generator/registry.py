@@ -3,7 +3,7 @@
 from typing import Any
 
 from kgen.generator.conv import chain, direct, tensor, weight_grad
-from kgen.generator.pool import backward, forward
+from kgen.generator.pool import adaptive, backward, forward
 from kgen.generator.strategy import Strategy
 from kgen.generator.template import Template
 from kgen.ops.template import TEMPLATE_OP
@@ -11,7 +11,7 @@ from kgen.problems import Layer
 
 STRATEGIES: dict[str, type[Strategy[Any]]] = {
     strategy.name: strategy
-    for family in (tensor, direct, weight_grad, chain, forward, backward)
+    for family in (tensor, direct, weight_grad, chain, forward, backward, adaptive)
     for strategy in family.STRATEGIES
 }
 ALL_STRATEGIES = STRATEGIES | {Template.name: Template}  # with the one that runs users' own templates

@@ -43,13 +43,13 @@ class PoolLayer(Layer):
         return {name: getattr(self, name) for name in self.argument_names}
 
     def operands(self, pass_: str, x: Operand, y: Operand) -> tuple[Operand | None, ...]:
-        offsets = Operand("offsets", y.shape, self.offset_dtype, x.layout)
+        offsets = Operand("offsets", y.shape, self.offset_dtype, y.layout)
         if pass_ == "grad_input":
             return (replace(y, name="dy"), offsets if self.is_max else None, x.as_result("dx"))
         return (
             x,
             y.as_result("y"),
-            Operand("indices", y.shape, "int64", x.layout, written=True) if self.return_indices else None,
+            Operand("indices", y.shape, "int64", y.layout, written=True) if self.return_indices else None,
             offsets.as_result("offsets") if pass_ == "forward_train" else None,
         )
 

@@ -39,22 +39,23 @@ def _with_fused_sizes(own: type) -> Any:
     return make_dataclass(f"Fused{own.__name__}", (), bases=(FusedSizes, own), frozen=True)
 
 
-class PoolStrategy(Strategy[Knobs]):
+class FusingStrategy(Strategy[Knobs]):
+    """A strategy for any pool, adaptive or not. It takes a fusion through pool/fusion.jinja."""
+
     fuses = True
     stages: ClassVar[bool] = False  # whether its results pass through shared memory
 
     def __init__(self, problem: Problem, target: Target, knobs: Knobs) -> None:
         super().__init__(problem, target, knobs)
-        self.layer = pool_layer(problem)
-        self.axes = axes(self.layer)
         self.io = pool_io(problem)
 
-    def schedule_of(self, sizes: Sizes, shape: Shape, launch: Launch, staged: tuple[int, int] = (0, 0)) -> Schedule:
+    def with_fused_sizes(self, sizes: Sizes, shape: Shape, staged: tuple[int, int] = (0, 0)) -> Sizes:
         """A fused kernel's sizes end with `FusedSizes`, of which `staged` are the last two."""
-        if self.problem.fusion:
-            own: type = type(sizes)
-            sizes = _with_fused_sizes(own)(*vars(sizes).values(), shape[1], *staged)
-        return Schedule(sizes, (launch,))
+        own: type = type(sizes)
+        return _with_fused_sizes(own)(*vars(sizes).values(), shape[1], *staged) if self.problem.fusion else sizes
+
+    def schedule_of(self, sizes: Sizes, shape: Shape, launch: Launch, staged: tuple[int, int] = (0, 0)) -> Schedule:
+        return Schedule(self.with_fused_sizes(sizes, shape, staged), (launch,))
 
     @property
     def sizes_fields(self) -> dict[str, str]:
@@ -74,6 +75,15 @@ class PoolStrategy(Strategy[Knobs]):
     def row_registers(self, channels: int = 1) -> int:
         """For the values that stay the same along a row, such as a norm's scale."""
         return channels * max(self.io.prologue.row_registers, self.io.epilogue.row_registers)
+
+
+class PoolStrategy(FusingStrategy[Knobs]):
+    """A strategy for pools with a fixed window."""
+
+    def __init__(self, problem: Problem, target: Target, knobs: Knobs) -> None:
+        super().__init__(problem, target, knobs)
+        self.layer = pool_layer(problem)
+        self.axes = axes(self.layer)
 
 
 def is_pool(problem: Problem) -> bool:

@@ -6,6 +6,7 @@ Contiguous input has an item for each plane, and one channel. The axes that a lo
 from dataclasses import dataclass
 from functools import lru_cache
 
+from kgen.ops import PoolLayer
 from kgen.problems import Pool, Problem, Shape
 
 
@@ -44,9 +45,10 @@ def axes(layer: Pool) -> tuple[PoolAxis, ...]:
 
 
 def extents(problem: Problem, shape: Shape) -> Extents:
+    assert isinstance(problem.layer, PoolLayer)
     batch, channels = shape[:2]
     ones = (1,) * (5 - len(shape))
-    source, result = ones + shape[2:], ones + pool_layer(problem).output_sizes(shape[2:])
+    source, result = ones + shape[2:], ones + problem.layer.output_sizes(shape[2:])
     if problem.channels_last:
         return Extents(batch, channels, source, result)
     return Extents(batch * channels, 1, source, result)

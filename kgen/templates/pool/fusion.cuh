@@ -1,5 +1,5 @@
 #pragma once
-#include "pool/forward/positions.cuh"
+#include "pool/planes.cuh"
 // Runs a pool's prologue and epilogue. It needs `Tensors`, `Prologue`, `Epilogue` and the constants of pool/fusion.jinja.
 //
 // Both work on runs: N neighbouring channels if the pool is channels-last, and otherwise N neighbours in a row. N is a

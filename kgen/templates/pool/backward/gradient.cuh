@@ -1,13 +1,7 @@
 #pragma once
-#include "pool/fusion.cuh"
-// What every input gradient of a pool is made of. Tensors are [item][depth][height][width][channel].
-
-// Takes a position off the low digits of `index`. An axis that the rank lacks costs no division.
-template <class Index, class Base> DEVICE Position take_position(Index& index, Base depth, Base height, Base width) {
-  const int w = take_digit(index, width);
-  const int h = Height::present ? take_digit(index, height) : 0;
-  return {Depth::present ? take_digit(index, depth) : 0, h, w};
-}
+#include "pool/forward/positions.cuh"
+#include "pool/backward/stores.cuh"
+// What the input gradients of pools with fixed windows are made of. Tensors are [item][depth][height][width][channel].
 
 // V elements as whole registers, so that a conditional load is one predicated instruction.
 template <class E, int V> struct Packed {
@@ -51,18 +45,6 @@ template <int V> DEVICE Window<V> read_window(const T* dy, const Offset* offsets
     window.offset[v] = IS_MAX ? winners.bits(v) : 0;
   }
   return window;
-}
-
-template <int V> struct Writer : Fused<Epilogue, V> {
-  DEVICE Writer(const Tensors& io, const Sizes& n, i64 item, int channel) : Fused<Epilogue, V>(io, n, item, channel, input_volume(n)) {}
-};
-
-// Stores a run of sums at `address` in dx, through the epilogue if there is one.
-template <int N, int V>
-DEVICE void store_sums(const Writer<V>& to, Y* address, const float* sums, const EpilogueOperands<N>& operands) {
-  if constexpr (HAS_EPILOGUE) store_fused(to, address - to.io.dx, sums, operands);
-  else if constexpr (N == 1) *address = from_float<Y>(*sums);
-  else Run<Y, N>::rounded(sums).write(address);
 }
 
 // The inverse of an average's divisor, where every window has the same.

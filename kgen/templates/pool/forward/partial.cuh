@@ -42,6 +42,9 @@ DEVICE Single merge(const Single& first, const Single& second) {
   return {later ? b : a, later ? second.tap : first.tap};
 }
 
+// For taps that were dealt out to threads in turn, so that only their numbers say which of two results comes first.
+DEVICE Single merge_any(const Single& a, const Single& b) { return !IS_MAX || a.tap < b.tap ? merge(a, b) : merge(b, a); }
+
 DEVICE u32 blend(u32 mask, u32 set, u32 unset) { return (mask & set) | (~mask & unset); }
 
 template <class Half = T> DEVICE Pair merge(const Pair& first, const Pair& second) {

@@ -1,5 +1,5 @@
 #pragma once
-#include "pool/forward/positions.cuh"
+#include "pool/planes.cuh"
 // Numbers the work of a whole call in the order of memory: by item, depth, height, width and group of channels.
 
 struct PatchPlace {
@@ -10,10 +10,8 @@ struct PatchPlace {
 
 template <class Index> DEVICE PatchPlace decode_place(Index index, const Sizes& n) {
   const int group = CHANNELS_LAST ? take_digit(index, n.groups) : 0;
-  const int w = take_digit(index, n.patches_w);
-  const int h = Height::present ? take_digit(index, n.patches_h) : 0;
-  const int d = Depth::present ? take_digit(index, n.patches_d) : 0;
-  return {index, {d, h, w}, group};
+  const Position patch = take_position(index, n.patches_d, n.patches_h, n.patches_w);
+  return {index, patch, group};
 }
 
 DEVICE PatchPlace place_of(i64 index, const Sizes& n) {

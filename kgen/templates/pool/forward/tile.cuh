@@ -2,10 +2,6 @@
 #include "pool/forward/positions.cuh"
 // A block's tile of outputs, and the input under it.
 
-struct Range {
-  int first, count;
-};
-
 // The input positions under `count` outputs from `o` on, or all of them.
 template <class A> DEVICE Range input_range(int o, int count, int size, bool whole = false) {
   if (!A::present || whole) return {0, A::size(size)};
