@@ -20,7 +20,7 @@ MOST_HALVINGS = 12  # take any number of patches down to one, whose tile fits if
 
 @dataclass(frozen=True)
 class Box:
-    """Part of a tensor as it lies in shared memory: see pool/forward/boxes.cuh."""
+    """Part of a tensor as it lies in shared memory: see lib/boxes.cuh."""
 
     slice_pitch: int
     row_pitch: int

@@ -1,6 +1,7 @@
 #pragma once
 // Moves a box of a dense tensor between global and shared memory, as runs of contiguous elements at any alignment.
 // The pitches in shared memory equal the tensor's modulo 16 bytes, so every run is aligned alike on both sides.
+// It needs RANK, the most axes that a box has, and BULK: whether the copy engine moves the runs.
 
 struct Pitches {
   int slice, row;
@@ -9,7 +10,11 @@ struct Pitches {
 struct Box {
   i64 first;  // element of the tensor
   int slices, rows, length;
-  Pitches global, shared;
+  struct {
+    i64 slice;
+    int row;
+  } global;
+  Pitches shared;
 
   // Joins the runs along the innermost `whole` axes, which the box covers from end to end.
   DEVICE Box joined(int whole) const {
