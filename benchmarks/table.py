@@ -1,6 +1,6 @@
-"""Writes docs/results.md and its chart from the `kgen bench --json` output in benchmarks/results/.
+"""Writes docs/results.md and its chart from the `kgen bench --json` output in benchmarks/results/layers.
 
-    kgen bench --file benchmarks/workloads/models.json --json > benchmarks/results/models.json
+    kgen bench --file benchmarks/workloads/models.json --json > benchmarks/results/layers/models.json
     python benchmarks/table.py
 
 Of two rows for one layer and pass, that from the file whose name sorts later counts. Needs the `plots` extra.
@@ -20,16 +20,30 @@ from kgen.problems.files import parse_entry, read_layers
 from kgen.report.wording import duration, share, speedup
 
 HERE = Path(__file__).parent
-FAMILIES = {"dense": "Dense convolutions", "thin": "Thin convolutions", "pool": "Pools"}
+FAMILIES = {
+    "dense": "Dense 1D convolutions",
+    "thin": "Thin 1D convolutions",
+    "dense2d": "Dense 2D convolutions",
+    "thin2d": "Thin 2D convolutions",
+    "pool": "Pools",
+    "adaptive": "Adaptive pools",
+}
+PEERS = {
+    "eager_us": "Eager",
+    "cudnn_benchmark_us": "cudnn.benchmark",
+    "compile_us": "torch.compile",
+    "matmul_us": "Matrix product",
+}
 PASSES = {"forward": "Forward", "forward+backward": "Forward and backward"}
-COLOURS = {"dense": "#0969da", "thin": "#8250df", "pool": "#1a7f37"}
+COLOURS = dict(zip(FAMILIES, ("#0969da", "#8250df", "#1b7c83", "#bf3989", "#1a7f37", "#9a6700"), strict=True))
 
 
 @dataclass(frozen=True)
 class Row:
     data: dict[str, Any]
     listed: str | None  # its name in the baselines, if it is one of those layers with PyTorch's default flags
-    stored_compile_us: float | None  # only where this run has no time of its own
+    family: str
+    stored: dict[str, float]  # the baselines' times of the peers that this run did not time
 
     @property
     def name(self) -> str:
@@ -39,7 +53,10 @@ class Row:
 
     @property
     def peer_us(self) -> float:
-        return min(self.data["best_peer_us"], self.stored_compile_us or self.data["best_peer_us"])
+        return min([self.data["best_peer_us"], *self.stored.values()])
+
+    def time(self, field: str) -> str:
+        return duration(self.data.get(field) or self.stored.get(field)) + " †" * (field in self.stored)
 
     @property
     def speedup(self) -> float:
@@ -49,7 +66,7 @@ class Row:
 def read_rows(folder: Path) -> list[Row]:
     """The listed layers in the order of the baselines, and then any others."""
     with open(HERE / "workloads/h100_baselines.csv", newline="") as file:
-        stored = {(line["name"], line["pass"]): line["compile_us"] for line in csv.DictReader(file)}
+        stored = {(line["name"], line["pass"]): line for line in csv.DictReader(file)}
     listed = (entry for path in (HERE / "workloads").glob("*.json") for entry in read_layers(path))
     names = {(entry.problem, entry.shape): entry.name for entry in listed if (entry.name, "forward") in stored}
     rows = {}
@@ -57,8 +74,10 @@ def read_rows(folder: Path) -> list[Row]:
         for data in json.loads(path.read_bytes()):
             entry = parse_entry({field: data[field] for field in ("op", "args", "input", "dtype", "layout", "tf32")})
             name = names.get((entry.problem, entry.shape))
-            compile_us = stored.get((name, data["pass"])) if data["gpu"] == H100.name and not data["compile_us"] else ""
-            rows[entry, data["pass"], data["gpu"]] = Row(data, name, float(compile_us) if compile_us else None)
+            line = stored.get((name, data["pass"]), {}) if data["gpu"] == H100.name else {}
+            missing = {field: float(line[field]) for field in PEERS if line.get(field) and not data.get(field)}
+            family = stored[name, "forward"]["family"] if name else data["family"]
+            rows[entry, data["pass"], data["gpu"]] = Row(data, name, family, missing)
     order = {key: place for place, key in enumerate(stored)}
     return sorted(rows.values(), key=lambda row: order.get((row.listed, row.data["pass"]), len(order)))
 
@@ -71,7 +90,7 @@ def markdown_table(columns: Sequence[str], lines: Iterable[Sequence[object]]) ->
 def groups(rows: list[Row], pass_: str) -> dict[str, list[Row]]:
     """The listed layers of each family that have a time."""
     timed = [row for row in rows if row.listed and row.data["pass"] == pass_ and not row.data["error"]]
-    return {family: found for family in FAMILIES if (found := [row for row in timed if row.data["family"] == family])}
+    return {family: found for family in FAMILIES if (found := [row for row in timed if row.family == family])}
 
 
 def summary(rows: list[Row]) -> str:
@@ -103,19 +122,20 @@ def summary(rows: list[Row]) -> str:
 
 
 def layers(rows: list[Row]) -> str:
+    peers = [field for field in PEERS if any(row.data.get(field) or field in row.stored for row in rows)]
+
     def cells(row: Row) -> list[str]:
         data = row.data
         ran = ", ".join(dict.fromkeys(kernel["config"].split()[0] for kernel in data["kernels"]))
         return [
             row.name,
-            *(duration(data[field]) for field in ("kgen_us", "eager_us", "cudnn_benchmark_us")),
-            duration(data["compile_us"] or row.stored_compile_us) + " †" * bool(row.stored_compile_us),
+            *map(row.time, ("kgen_us", *peers)),
             speedup(row.speedup, 1),
             share(data["floor_us"], data["kgen_us"]),
             ran.replace("pytorch", "**PyTorch's op**"),
         ]
 
-    columns = ["Layer", "kgen", "Eager", "cudnn.benchmark", "torch.compile", "Over best peer", "Of floor", "Ran"]
+    columns = ["Layer", "kgen", *map(PEERS.get, peers), "Over best peer", "Of floor", "Ran"]
     return markdown_table(columns, map(cells, rows))
 
 
@@ -124,17 +144,18 @@ def page(rows: list[Row], chart_name: str) -> str:
     parts = [
         "# Results by layer",
         f"Measured by `kgen bench --json` on {' and '.join(machines)}. `python benchmarks/table.py` writes\n"
-        "this page from [benchmarks/results](../benchmarks/results), for the layers of "
+        "this page from [benchmarks/results](../benchmarks/results/layers), for the layers of "
         "[benchmarks/workloads](../benchmarks/workloads).",
-        "The best peer is the fastest of eager PyTorch, `cudnn.benchmark` and `torch.compile`. A time marked † was\n"
-        "not measured in this run, and is from `h100_baselines.csv`. A layer in which kgen ran PyTorch's op counts in\n"
-        "the means at the time that this took. A peer with a dash was not timed.",
+        "The best peer is the fastest of eager PyTorch, `cudnn.benchmark`, `torch.compile` and, for pointwise and\n"
+        "patch layers, a matrix product. A time marked † was not measured in this run, and is from\n"
+        "`h100_baselines.csv`. A layer in which kgen ran PyTorch's op counts in the means at the time that this took.\n"
+        "A peer with a dash was not timed.",
         summary(rows),
         f"![Each layer's speedup over the best peer]({chart_name})",
     ]
     for pass_, title in PASSES.items():
         for family, found in groups(rows, pass_).items():
-            parts += [f"## {title}: {FAMILIES[family].lower()}", layers(found)]
+            parts += [f"## {title}: {FAMILIES[family][0].lower()}{FAMILIES[family][1:]}", layers(found)]
         if others := [row for row in rows if not row.listed and row.data["pass"] == pass_ and not row.data["error"]]:
             parts += [f"## {title}: other layers and settings, not in the means", layers(others)]
     if failed := [f"- {row.name}, {row.data['pass']}: {row.data['error']}" for row in rows if row.data["error"]]:
@@ -179,7 +200,7 @@ def chart(rows: list[Row], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--results", type=Path, default=HERE / "results", help="the folder of JSON files")
+    parser.add_argument("--results", type=Path, default=HERE / "results/layers", help="the folder of JSON files")
     parser.add_argument("--output", type=Path, default=HERE.parent / "docs/results.md", help="the page")
     args = parser.parse_args()
     rows = read_rows(args.results)

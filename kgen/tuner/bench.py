@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,21 +11,21 @@ import torch
 from torch import Tensor, nn
 
 import kgen.nn
-from kgen.generator import PYTORCH, Ceilings
+from kgen.generator import PYTORCH, Ceilings, Target
 from kgen.nn.observers import ObservedCall
 from kgen.nn.probe import Probe
 from kgen.ops import OPS, op_of
 from kgen.problems import Operand, Problem
 from kgen.problems.files import Entry
-from kgen.runtime import backend_for
+from kgen.runtime import CompileError, backend_for
+from kgen.selection.binaries import Variant, compile_all
 from kgen.selection.choice import choose
 from kgen.tuner.errors import TuneError
 from kgen.tuner.jobs import OnProgress, Progress
-from kgen.tuner.session import precompile
 from kgen.tuner.worker.ceilings import ceilings
 from kgen.tuner.worker.harness import KernelHarness
 from kgen.tuner.worker.memory import needed_bytes, require_memory
-from kgen.tuner.worker.peers import has_matmul_peer, matmul_precision, mix_channels, peer_precision, weight_matrix
+from kgen.tuner.worker.peers import as_matrix_product, has_matmul_peer, matmul_precision, peer_precision
 from kgen.tuner.worker.timing import Stopwatch, copies_to_rotate, median_us
 
 BUDGET_US = 15_000  # for one median
@@ -55,7 +55,7 @@ class Row:
     kgen_peak_bytes: int | None = None
     eager_peak_bytes: int | None = None
     error: str | None = None
-    matmul_us: float | None = None  # only for pointwise convolutions
+    matmul_us: float | None = None  # only for pointwise and patch layers
 
     @property
     def name(self) -> str:
@@ -88,7 +88,7 @@ def bench(
         raise TuneError("timing needs a CUDA GPU, and PyTorch sees none")
     layers = list(dict.fromkeys(_layers(entries)))
     target = backend_for(torch.device("cuda")).target
-    precompile([each for entry in layers for each in _passes(entry, backward)], target)
+    _compile_chosen([each for entry in layers for each in _passes(entry, backward)], target)
     rows = []
     # cuDNN's plans are cached for each thread, and whatever `cudnn.benchmark` was when they were chosen.
     with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(torch.cuda.current_device(),)) as other:
@@ -102,14 +102,24 @@ def bench(
                 with peer_precision(entry.problem):
                     rows.append(_measure(row, backward, compile, other))
             except RuntimeError as error:
-                rows.append(replace(row, error=_first_line(error)))
+                rows.append(replace(row, error=_first_line(entry.problem.layer.explain_error(str(error)))))
             gc.collect(1)
             torch.cuda.empty_cache()
     return rows
 
 
+def _compile_chosen(passes: Iterable[Entry], target: Target) -> None:
+    """Compiles the kernels that will run side by side, and not one by one as each is first called."""
+    chosen = {each: choose(each.problem, each.shape, target).config for each in passes if each.shape[0]}
+    wanted = [Variant(each.problem, config, each.shape) for each, config in chosen.items() if config != PYTORCH]
+    with suppress(CompileError):  # the layer's own call fails too, and reports it in its row
+        compile_all(wanted, target)
+
+
 def _has_module(problem: Problem) -> bool:
-    return problem == problem.plain and problem.layer.op in OPS
+    """A channels-last input gives a channels-last output with either layout of the weights."""
+    usual = replace(problem, weight_layout="") if problem.channels_last else problem
+    return usual == problem.plain and problem.layer.op in OPS
 
 
 def _layers(entries: Iterable[Entry]) -> Iterator[Entry]:
@@ -161,7 +171,7 @@ def _kernel_of(call: ObservedCall) -> Kernel:
     return Kernel(pass_, str(call.choice.config), call.choice.provenance)
 
 
-def _first_line(error: Exception) -> str:
+def _first_line(error: object) -> str:
     return str(error).partition("\n")[0]
 
 
@@ -219,11 +229,12 @@ def make_module(package: object, entry: Entry, device: torch.device) -> nn.Modul
     """The entry's layer from `torch.nn` or `kgen.nn`."""
     layer, op = entry.problem.layer, op_of(entry.problem.layer)
     placement = {"device": device, "dtype": getattr(torch, entry.problem.dtype)} if op.has_weights else {}
-    return getattr(package, op.module)(**layer.args(), **placement)
+    module = getattr(package, op.module)(**layer.args(), **placement)
+    return module.to(memory_format=torch.channels_last) if entry.problem.weight_layout == "channels_last" else module
 
 
 class _MatrixProduct(nn.Module):
-    """A pointwise convolution's parameters, applied as a matrix product."""
+    """A convolution's parameters, applied as a matrix product."""
 
     def __init__(self, problem: Problem, conv: nn.Module) -> None:
         super().__init__()
@@ -231,7 +242,7 @@ class _MatrixProduct(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         parameters = dict(self.conv.named_parameters())
-        return mix_channels(x, weight_matrix(self.problem, parameters["weight"]), parameters.get("bias"))
+        return as_matrix_product(self.problem, x, parameters["weight"], parameters.get("bias"))
 
 
 class _Calls:

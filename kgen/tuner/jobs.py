@@ -53,7 +53,7 @@ class RaceTimes:
 
     kernels_us: list[float]
     pytorch_us: float = math.inf
-    matmul_us: float = math.inf  # only a pointwise layer has this peer
+    matmul_us: float = math.inf  # only pointwise and patch layers have this peer
 
     @property
     def best_peer_us(self) -> float:

@@ -25,10 +25,10 @@ def test_means_are_over_the_best_peer_and_stored_times_are_marked(tmp_path):
     text = table.page(table.read_rows(tmp_path), "chart.svg")
     for line in (
         "| Pools, forward | 2 | 4.00x |",
-        "| Dense convolutions, forward | 1 | 1.00x | 1.00x | 45% | 1.00x | 1 |",
+        "| Dense 1D convolutions, forward | 1 | 1.00x | 1.00x | 45% | 1.00x | 1 |",
         "| 1.87 ms † | 2.00x |",
         "| 8.00 ms | 8.00x |",
-        "| conv1d_k3, TF32 off | 1.00 ms | 5.00 ms | - | - | 5.00x |",
+        "| conv1d_k3, TF32 off | 1.00 ms | 5.00 ms | 5.00x |",
         "**PyTorch's op**",
         "- conv1d_k3_s3_d4, forward: too large",
     ):
