@@ -50,6 +50,19 @@ template <class V> DEVICE void load_or_zero(u32 wanted, u32* words, const V* fro
 #undef KGEN_LOAD
 }
 
+// The same two for the bits of element i of a row in shared memory, which has 2 or 4 bytes. A constant i stays in the
+// instruction.
+template <class E> DEVICE void write_shared_if(bool wanted, E* row, int i, u32 bits) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.u%3 [%1], %2; }"
+               ::"r"((u32)wanted), "r"(shared_address(row) + i * (int)sizeof(E)), "r"(bits), "n"(8 * sizeof(E)) : "memory");
+}
+template <class E> DEVICE u32 read_shared_or_zero(u32 wanted, const E* row, int i) {
+  u32 bits = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.shared.u%3 %0, [%2]; }"
+               : "+r"(bits) : "r"(wanted), "r"(shared_address(row) + i * (int)sizeof(E)), "n"(8 * sizeof(E)) : "memory");
+  return bits;
+}
+
 // ---- Numbers
 
 DEVICE float to_float(float v) { return v; }

@@ -6,8 +6,9 @@ from kgen.generator.conv.direct.across import Across
 from kgen.generator.conv.direct.channels import Channels
 from kgen.generator.conv.direct.frames import Frames
 from kgen.generator.conv.direct.gather import Gather
+from kgen.generator.conv.direct.planes import Planes
 from kgen.generator.conv.direct.stream import Stream
 from kgen.generator.conv.direct.window import Window
 from kgen.generator.strategy import Strategy
 
-STRATEGIES: tuple[type[Strategy[Any]], ...] = (Gather, Window, Stream, Across, Frames, Channels)
+STRATEGIES: tuple[type[Strategy[Any]], ...] = (Gather, Window, Stream, Across, Frames, Channels, Planes)

@@ -48,6 +48,11 @@ def offset_range(layer: RowConv) -> tuple[int, int]:
     return min(ends), max(ends)
 
 
+def contiguous_extent(layer: RowConv, sizes: ConvSizes) -> int:
+    """Elements from the first of a contiguous input, which may be a slice, to its last."""
+    return (sizes.batch - 1) * sizes.x_batch_stride + (layer.in_channels - 1) * sizes.x_pitch + sizes.length
+
+
 def depths(count: int, most: int) -> tuple[int, ...]:
     """Numbers of input channels for one step that divide `count`."""
     sizes = (size for size in range(1, most + 1) if count % size == 0)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kgen.generator.conv.direct.base import DirectStrategy, Work, in_step, out_step, points
+from kgen.generator.conv.direct.base import DirectStrategy, Work, contiguous_extent, in_step, out_step, points
 from kgen.generator.conv.forward import ConvSizes, conv_sizes, forward_layer, is_forward_like
 from kgen.generator.conv.io import conv_io
 from kgen.generator.formula import gcd, least, most
@@ -92,10 +92,9 @@ class Stream(DirectStrategy[StreamKnobs]):
         set_units, alike = sizes.batch * layer.groups * step * span, ceil_div(layer.group_out, step)
         rounds = ceil_div(alike, most(32 * knobs.spread * self.target.sms // set_units, 1))
         sets = ceil_div(alike, rounds)
-        extent = (sizes.batch - 1) * sizes.x_batch_stride + (layer.in_channels - 1) * sizes.x_pitch + sizes.length
         stream = StreamSizes(
             **vars(sizes),
-            x_extent=extent,
+            x_extent=contiguous_extent(layer, sizes),
             span=span,
             channel_step=step,
             channel_sets=sets,

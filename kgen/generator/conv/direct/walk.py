@@ -38,8 +38,8 @@ class Walk:
         )
         self.in_step, self.out_step = (1, layer.stride) if transposed else (layer.stride, 1)
         self.step_inputs, self.step_outputs = (1, vertical.stride) if transposed else (vertical.stride, 1)  # rows
-        self.window = (run - 1) * self.in_step + _span(layer, transposed) // self.spacing + 1
-        self.row_span = _span(vertical, transposed)
+        self.column_span, self.row_span = _span(layer, transposed), _span(vertical, transposed)
+        self.window = (run - 1) * self.in_step + self.column_span // self.spacing + 1
         self.pending = self.row_span // (self.step_inputs * self.row_spacing)
         self.weights = width * layer.group_in * layer.kernel_area
         # Of one step.

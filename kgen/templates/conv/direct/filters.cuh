@@ -92,9 +92,9 @@ struct Filters {
   }
 
   // A 1D depthwise layer's filters are few enough to come straight from global memory.
-  DEVICE void load_depthwise(const T* w, const Sizes& n, int channel) {
-    if (GROUPS % WIDTH == 0 && n.w_pitch == KERNEL_AREA && Run<T, WIDTH>::is_aligned(w)) {
-      unpack<WIDTH>([&](int i) { return Run<T, WIDTH>::load_aligned(w + (i64)channel * KERNEL_AREA + i); });
+  template <int VECTOR> DEVICE void load_depthwise(const T* w, const Sizes& n, int channel) {
+    if (GROUPS % VECTOR == 0 && n.w_pitch == KERNEL_AREA && Run<T, VECTOR>::is_aligned(w)) {
+      unpack<VECTOR>([&](int i) { return Run<T, VECTOR>::load_aligned(w + (i64)channel * KERNEL_AREA + i); });
     } else {
 #pragma unroll
       for (int i = 0; i < COUNT; ++i) weights[i] = to_float(load(w + real_channel(channel + i / KERNEL_AREA) * n.w_pitch + i % KERNEL_AREA));
