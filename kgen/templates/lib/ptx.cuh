@@ -21,6 +21,12 @@ template <class E> DEVICE E* opaque(E* global) {
   return global;
 }
 template <class E> DEVICE E* opaque_shared(E* p) { return (E*)__cvta_shared_to_generic((u32)opaque((int)shared_address(p))); }
+// Like opaque_shared, and the address is also worked out here, not again behind each condition that guards an access.
+template <class E> DEVICE E* pinned_shared(E* p) {
+  u32 address = shared_address(p);
+  asm volatile("" : "+r"(address));
+  return (E*)__cvta_shared_to_generic(address);
+}
 
 // A predicated store of 1 to 16 aligned bytes to global memory. Given an `if`, the compiler makes a branch, and moves
 // the arithmetic that only this store needs behind it.
@@ -48,19 +54,6 @@ template <class V> DEVICE void load_or_zero(u32 wanted, u32* words, const V* fro
   else if constexpr (sizeof(V) == 2) KGEN_LOAD("%1, 0; @p ld.global.nc.u16 %0, [%2]", "+r"(words[0]));
   else KGEN_LOAD("%1, 0; @p ld.global.nc.u8 %0, [%2]", "+r"(words[0]));
 #undef KGEN_LOAD
-}
-
-// The same two for the bits of element i of a row in shared memory, which has 2 or 4 bytes. A constant i stays in the
-// instruction.
-template <class E> DEVICE void write_shared_if(bool wanted, E* row, int i, u32 bits) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.u%3 [%1], %2; }"
-               ::"r"((u32)wanted), "r"(shared_address(row) + i * (int)sizeof(E)), "r"(bits), "n"(8 * sizeof(E)) : "memory");
-}
-template <class E> DEVICE u32 read_shared_or_zero(u32 wanted, const E* row, int i) {
-  u32 bits = 0;
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.shared.u%3 %0, [%2]; }"
-               : "+r"(bits) : "r"(wanted), "r"(shared_address(row) + i * (int)sizeof(E)), "n"(8 * sizeof(E)) : "memory");
-  return bits;
 }
 
 // ---- Numbers

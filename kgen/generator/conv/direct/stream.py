@@ -16,6 +16,8 @@ from kgen.problems import Call, Problem, Shape
 MOST_WEIGHTS = 48  # of one output channel
 MOST_INPUTS = 112  # of one thread
 MOST_PRODUCTS = 640
+MOST_PLANAR_INPUTS = 160  # of one thread of a 2D layer
+LEAST_PLANAR_OUTPUTS = 4  # channels of a group, which share the slow load of a 2D window
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,18 @@ class StreamSizes(ConvSizes):
     channel_sets: Divisor  # threads that share such channels
     rounds: int  # output channels of one thread
     units: Long  # threads in all
+    columns: Divisor  # of an output plane
+
+
+def _serves(problem: Problem) -> bool:
+    layer = forward_layer(problem)
+    if layer.group_in * (layer.kernel_area + out_step(layer) - 1) > MOST_WEIGHTS:
+        return False
+    if problem.layer.rank == 2:
+        is_wide = layer.group_out >= LEAST_PLANAR_OUTPUTS
+        return is_wide and not layer.transposed and problem.output_layout == "contiguous"
+    reads_vectors = not problem.channels_last and conv_io(problem).reads_only_x
+    return reads_vectors and layer.window <= MOST_INPUTS and min(out_step(layer), layer.dilation) == 1
 
 
 class Stream(DirectStrategy[StreamKnobs]):
@@ -40,17 +54,20 @@ class Stream(DirectStrategy[StreamKnobs]):
     template = "conv/direct/stream.cu.jinja"
     knobs_type = StreamKnobs
     sizes_type = StreamSizes
+    planar = True
 
     def __init__(self, problem: Problem, target: Target, knobs: StreamKnobs) -> None:
         super().__init__(problem, target, knobs)
         layer, self.vector = self.layer, 16 // problem.item_size
-        if layer.transposed:
+        if self.planar_layer:
+            self.window = self.vector * layer.kernel_area
+        elif layer.transposed:
             self.window = (layer.window - 1) // layer.stride + ceil_div(self.vector - 1, layer.stride) + 1
         else:
             self.window = (self.vector - 1) * layer.stride + layer.window
         self.windows = knobs.vectors * layer.group_in
         self.loads = ceil_div(self.window + self.vector - 1, self.vector)
-        self.weights = layer.group_in * (layer.kernel_size + out_step(layer) - 1)
+        self.weights = layer.group_in * (layer.kernel_area + out_step(layer) - 1)
         self.products = knobs.vectors * ceil_div(self.vector * self.weights, out_step(layer))
         loaded, unpacked = 4 * self.loads * self.windows, self.window * self.windows
         if layer.group_out == 1:
@@ -62,12 +79,9 @@ class Stream(DirectStrategy[StreamKnobs]):
 
     @classmethod
     def space(cls, problem: Problem, target: Target) -> Space:
-        if not is_forward_like(problem) or problem.channels_last or not conv_io(problem).reads_only_x:
+        if not (is_forward_like(problem) and _serves(problem)):
             return {}
         layer = forward_layer(problem)
-        weights = layer.group_in * (layer.kernel_size + out_step(layer) - 1)
-        if weights > MOST_WEIGHTS or layer.window > MOST_INPUTS or min(out_step(layer), layer.dilation) > 1:
-            return {}
         return {
             "threads": (64, 128, 256),
             "vectors": (1, 2, 3, 4),
@@ -80,7 +94,8 @@ class Stream(DirectStrategy[StreamKnobs]):
             yield StreamKnobs(**point)
 
     def legal(self) -> bool:
-        return self.window * self.windows <= MOST_INPUTS and self.products <= MOST_PRODUCTS and self.registers <= 224
+        most_inputs = MOST_PLANAR_INPUTS if self.planar_layer else MOST_INPUTS
+        return self.window * self.windows <= most_inputs and self.products <= MOST_PRODUCTS and self.registers <= 224
 
     def schedule(self, call: Call) -> Schedule:
         layer, knobs, sizes = self.layer, self.knobs, conv_sizes(self.problem, call)
@@ -100,6 +115,7 @@ class Stream(DirectStrategy[StreamKnobs]):
             channel_sets=sets,
             rounds=rounds,
             units=set_units * sets,
+            columns=sizes.out_width,
         )
         return Schedule(stream, (Launch(self.name, ceil_div(stream.units, knobs.threads), knobs.threads),))
 
@@ -111,13 +127,16 @@ class Stream(DirectStrategy[StreamKnobs]):
         edges = min(64 / (sizes.span * knobs.vectors), 1)  # the share of warps that meet the end of a row
         inputs = min(self.window, self.vector * self.layer.kernel_size)
         window = 8 + 4 * self.loads + inputs * (2 + 3 * edges)
+        loads = self.loads
+        if self.planar_layer:
+            window, loads = 5 * self.window + 10 * self.vector, self.window
         store = 6 + 4 * halves + 4 * self.vector * edges
         round_ = self.products + self.weights * (1 + halves) + knobs.vectors * store + 10
         lines = min(4 * in_step(self.layer) / out_step(self.layer), 32) + 1
         ragged = self.vector * 128 / sizes.span  # sectors of the ends of rows, which are stored one by one
         work = Work(
             instructions=60 + self.windows * window + sizes.rounds * round_,
-            accesses=self.windows * self.loads * lines + sizes.rounds * (self.weights + knobs.vectors * 4 + ragged),
+            accesses=self.windows * loads * lines + sizes.rounds * (self.weights + knobs.vectors * 4 + ragged),
             round_trips=1 + sizes.rounds / 8,
             flight_bytes=512 * knobs.vectors * max(self.layer.group_in * in_step(self.layer), min(sizes.rounds, 8)),
             registers=self.registers,

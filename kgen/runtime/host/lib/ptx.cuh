@@ -110,15 +110,9 @@ template <int PENDING> DEVICE void wgmma_wait() { emulator::wgmma_wait(PENDING);
 DEVICE void pin_register(float&) {}
 template <class V> DEVICE V opaque(V v) { return v; }
 template <class E> DEVICE E* opaque_shared(E* p) { return p; }
+template <class E> DEVICE E* pinned_shared(E* p) { return p; }
 template <class V> DEVICE void store_if(bool wanted, V* to, const V& v) {
   if (wanted) *to = v;
-}
-template <class E> DEVICE void write_shared_if(bool wanted, E* row, int i, u32 bits) {
-  if constexpr (sizeof(E) == 2) store_if(wanted, (u16*)row + i, (u16)bits);
-  else store_if(wanted, (u32*)row + i, bits);
-}
-template <class E> DEVICE u32 read_shared_or_zero(u32 wanted, const E* row, int i) {
-  return !wanted ? 0 : sizeof(E) == 2 ? ((const u16*)row)[i] : ((const u32*)row)[i];
 }
 template <class V> DEVICE void load_or_zero(u32 wanted, u32* words, const V* from) {
   const V v = wanted ? *from : V{};

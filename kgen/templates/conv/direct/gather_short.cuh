@@ -47,9 +47,9 @@ DEVICE void accumulate(Sums& sums, const Tensors& io, const Sizes& n, const Plac
   int starts[COLUMNS];
 #pragma unroll
   for (int j = 0; j < COLUMNS; ++j) starts[j] = min(column + j * n.span, (out_width(n) - 1) / PHASES) * IN_STEP;
-  if (UNROLLS_ROWS && group.t < 0) {  // a row of zeros: every tap then falls before its start
+  if (UNROLLS_ROWS && group.t < 0) {
 #pragma unroll
-    for (int j = 0; j < COLUMNS; ++j) starts[j] = -KERNEL_SIZE * DILATION;
+    for (int j = 0; j < COLUMNS; ++j) starts[j] = BEFORE_ROW;
   }
   const auto channel_at = [&](int in) { return Place{group.item, group.channel + in, group.t}; };
   const auto rows_at = [&](int in) { return rows + in * channel_pitch(n); };

@@ -47,6 +47,9 @@ DEVICE bool is_real(const Sizes& n, int t) {
   return (u32)(PADDING_MODE == Pad::zeros ? t : source_position(t, in_width(n))) < (u32)in_width(n);
 }
 
+// Every tap of a convolution's window that starts here falls before its row. This stands for a row of zeros.
+[[maybe_unused]] constexpr int BEFORE_ROW = -(KERNEL_SIZE - 1) * DILATION - 1;
+
 // Where position `start + offset` of a padded row comes from, given the address that position `start` would have.
 template <class E> DEVICE const E* padded_address(const E* at, const Sizes& n, int start, int offset) {
   return at + (PADDING_MODE == Pad::zeros ? offset : (i64)source_position(start + offset, in_width(n)) - start) * position_pitch(n);
