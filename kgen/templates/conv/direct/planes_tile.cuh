@@ -3,7 +3,7 @@
 // A block of direct_planes takes a tile of outputs: some planes of one batch item, or the same part of each.
 
 constexpr int RANK = 3;  // of a box: planes, rows and columns
-#include "pool/forward/boxes.cuh"
+#include "lib/boxes.cuh"
 
 struct Range {
   int first, count;
@@ -41,7 +41,7 @@ struct Tile {
 
   DEVICE Box input(const Sizes& n) const {
     const i64 first = input_offset(n, item, in_channels.first, in_rows.first * n.width + in_columns.first);
-    return Box{first, in_channels.count, in_rows.count, in_columns.count, {(int)n.x_pitch, n.width}, {n.plane_pitch, n.row_pitch}};
+    return Box{first, in_channels.count, in_rows.count, in_columns.count, {n.x_pitch, n.width}, {n.plane_pitch, n.row_pitch}};
   }
   DEVICE Box output(const Sizes& n) const {
     const i64 first = ((i64)item * OUT_CHANNELS + channels.first) * n.out_length + (rows.first * n.out_width + columns.first);
