@@ -136,3 +136,23 @@ def test_swizzled_wgmma_with_all_the_shared_memory(run, wgmma_wrapper):
         {STORE_ACCUMULATORS}"""
     got = run(body, x, 1024, shared=227 * 1024, prelude=wgmma_wrapper("float16", 16))
     assert_same(got.view(64, 16), x[:64].float() @ x[64:].float().T)
+
+
+def test_wgmma_with_a_transposed_operand(run, wgmma_wrapper):
+    """It is 80 columns wide, so it ends inside the second block of 64."""
+    a, b = torch.randint(-8, 9, (64, 64)).half(), torch.randint(-8, 9, (2, 64, 64)).half()
+    body = """
+        uint4* units = (uint4*)s;
+        for (int i = t; i < 1536; i += 128) units[i ^ i / 8 % 8] = ((const uint4*)x)[i];
+        fence_async_proxy(), __syncthreads();
+        float d[40] = {};
+        wgmma_fence();
+        for (int k = 0; k < 4; ++k)
+          wgmma(d, swizzled_descriptor(units) + 2 * k, transposed_descriptor(units + 512, 8192) + 128 * k, true);
+        wgmma_commit(), wgmma_wait<0>();
+        for (float& v : d) pin_register(v);
+        for (int i = 0; i < 40; ++i)
+          y[(t / 32 * 16 + t % 32 / 4 + i / 2 % 2 * 8) * 80 + i / 4 * 8 + t % 4 * 2 + i % 2] = d[i];"""
+    wrapper = wgmma_wrapper("float16", 80, b_transposed=True)
+    got = run(body, torch.cat([a, *b]), 64 * 80, shared=24 * 1024, prelude=wrapper)
+    assert_same(got.view(64, 80), a.float() @ torch.cat([*b], 1)[:, :80].float())

@@ -50,7 +50,7 @@ unsigned short to_f16(float value);
 unsigned short to_bf16(float value);
 void load_matrices(Word* words, const void* row, int count, bool transpose);
 void mma(Type type, float* d, const Word* a, Word b0, Word b1);
-void wgmma(Type type, int columns, float* d, const Word* a_words, Wide a, Wide b, bool accumulate);
+void wgmma(Type type, int columns, float* d, const Word* a_words, Wide a, Wide b, bool b_transposed, bool accumulate);
 void wgmma_commit();
 void wgmma_wait(int pending);
 }  // namespace emulator

@@ -62,7 +62,7 @@ struct Copy {
 struct Product {
   Type type;
   int columns;
-  bool accumulate, a_in_registers;
+  bool accumulate, a_in_registers, b_transposed;
   float* d;
   Word a_words[4];
   Wide a, b;

@@ -91,19 +91,32 @@ void mma(Type type, float* d, const Word* a, Word b0, Word b1) {
   }, &mine);
 }
 
-// Words 0-3 (half 0) or 4-7 of one row of a described operand.
-static const Word* described(Wide descriptor, int row, int half, const Times& fenced) {
-  bool swizzled = descriptor >> 46 == 1 << 16;
-  if (descriptor >> 46 && !swizzled) fault("the emulator has only unswizzled and 128-byte swizzled wgmma operands");
-  auto field = [&](int shift) { return long(descriptor >> shift & 0x3FFF) * 16; };
-  long address = field(0) + row / 8 * field(32);
-  address += swizzled ? half * 16 + row % 8 * 128 : half * field(16) + row % 8 * 16;
-  if (swizzled) address ^= address >> 3 & 0x70;
-  const void* p = shared + (address - SHARED_START);
-  check_shared(p, 16, 16, false);
-  check_async_access("wgmma", p, 16, false, fenced);
-  return (const Word*)p;
-}
+struct Descriptor {
+  long start, leading_bytes, stride_bytes;
+  bool swizzled;
+
+  explicit Descriptor(Wide bits)
+      : start((bits & 0x3FFF) * 16), leading_bytes((bits >> 16 & 0x3FFF) * 16), stride_bytes((bits >> 32 & 0x3FFF) * 16), swizzled(bits >> 46 == 1 << 16) {
+    if (bits >> 46 && !swizzled) fault("the emulator has only unswizzled and 128-byte swizzled wgmma operands");
+  }
+  const Word* unit_at(long offset, const Times& fenced) const {
+    long address = start + offset;
+    if (swizzled) address ^= address >> 3 & 0x70;
+    const void* p = shared + (address - SHARED_START);
+    check_shared(p, 16, 16, false);
+    check_async_access("wgmma", p, 16, false, fenced);
+    return (const Word*)p;
+  }
+  // Words 0-3 (half 0) or 4-7 of one row.
+  const Word* words(int row, int half, const Times& fenced) const {
+    return unit_at(row / 8 * stride_bytes + (swizzled ? half * 16 + row % 8 * 128 : half * leading_bytes + row % 8 * 16), fenced);
+  }
+  // Eight neighbouring columns of a transposed operand, at one step of the reduction.
+  const Word* columns(int first, int step, const Times& fenced) const {
+    if (!swizzled) fault("the emulator has only 128-byte swizzled transposed wgmma operands");
+    return unit_at(first / 64 * leading_bytes + first % 64 * 2 + step / 8 * stride_bytes + step % 8 * 128, fenced);
+  }
+};
 
 static void run_product(Thread* lanes, size_t index) {
   const Product& first = lanes[0].products.issued[index];
@@ -122,22 +135,26 @@ static void run_product(Thread* lanes, size_t index) {
     if (first.a_in_registers) {
       tile.set_a_fragment(i, mine.a_words);
     } else {
-      const Word* words = described(first.a, thread_index / 32 % 4 * 16 + i / 2, i % 2, fenced);
+      const Word* words = Descriptor(first.a).words(thread_index / 32 % 4 * 16 + i / 2, i % 2, fenced);
       for (int word = 0; word < 4; ++word) tile.set_a(i / 2, i % 2 * 4 + word, words[word]);
     }
   }
+  const Descriptor b(first.b);
   for (int column = 0; column < first.columns; column += 8) {
     for (int i = 0; i < 16; ++i) {
-      const Word* words = described(first.b, column + i / 2, i % 2, fenced);
-      for (int word = 0; word < 4; ++word) tile.set_b(i / 2, i % 2 * 4 + word, words[word]);
+      const Word* words = first.b_transposed ? b.columns(column, i, fenced) : b.words(column + i / 2, i % 2, fenced);
+      for (int word = 0; word < 4; ++word) {
+        if (first.b_transposed) tile.unpack(words[word], &tile.b[i][2 * word], 1);
+        else tile.set_b(i / 2, i % 2 * 4 + word, words[word]);
+      }
     }
     tile.multiply(d, column / 2, first.accumulate);
   }
 }
 
-void wgmma(Type type, int columns, float* d, const Word* a_words, Wide a, Wide b, bool accumulate) {
+void wgmma(Type type, int columns, float* d, const Word* a_words, Wide a, Wide b, bool b_transposed, bool accumulate) {
   if ((thread_index | 127) >= block_threads) fault("wgmma needs four whole warps");
-  Product product = {type, columns, accumulate, a_words != nullptr, d, {}, a, b, clocks[thread_index / 32].fenced};
+  Product product = {type, columns, accumulate, a_words != nullptr, b_transposed, d, {}, a, b, clocks[thread_index / 32].fenced};
   if (a_words) memcpy(product.a_words, a_words, sizeof product.a_words);
   self->products.issued.push_back(product);
 }

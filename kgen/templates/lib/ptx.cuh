@@ -248,6 +248,9 @@ DEVICE u64 matrix_descriptor(const void* start, int depth_bytes, int rows_bytes)
 // An operand with rows of 128 bytes, from a multiple of 1024. The 16-byte unit u of row r lies at unit u ^ r % 8.
 // Adding 2, 4 or 6 to the descriptor moves it along the reduction.
 DEVICE u64 swizzled_descriptor(const void* start) { return matrix_descriptor(start, 16, 1024) | 1ull << 62; }
+// A 16-bit operand for wgmma's transposed form. Each step of the reduction is a swizzled row of 64 columns, and the next 64
+// columns are `block_bytes` on. Adding 128 to the descriptor moves it by 16 steps.
+DEVICE u64 transposed_descriptor(const void* start, int block_bytes) { return matrix_descriptor(start, block_bytes, 1024) | 1ull << 62; }
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }

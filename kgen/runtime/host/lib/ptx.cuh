@@ -104,6 +104,7 @@ DEVICE u64 matrix_descriptor(const void* start, int depth_bytes, int rows_bytes)
   return (shared_address(start) >> 4 & 0x3FFF) | (u64)(depth_bytes >> 4) << 16 | (u64)(rows_bytes >> 4) << 32;
 }
 DEVICE u64 swizzled_descriptor(const void* start) { return matrix_descriptor(start, 16, 1024) | 1ull << 62; }
+DEVICE u64 transposed_descriptor(const void* start, int block_bytes) { return matrix_descriptor(start, block_bytes, 1024) | 1ull << 62; }
 DEVICE void wgmma_fence() { emulator::require(__CUDA_ARCH__ == 900, "wgmma"); }
 DEVICE void wgmma_commit() { emulator::wgmma_commit(); }
 template <int PENDING> DEVICE void wgmma_wait() { emulator::wgmma_wait(PENDING); }
@@ -123,9 +124,9 @@ template <int COUNT> DEVICE void grow_registers() {}
 template <int COUNT> DEVICE void shrink_registers() {}
 
 // The two forms of wgmma.jinja's wrapper.
-template <class E, int N> DEVICE void emulated_wgmma(float (&d)[N / 2], u64 a, u64 b, bool accumulate) {
-  emulator::wgmma(emulator::type_of<E>, N, d, nullptr, a, b, accumulate);
+template <class E, int N, bool B_TRANSPOSED> DEVICE void emulated_wgmma(float (&d)[N / 2], u64 a, u64 b, bool accumulate) {
+  emulator::wgmma(emulator::type_of<E>, N, d, nullptr, a, b, B_TRANSPOSED, accumulate);
 }
-template <class E, int N> DEVICE void emulated_wgmma(float (&d)[N / 2], const u32 (&a)[4], u64 b, bool accumulate) {
-  emulator::wgmma(emulator::type_of<E>, N, d, a, 0, b, accumulate);
+template <class E, int N, bool B_TRANSPOSED> DEVICE void emulated_wgmma(float (&d)[N / 2], const u32 (&a)[4], u64 b, bool accumulate) {
+  emulator::wgmma(emulator::type_of<E>, N, d, a, 0, b, B_TRANSPOSED, accumulate);
 }
