@@ -4,16 +4,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from kgen.generator.conv.weight_grad.base import clocks_to_us, side_lengths
+from kgen.generator.conv.weight_grad.tensor_cores import Splitter, Workload, cost_of_blocks
 from kgen.generator.conv.weight_grad.tiling import Tiling
 from kgen.generator.fitted import fitted
-from kgen.generator.formula import by_cases, cheapest, least, most
-from kgen.generator.sizes import ceil_div, even_size, round_up
+from kgen.generator.formula import by_cases, most
+from kgen.generator.sizes import ceil_div, round_up
 from kgen.generator.strategy import Cost, overlapped
 from kgen.generator.targets import Ceilings
 from kgen.problems import Call
 
-# Tensor cores truncate as they add. After this many steps, the drift nears the rounding of the operands or the result.
-MAX_STEPS = {"float32": 4096, "float16": 4096, "bfloat16": 32768}
 # Instructions around a prologue: to find, read and write a unit of a box, and for each operand of a row.
 BOX_UNIT_INSTRUCTIONS, ROW_INSTRUCTIONS = 25, 6
 
@@ -128,23 +127,10 @@ def choose_splits(tiling: Tiling, call: Call) -> tuple[int, float]:
     slots, chunks = tiling.target.sms * knobs.blocks, ceil_div(pieces, knobs.pieces)
     chunk, journey = chunk_clocks(tiling, call)
     tile = CLOCKS.tile + knobs.blocks * tiling.rows * knobs.columns / 8 * CLOCKS.stored_sector
-    limit = least(tiling.max_splits, chunks)
-    steps = chunks * knobs.units // 2 if tiling.terms == 1 else 1
-    fewest = least(ceil_div(steps, MAX_STEPS[tiling.problem.dtype]), limit)
-    first = ceil_div(fewest * tiling.tiles, slots)
-    # The fewest that are accurate, and those that just fill a few more waves of blocks, in ascending order.
-    counts = [fewest, *(least((first + more) * slots // tiling.tiles, limit) for more in range(4))]
-
-    def blocks_us(splits: int) -> float:
-        waves = ceil_div(splits * tiling.tiles, slots)
-        return clocks_to_us(waves * (ceil_div(chunks, splits) * chunk + tile) + most(journey - chunk, 0))
-
-    def total_us(count: int) -> float:
-        return blocks_us(count) + tiling.finish_us(count)
-
-    options = [(True, (most(even_size(chunks, count), fewest),)) for count in counts]
-    _, (splits,) = cheapest(options, total_us)
-    return splits, blocks_us(splits)
+    work = Workload(chunks, chunks * knobs.units // 2, chunk, tile, most(journey - chunk, 0))
+    splitter = Splitter(tiling, tiling.tiles, slots, work)
+    splits = splitter.best()
+    return splits, splitter.blocks_us(splits)
 
 
 def memory_us(tiling: Tiling, call: Call) -> float:
@@ -156,7 +142,4 @@ def memory_us(tiling: Tiling, call: Call) -> float:
 
 def tensor_cost(tiling: Tiling, call: Call) -> Cost:
     splits, blocks_us = choose_splits(tiling, call)
-    memory = memory_us(tiling, call)
-    # The memory's time passes inside the blocks', so only what sticks out counts.
-    compute = max(overlapped(memory, blocks_us) ** 2 - memory**2, 0) ** 0.5
-    return Cost(memory, compute, clocks_to_us(CLOCKS.start) + tiling.finish_us(splits))
+    return cost_of_blocks(memory_us(tiling, call), blocks_us, clocks_to_us(CLOCKS.start) + tiling.finish_us(splits))

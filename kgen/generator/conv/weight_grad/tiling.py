@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from kgen.generator.conv.weight_grad.base import SplitStrategy
 from kgen.generator.conv.weight_grad.boxes import choose_box
+from kgen.generator.conv.weight_grad.tensor_cores import launch_registers, registers_left, tf32_terms
 from kgen.generator.sizes import ceil_div, round_up
 from kgen.generator.targets import Target
 from kgen.problems import Problem
@@ -32,7 +33,7 @@ class Tiling(SplitStrategy[TensorKnobs]):
 
     def __init__(self, problem: Problem, target: Target, knobs: TensorKnobs) -> None:
         super().__init__(problem, target, knobs)
-        self.terms = 2 if problem.dtype == "float32" and not problem.tf32 else 1
+        self.terms = tf32_terms(problem)
         self.rows = 64 * knobs.warpgroups * knobs.repeats
         self.row_tiles = ceil_div(self.filter, self.rows)
         self.column_tiles = ceil_div(self.plain_channels, knobs.columns)
@@ -78,9 +79,9 @@ class Tiling(SplitStrategy[TensorKnobs]):
     def _share_registers(self) -> None:
         knobs = self.knobs
         self.threads = 128 * knobs.warpgroups + 2 * knobs.helpers
-        self.launch_registers = min(65536 // (self.threads * knobs.blocks) // 8 * 8, 248)
-        spare = self.launch_registers * self.threads - self.HELPER_REGISTERS * 2 * knobs.helpers
-        most = min(spare // (128 * knobs.warpgroups) // 8 * 8, 248) if knobs.wgmma else self.launch_registers
+        self.launch_registers = launch_registers(self.threads * knobs.blocks)
+        left = registers_left(self.launch_registers, 128 * knobs.warpgroups, 2 * knobs.helpers, self.HELPER_REGISTERS)
+        most = left if knobs.wgmma else self.launch_registers
         indices = 6 * knobs.repeats + (26 if self.problem.item_size == 4 else 32)
         kept = self.terms * knobs.repeats * knobs.columns // 2 + indices
         step = 8 * knobs.repeats * self.terms  # two sets of fragments

@@ -2,6 +2,10 @@
 // Which tiles and chunks a block takes, and where a chunk lies in shared memory.
 // Needs sides.cuh, splits.cuh and the constants of tensor.cu.jinja.
 
+constexpr bool PLAIN_TRANSPOSED = false;
+#include "conv/weight_grad/tiles.cuh"
+#include "conv/weight_grad/products.cuh"
+
 constexpr int PIECE = UNITS * UNIT / PIECES, SLICES = UNITS / SLICE_UNITS, SLICE = SLICE_UNITS * UNIT;
 constexpr int LINE_PITCH = TAP_BOXES * BOX_PITCH;  // a piece's boxes lie side by side
 constexpr int BOX_WINDOW = TAP_BOXES > 1 ? 1 : (KERNEL_SIZE - 1) * DILATION + 1;
@@ -11,8 +15,7 @@ struct alignas(1024) Stage {
   uint4 spare[COPIES_PLAIN ? PIECES : 1][COLUMNS];  // an unaligned row overlaps one more unit, which goes here
   uint4 boxes[PIECES][BOX_LINES * LINE_PITCH];
 
-  // The 128-byte swizzle. Tensor cores read it without bank conflicts, and copies stay fast since each 128 bytes stay together.
-  DEVICE uint4* plain_unit(u32 column, u32 unit) { return plain + (unit / 8 * COLUMNS + column) * 8 + (unit ^ column) % 8; }
+  DEVICE uint4* plain_unit(u32 column, u32 unit) { return plain + swizzled_unit(column, unit); }
   DEVICE uint4* box(int piece, int tap_box) { return boxes[piece] + tap_box * BOX_PITCH; }
 };
 
@@ -24,37 +27,17 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-struct Job {
-  Plain plain;
-  Shifted shifted;
-  const Tensors& io;
-  u8* scratch;
-  const Sizes& n;
-};
-
-struct Tile {
-  int split, column_tile, first_row;
-  int plain_channel, columns;  // the first one, and how many are real
+struct Tile : TileIndex {
+  int first_row;
   int first_member, shifted_channel, channels;  // the first one within its group and overall, and how many are real
 
-  DEVICE explicit Tile(u32 index) {
-    const int group = index % TILES / (ROW_TILES * COLUMN_TILES);
-    split = index / TILES;
-    column_tile = index / ROW_TILES % COLUMN_TILES;
-    first_row = index % ROW_TILES * TILE_ROWS;
-    plain_channel = group * PLAIN_CHANNELS + column_tile * COLUMNS;
-    columns = PLAIN_CHANNELS % COLUMNS ? min(PLAIN_CHANNELS - column_tile * COLUMNS, COLUMNS) : COLUMNS;
+  DEVICE explicit Tile(u32 index) : TileIndex(index) {
+    first_row = row_tile * TILE_ROWS;
     first_member = (u32)first_row / KERNEL_SIZE;
     shifted_channel = group * SHIFTED_CHANNELS + first_member;
     channels = ((u32)min(first_row + TILE_ROWS, (int)FILTER) - 1) / KERNEL_SIZE + 1 - first_member;
   }
-  DEVICE Destination destination(const Job& job) const { return {job.io, job.scratch, job.n, split}; }
 };
-
-template <class Visit> DEVICE void for_each_tile(const Sizes& n, Visit visit) {
-#pragma unroll 1
-  for (u32 index = blockIdx.x; index < TILES * n.splits; index += gridDim.x) visit(Tile(index));
-}
 
 // Chunks are dealt to the splits round-robin, so that all blocks read nearby memory at the same time.
 template <class Visit> DEVICE void for_each_chunk(const Sizes& n, const Tile& tile, u32& step, Visit visit) {

@@ -114,7 +114,7 @@ DEVICE void copy_piece(Stage& stage, const Job& job, const Tile& tile, Cursor ch
 
 DEVICE void copy_chunks(Shared& shared, const Job& job, u32 thread) {
   u32 step = 0;
-  for_each_tile(job.n, [&](const Tile& tile) {
+  for_each_tile<Tile>(job.n, [&](const Tile& tile) {
     for_each_chunk(job.n, tile, step, [&](Cursor chunk) {
       Barrier* landed = shared.landed + step % STAGES;
       shared.ring.await_empty(step);

@@ -3,7 +3,6 @@
 // one 32-bit word for each of two rows in each repeat. Stride, dilation and alignment only change the load's offset.
 // Needs chunks.cuh and lib/tf32.cuh.
 
-using Fragment = u32[4];
 constexpr int WORD = UNIT / 4;  // elements in 32 bits
 constexpr int PIECE_PITCH = BOX_LINES * LINE_PITCH * UNIT;
 
@@ -42,7 +41,7 @@ struct Gatherer {
 
   // Fills words `word` and `word + 1` of each repeat's fragment from one unit of the chunk.
   template <bool IN_PAIRS>
-  DEVICE void gather(Fragment (&a)[REPEATS][TERMS], int word, const Stage& stage, const Job& job, const Tile& tile, Cursor chunk, int unit) const {
+  DEVICE void gather(Fragments& a, int word, const Stage& stage, const Job& job, const Tile& tile, Cursor chunk, int unit) const {
     const int index = unit * UNIT / PIECE, t = unit * UNIT % PIECE;
     const Piece piece(job.n, chunk, index + lane_position() / PIECE);
     const int shift = line_shift(job.shifted, piece.item, tile.shifted_channel, piece.box_start(0));

@@ -1,46 +1,11 @@
 #pragma once
 // The consumer warps. Each computes 16 * REPEATS rows of the tile, in all of its columns, and stores them.
-// Needs chunks.cuh, gather.cuh and, with WGMMA, the wrapper from wgmma.jinja.
-
-using Accumulators = float[REPEATS][COLUMNS / 2];
-
-template <class Visit> DEVICE void for_each_sum(Visit visit) {
-#pragma unroll
-  for (int repeat = 0; repeat < REPEATS; ++repeat)
-#pragma unroll
-    for (int i = 0; i < COLUMNS / 2; ++i) visit(repeat, i);
-}
-
-// Adds one step of the product: term `a_term` of the fragments, times plain units `unit` and `unit + 1`.
-DEVICE void add_product(Accumulators& acc, const Fragment (&a)[REPEATS][TERMS], int a_term, Stage& stage, int unit) {
-#if WGMMA
-  const u64 b = swizzled_descriptor(stage.plain) + (unit / 8 * 8 * COLUMNS + unit % 8);
-#pragma unroll
-  for (int repeat = 0; repeat < REPEATS; ++repeat) wgmma(acc[repeat], a[repeat][a_term], b, true);
-#else
-  const int lane = threadIdx.x % 32;
-  const uint4* row = stage.plain_unit(lane % 8, unit + lane / 8 % 2);
-#pragma unroll
-  for (int column = 0; column < COLUMNS; column += 16) {
-    u32 b[4];
-    load_matrices(b, row + 8 * (column + (column + 8 < COLUMNS ? lane / 16 * 8 : 0)));
-#pragma unroll
-    for (int repeat = 0; repeat < REPEATS; ++repeat) {
-      mma<T>(acc[repeat] + column / 2, a[repeat][a_term], b[0], b[1]);
-      if (column + 8 < COLUMNS) mma<T>(acc[repeat] + column / 2 + 4, a[repeat][a_term], b[2], b[3]);
-    }
-  }
-#endif
-}
-
-DEVICE void pin(Accumulators& acc) {
-  if constexpr (WGMMA) for_each_sum([&](int repeat, int i) { pin_register(acc[repeat][i]); });
-}
+// Needs chunks.cuh and gather.cuh.
 
 // The fragments are double-buffered: one set is loaded while the tensor cores read the other.
 template <bool IN_PAIRS>
 DEVICE void add_chunk(Accumulators& acc, const Gatherer& gatherer, Stage& stage, const Job& job, const Tile& tile, Cursor chunk) {
-  Fragment sets[2][GATHERED_STEPS][REPEATS][TERMS];
+  Fragments sets[2][GATHERED_STEPS];
   pin(acc);
 #pragma unroll
   for (int first = 0; first < UNITS; first += 2 * GATHERED_STEPS) {
@@ -49,13 +14,7 @@ DEVICE void add_chunk(Accumulators& acc, const Gatherer& gatherer, Stage& stage,
     for (int i = 0; i < 2 * GATHERED_STEPS; ++i) gatherer.gather<IN_PAIRS>(a[i / 2], i % 2 * 2, stage, job, tile, chunk, first + i);
     if constexpr (WGMMA) wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < GATHERED_STEPS; ++i) {
-      if constexpr (TERMS == 2) {
-        add_product(acc, a[i], 1, stage, first + 2 * i);
-        add_product(acc, a[i], 0, stage, UNITS + first + 2 * i);
-      }
-      add_product(acc, a[i], 0, stage, first + 2 * i);
-    }
+    for (int i = 0; i < GATHERED_STEPS; ++i) add_step(acc, a[i], stage.plain, first + 2 * i);
     if constexpr (WGMMA) {
       wgmma_commit();
       wgmma_wait<1>();
@@ -99,20 +58,15 @@ DEVICE void store_tile(const Destination& to, const Accumulators& acc, const Til
 
 DEVICE void multiply_chunks(Shared& shared, const Job& job, int warp) {
   u32 step = 0;
-  for_each_tile(job.n, [&](const Tile& tile) {
+  for_each_tile<Tile>(job.n, [&](const Tile& tile) {
     const Gatherer gatherer(job, tile, warp);
     Accumulators acc = {};
     for_each_chunk(job.n, tile, step, [&](Cursor chunk) {
       shared.ring.await_full(step);
-      if constexpr (TERMS == 2) {  // tensor cores truncate as they add, so the long sum is kept outside them
-        Accumulators part = {};
-        add_chunk<false>(part, gatherer, shared.stages[step % STAGES], job, tile, chunk);
-        for_each_sum([&](int repeat, int i) { acc[repeat][i] += part[repeat][i]; });
-      } else if (pairs_are_aligned(job, tile)) {
-        add_chunk<PAIRS != Pairs::none>(acc, gatherer, shared.stages[step % STAGES], job, tile, chunk);
-      } else {
-        add_chunk<false>(acc, gatherer, shared.stages[step % STAGES], job, tile, chunk);
-      }
+      accumulate(acc, [&](Accumulators& sums) {
+        if (pairs_are_aligned(job, tile)) add_chunk<PAIRS != Pairs::none>(sums, gatherer, shared.stages[step % STAGES], job, tile, chunk);
+        else add_chunk<false>(sums, gatherer, shared.stages[step % STAGES], job, tile, chunk);
+      });
       if constexpr (BULK) shared.ring.release_to_bulk_copy(step);
       else shared.ring.release(step);
     });

@@ -167,7 +167,7 @@ DEVICE void put_biases(Shared& shared, const Job& job, const Tile& tile, u32 thr
 DEVICE void prepare_chunks(Shared& shared, const Job& job, u32 thread) {
   constexpr bool PADDED = PADDING > 0 || RIGHT_PADDING > 0;
   u32 step = 0;
-  for_each_tile(job.n, [&](const Tile& tile) {
+  for_each_tile<Tile>(job.n, [&](const Tile& tile) {
     if constexpr (HAS_BIAS) {
       for (u32 i = thread; i < BIAS_WAYS * BIAS_CHANNELS; i += HELPERS) shared.bias_sums[i / BIAS_CHANNELS][i % BIAS_CHANNELS] = 0.0f;
       sync_threads(1, HELPERS);

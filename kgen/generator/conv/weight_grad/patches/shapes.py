@@ -1,0 +1,102 @@
+"""The shapes of a patch and of the box that it meets: see conv/weight_grad/patches/chunks.cuh."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from kgen.generator.conv.weight_grad.base import Plane
+from kgen.generator.formula import cheapest, gcd, least, most, where
+from kgen.generator.sizes import ceil_div, even_size, round_up
+from kgen.ops import FLAT, Axis, RowConv
+
+WIDTHS = (8, 16, 32, 64, 128, 256)
+# What a patch costs beside its slots, in slots: itself, a slot of its box, and a stretch of a contiguous row.
+PATCH_COST, BOX_SLOT_COST, STRETCH_COST = 12, 0.25, 4
+
+
+class BoxAxis(NamedTuple):
+    """Tap i reads phase i % phases, from position i // phases * shift on."""
+
+    phases: int
+    shift: int
+    halo: int  # how much longer a phase is than the patch
+
+
+def box_axis(axis: Axis, extent: int) -> BoxAxis:
+    """Taps share a phase where they can, unless they are so far apart that a phase for each takes less room."""
+    common = math.gcd(axis.stride, axis.dilation)
+    phases, shift = axis.stride // common, axis.dilation // common
+    halo = (axis.kernel_size - 1) // phases * shift
+    is_shared = phases * (extent + halo) < axis.kernel_size * extent
+    return BoxAxis(phases, shift, halo) if is_shared else BoxAxis(axis.kernel_size, 0, 0)
+
+
+@dataclass(frozen=True)
+class Box:
+    """It has room for a patch of `depth` positions in rows of a knob's width. A call may use it for another shape."""
+
+    depth: int
+    vertical: BoxAxis
+    horizontal: BoxAxis
+    phase_slots: int
+
+    @property
+    def phases(self) -> int:
+        return self.vertical.phases * self.horizontal.phases
+
+    def slots(self, rows: int, columns: int) -> int:
+        """Of one phase and one batch item."""
+        return (rows + self.vertical.halo) * (columns + self.horizontal.halo)
+
+
+@lru_cache(maxsize=1024)
+def make_box(layer: RowConv, depth: int, width: int, unfolded: bool) -> Box:
+    vertical, horizontal = box_axis(layer.vertical, depth // width), box_axis(FLAT if unfolded else layer, width)
+    return Box(depth, vertical, horizontal, (depth // width + vertical.halo) * (width + horizontal.halo))
+
+
+class Patch(NamedTuple):
+    """A rectangle of one plane, or several whole planes."""
+
+    items: int
+    rows: int
+    columns: int
+
+    def across(self, plane: Plane) -> int:
+        return ceil_div(plane.width, self.columns)
+
+    def in_plane(self, plane: Plane) -> int:
+        return ceil_div(plane.height, self.rows) * self.across(plane)
+
+    def steps(self, plane: Plane, step: int) -> int:
+        """The products over all the patches of a plane. The last row of patches may have fewer rows."""
+        strips, last = (plane.height - 1) // self.rows, (plane.height - 1) % self.rows + 1
+        whole, short = (ceil_div(self.items * rows * self.columns, step) for rows in (self.rows, last))
+        return (strips * whole + short) * self.across(plane)
+
+
+def choose_patch(box: Box, batch: int, plane: Plane, step: int, grain: int) -> Patch:
+    """`step` is the positions of a product, and `grain` those of a 16-byte copy of the plain side."""
+    widest = min(box.depth, box.phase_slots // (1 + box.vertical.halo) - box.horizontal.halo) // 8 * 8
+    aligned = gcd(plane.width, grain)
+
+    def shaped(limit: int) -> Patch:
+        columns = least(round_up(even_size(plane.width, limit), aligned), plane.width)
+        room = least(box.depth // columns, box.phase_slots // (columns + box.horizontal.halo) - box.vertical.halo)
+        # Whole rows are one run in memory, which stays aligned if they come in multiples of this.
+        multiple = where((columns == plane.width) & (room * aligned >= grain), grain // aligned, 1)
+        rows = round_up(even_size(plane.height, room // multiple * multiple), multiple)
+        rows = where(room >= plane.height, plane.height, rows)
+        planes = least(box.depth // plane.length, box.phase_slots // box.slots(*plane))
+        return Patch(where((rows * columns == plane.length), even_size(batch, most(planes, 1)), 1), rows, columns)
+
+    def patches_cost(items: int, rows: int, columns: int) -> float:
+        patch = Patch(items, rows, columns)
+        stretches = items * where(columns < plane.width, rows, 1) * (grain > 1)
+        each = PATCH_COST + BOX_SLOT_COST * items * box.slots(rows, columns) + STRETCH_COST * stretches
+        return ceil_div(batch, items) * (patch.steps(plane, step) * step + patch.in_plane(plane) * each)
+
+    limits = [limit for limit in WIDTHS if limit < widest] * (not isinstance(plane.height, int) or plane.height > 1)
+    _, best = cheapest([(True, tuple(shaped(limit))) for limit in (widest, *reversed(limits))], patches_cost)
+    return Patch(*best)

@@ -1,0 +1,123 @@
+"""Weight gradients on tensor cores, for 2D layers and for channels-last 1D ones."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kgen.generator.conv.forward import row_conv
+from kgen.generator.conv.weight_grad.base import SplitSizes, even_tiles, is_weight_grad, side_channels, side_planes
+from kgen.generator.conv.weight_grad.patches.cost import patch_for, patches_cost, splitter_for
+from kgen.generator.conv.weight_grad.patches.shapes import WIDTHS
+from kgen.generator.conv.weight_grad.patches.tiling import PatchKnobs, PatchTiling
+from kgen.generator.conv.weight_grad.tensor_cores import tf32_terms
+from kgen.generator.formula import least
+from kgen.generator.sizes import Divisor, ceil_div, round_up
+from kgen.generator.strategy import Cost, Launch, Schedule, Space
+from kgen.generator.targets import Target
+from kgen.problems import Call, Problem, Shape
+
+UNFOLDED_CHANNELS = 16  # with this many, octets of channels waste little
+
+
+@dataclass(frozen=True)
+class PatchSizes(SplitSizes):
+    patch_items: int
+    patch_rows: Divisor
+    patch_columns: Divisor
+    row_patches: Divisor  # side by side in a plane
+    box_rows: Divisor  # of one phase
+    box_columns: Divisor
+    bias_share: int  # the positions of the shifted side that each patch sums, if that is dy
+
+
+class Patches(PatchTiling):
+    name = "wgrad_patches"
+    template = "conv/weight_grad/patches/patches.cu.jinja"
+    knobs_type = PatchKnobs
+    sizes_type = PatchSizes
+    planar = True
+
+    @classmethod
+    def space(cls, problem: Problem, target: Target) -> Space:
+        if not is_weight_grad(problem) or not (problem.is_conv2d or problem.channels_last):
+            return {}
+        layer = row_conv(problem)
+        columns, channels = side_channels(layer)
+        rows = round_up(channels, 8) * layer.kernel_area
+        if columns * channels * layer.kernel_area < 64 or rows >= 2**30:
+            return {}
+        return {
+            "warpgroups": (1, 2, 3)[: ceil_div(rows, 64)],
+            "repeats": (1, 2, 3)[: ceil_div(rows, 64)],
+            "columns": even_tiles(columns, (32, 64, 80, 96, 128, 160, 192, 256), 8),
+            "depth": (64, 128, 256) if problem.item_size == 2 else (32, 64, 128, 256),
+            "width": WIDTHS,
+            "stages": (2, 3, 4, 6),
+            "helpers": (128, 256, 384),
+            "blocks": (1, 2),
+            "unfold": (0, 1) if channels < UNFOLDED_CHANNELS and layer.kernel_size > 1 else (0,),
+            "wgmma": (0, 1) if target.hopper else (0,),
+        }
+
+    @classmethod
+    def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[PatchKnobs]:
+        space, layer = cls.space(problem, target), row_conv(problem)
+        channels, plane = layer.weight_shape[1], side_planes(layer, shape)[0]
+        unfold = len(space["unfold"]) > 1 and channels % 8 > 0
+        bands = ceil_div(channels * layer.kernel_size, 8) if unfold else ceil_div(channels, 8) * layer.kernel_size
+        for warpgroups, repeats, columns in _tiles(space, bands * layer.vertical.kernel_size, tf32_terms(problem)):
+            for helpers, blocks in _helpers_and_blocks(warpgroups, repeats * columns // 2 * tf32_terms(problem)):
+                found = 0
+                for depth in reversed(space["depth"]):
+                    width = depth if plane.height == 1 else min(_width(plane.width, depth), depth)
+                    tile = (warpgroups, repeats, columns, depth, width)
+                    options = (PatchKnobs(*tile, stages, helpers, blocks, unfold, target.hopper) for stages in (4, 3, 2))
+                    if knobs := next((each for each in options if cls(problem, target, each).legal()), None):
+                        yield knobs
+                        found += 1 if knobs.stages == 2 else 2
+                    if found >= 3:
+                        break
+
+    def schedule(self, call: Call) -> Schedule:
+        plane, patch = patch_for(self, call)
+        splitter = splitter_for(self, call.shape[0], plane, patch)
+        splits, patches = splitter.best(), patch.in_plane(plane)
+        launch = Launch("correlate", least(self.tiles * splits, splitter.slots), self.threads, self.shared_bytes)
+        sizes = {
+            "patch_items": patch.items,
+            "patch_rows": patch.rows,
+            "patch_columns": patch.columns,
+            "row_patches": patch.across(plane),
+            "box_rows": patch.rows + self.box.vertical.halo,
+            "box_columns": patch.columns + self.box.horizontal.halo,
+            "bias_share": round_up(ceil_div(side_planes(self.layer, call.shape)[1].length, patches), self.unit),
+        }
+        return self.split_schedule(call, patches, splits, launch, **sizes)
+
+    def cost(self, call: Call) -> Cost:
+        return patches_cost(self, call)
+
+
+def _tiles(space: Space, bands: int, terms: int) -> Iterator[tuple[int, int, int]]:
+    """Warpgroups, repeats and columns that pad the rows little, and keep a fair share of the registers busy."""
+    teams = itertools.product(space["warpgroups"], space["repeats"])
+    padded = {team: round_up(bands, 8 * math.prod(team)) for team in teams}
+    for (warpgroups, repeats), rows in padded.items():
+        if rows <= 1.25 * min(padded.values()) and (warpgroups > 1 or repeats == 1):
+            fitting = [columns for columns in space["columns"] if terms * warpgroups * repeats * columns <= 768]
+            yield from ((warpgroups, repeats, columns) for columns in fitting[-3:])
+
+
+def _helpers_and_blocks(warpgroups: int, sums: int) -> Iterator[tuple[int, int]]:
+    """For consumers with `sums` accumulators each."""
+    yield 128, 1
+    yield 256, 1
+    if warpgroups * sums <= 96:
+        yield 384, 1
+        yield 128, 2
+
+
+def _width(plane_width: int, depth: int) -> int:
+    """A squarish patch has the smallest box, but long rows are quicker to copy."""
+    return 8 if plane_width <= 6 else 16 if depth < 64 or (plane_width <= 32 and depth < 128) else 32

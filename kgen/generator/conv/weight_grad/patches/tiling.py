@@ -1,0 +1,114 @@
+"""What the knobs of the kernel over patches lead to: its tiles, its shared memory and its registers."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kgen.generator.conv.weight_grad.base import SplitStrategy
+from kgen.generator.conv.weight_grad.patches.shapes import make_box
+from kgen.generator.conv.weight_grad.tensor_cores import launch_registers, registers_left, tf32_terms
+from kgen.generator.sizes import ceil_div, round_up
+from kgen.generator.targets import Target
+from kgen.problems import Problem
+
+BYTES_IN_FLIGHT = 32 * 1024  # that keep a multiprocessor's share of the memory busy
+STAGING_BYTES = 20 * 1024
+HELPER_REGISTERS = 56  # the fewest that a helper can work with
+MAX_TAPS = 1024
+
+
+@dataclass(frozen=True)
+class PatchKnobs:
+    warpgroups: int  # of consumers
+    repeats: int  # times 64 rows for each warpgroup
+    columns: int
+    depth: int  # the most positions of a patch
+    width: int  # of the patch that the box has room for
+    stages: int
+    helpers: int  # threads that fill the stages
+    blocks: int  # on one multiprocessor
+    unfold: int  # 1: the columns of the filter count as channels
+    wgmma: int  # 0: mma.sync
+
+
+class Registers(NamedTuple):
+    consumer: int
+    helper: int
+    moved: bool  # from helpers to consumers, after the launch
+
+
+class PatchTiling(SplitStrategy[PatchKnobs]):
+    def __init__(self, problem: Problem, target: Target, knobs: PatchKnobs) -> None:
+        super().__init__(problem, target, knobs)
+        self.half, self.unit, self.terms = problem.item_size == 2, 16 // problem.item_size, tf32_terms(problem)
+        self.plain_transposed = self.half and self.plain_interleaved
+        self.box = make_box(self.layer, knobs.depth, min(knobs.width, knobs.depth), knobs.unfold > 0)
+        self.threads = 128 * knobs.warpgroups + knobs.helpers
+        self._cut_tiles()
+        self._lay_out_box()
+        self._share_memory()
+        self._share_registers()
+
+    def _cut_tiles(self) -> None:
+        knobs = self.knobs
+        self.band_taps = taps = self.layer.vertical.kernel_size if knobs.unfold else self.taps
+        self.features = self.filter // taps
+        octets, room = ceil_div(self.features, 8), 8 * knobs.warpgroups * knobs.repeats
+        self.row_tiles = ceil_div(octets * taps, room)
+        whole = ceil_div(octets, self.row_tiles) * taps  # with these, no octet is in two tiles
+        self.tile_bands = whole if whole <= room else room
+        self.tile_octets = min((self.tile_bands + taps - math.gcd(self.tile_bands, taps) - 1) // taps + 1, octets)
+        self.column_tiles = ceil_div(self.plain_channels, knobs.columns)
+        self.tiles = self.layer.groups * self.row_tiles * self.column_tiles
+
+    def _lay_out_box(self) -> None:
+        """The steps are padded so that the consumers' loads meet no bank twice."""
+        slots, width = self.box.phases * self.box.phase_slots, 8 * self.tile_octets
+        if self.half or self.shifted_interleaved or self.knobs.unfold:
+            self.slot_step, self.feature_step = (self.tile_octets | 1) * 8, 1
+            self.box_elements = slots * self.slot_step
+        else:
+            self.slot_step, self.feature_step = 1, round_up(slots + 4, 8) - 4
+            self.box_elements = width * self.feature_step
+
+    def _share_memory(self) -> None:
+        knobs, size = self.knobs, self.problem.item_size
+        self.bias_channels, self.bias_ways = (knobs.columns, 8) if self.layer.bias else (8, 1)
+        if self.layer.bias and self.layer.transposed:
+            share = ceil_div(self.shifted_channels, self.row_tiles * self.column_tiles)
+            self.bias_channels = round_up(share, 2 * self.unit if self.shifted_interleaved else 8)
+            lines = self.bias_channels // self.unit if self.shifted_interleaved else self.bias_channels
+            self.bias_ways = max(knobs.helpers // lines, 1 if self.shifted_interleaved else 8)
+        self.staging_pitch = round_up(72 * knobs.warpgroups * knobs.repeats - 4, 16) + 4
+        is_wide = knobs.columns % 16 == 0 and 64 * self.staging_pitch * knobs.blocks <= STAGING_BYTES
+        self.stored_columns = 16 if is_wide else 8
+        plain = round_up(knobs.columns, 64) if self.plain_transposed else self.terms * knobs.columns
+        stage = round_up((plain * knobs.depth + self.box_elements) * size + 4 * (knobs.depth + 2 * self.unit), 1024)
+        sums = self.bias_ways * (self.bias_channels + 4) + self.stored_columns * self.staging_pitch
+        self.shared_bytes = knobs.stages * stage + round_up(384 + 4 * sums, 1024)
+        self.lag = min(1 + ceil_div(BYTES_IN_FLIGHT, stage * knobs.blocks), knobs.stages - 1)
+
+    def _share_registers(self) -> None:
+        knobs = self.knobs
+        self.launch_registers = launch = launch_registers(self.threads * knobs.blocks)
+        fragments = (8 * self.terms + (1 if self.half else 3)) * knobs.repeats
+        consumer = round_up(self.terms * knobs.repeats * knobs.columns // 2 + fragments + 24 + 16 * (not knobs.wgmma), 8)
+        helper = registers_left(launch, knobs.helpers, 128 * knobs.warpgroups, consumer)
+        self.needed_registers = consumer
+        if knobs.wgmma and consumer > launch:
+            self.registers = Registers(registers_left(launch, 128 * knobs.warpgroups, knobs.helpers, helper), helper, True)
+        else:
+            self.registers = Registers(launch, launch, False)
+        self.loads_in_flight = min(max((self.registers.helper - 44) // 8 * 8, 8), 48)
+
+    def legal(self) -> bool:
+        knobs = self.knobs
+        return (
+            knobs.width <= knobs.depth
+            and self.band_taps <= MAX_TAPS
+            and (self.shared_bytes + 1024) * knobs.blocks <= self.target.shared_bytes + 1024
+            and self.registers.helper >= HELPER_REGISTERS
+            and self.needed_registers <= self.registers.consumer
+            and knobs.columns // 2 + 32 <= self.launch_registers  # ptxas fits each wgmma in the registers at launch
+            and self.tiles * self.max_splits < 2**31
+        )

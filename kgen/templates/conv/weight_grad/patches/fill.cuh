@@ -1,0 +1,169 @@
+#pragma once
+// How the helper warps move a panel to shared memory. Grains of at least 4 aligned bytes are asynchronous copies, and any
+// prologue runs on them once they have landed. The rest go through registers: 16-bit elements that are not aligned or must
+// be transposed, and an x that is not of type T or whose prologue has an operand that varies along the plane.
+// Needs panels.cuh.
+
+constexpr int HELPER_WARPS = HELPERS / 32;
+
+DEVICE constexpr int at_most(int value, int limit) { return value < limit ? value : limit; }
+DEVICE constexpr int parts_of(int total, int part) { return (total + part - 1) / part; }
+DEVICE constexpr int power_of_two_from(int least) { return least <= 1 ? 1 : 2 * power_of_two_from((least + 1) / 2); }
+
+// Deals a panel's grains to the warps in tasks. In a task, a thread takes at most MOST grains: ROUNDS of each of PASSES slots.
+template <class Panel, int GRAIN, int MOST> struct Walk {
+  using E = typename Panel::E;
+  static constexpr int GRAIN_FEATURES = Panel::ACROSS ? GRAIN : 1, GRAIN_SLOTS = GRAIN / GRAIN_FEATURES;
+  static constexpr int GRAINS = parts_of(Panel::WIDTH, GRAIN_FEATURES), LINE_LANES = at_most(8 * UNIT / GRAIN, 32);
+  // Neighbouring lanes take up to 128 bytes that are contiguous in global memory.
+  static constexpr int FEATURE_LANES = Panel::LANES_ACROSS ? at_most(power_of_two_from(GRAINS), LINE_LANES) : Panel::SWIZZLED ? 32 / LINE_LANES : 1;
+  static constexpr int SLOT_LANES = 32 / FEATURE_LANES, ALL_ROUNDS = parts_of(GRAINS, FEATURE_LANES);
+  static constexpr int ALL_PASSES = Panel::SHEETS * parts_of(Panel::SLOTS, SLOT_LANES * GRAIN_SLOTS);
+  static constexpr int LIMIT = at_most(MOST, parts_of(ALL_ROUNDS * ALL_PASSES, HELPER_WARPS));  // so that every warp has a task
+  static constexpr int PARTS = parts_of(ALL_ROUNDS, LIMIT), ROUNDS = parts_of(ALL_ROUNDS, PARTS);
+  static constexpr int PASSES = Panel::LANES_ACROSS ? at_most(LIMIT / ROUNDS, FEATURE_LANES) : 1;
+  static constexpr int TASK_SLOTS = PASSES * SLOT_LANES * GRAIN_SLOTS, COUNT = PASSES * ROUNDS;
+
+  const Panel& panel;
+  int sheet, first_slot, first_feature;  // this thread's
+  Origin<E> origins[PASSES];
+
+  // With several passes, each lane finds the origin of one slot, and the lanes that need it get it by a shuffle.
+  DEVICE Walk(const Panel& panel, u32 task) : panel(panel) {
+    const u32 lane = threadIdx.x % 32, slot_lane = Panel::LANES_ACROSS ? lane / FEATURE_LANES : lane % SLOT_LANES;
+    const u32 feature_lane = Panel::LANES_ACROSS ? lane % FEATURE_LANES : lane / SLOT_LANES;
+    const int start = task / (PARTS * Panel::SHEETS) * TASK_SLOTS;
+    sheet = task / PARTS % Panel::SHEETS;
+    first_slot = start + slot_lane * GRAIN_SLOTS;
+    first_feature = (task % PARTS * (ROUNDS * FEATURE_LANES) + feature_lane) * GRAIN_FEATURES;
+    const Origin<E> own = panel.origin(sheet, PASSES > 1 ? start + lane : first_slot);
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) origins[pass] = PASSES > 1 ? shuffled(own, pass * SLOT_LANES + slot_lane) : own;
+  }
+  static DEVICE Origin<E> shuffled(Origin<E> origin, int lane) {
+    origin.address = (const E*)__shfl_sync(~0u, origin.real ? (u64)origin.address : 0, lane);
+    origin.real = origin.address != nullptr;
+    if constexpr (Panel::UNFOLDS) origin.column = __shfl_sync(~0u, origin.column, lane);
+    if constexpr (Panel::Source::TAKES_PROLOGUE && Prologue::BY_ITEM) origin.place.item = __shfl_sync(~0u, origin.place.item, lane);
+    if constexpr (Panel::Source::TAKES_PROLOGUE && Prologue::OPERANDS > 0) origin.place.t = __shfl_sync(~0u, origin.place.t, lane);
+    return origin;
+  }
+
+  // These describe the thread's ith grain. Features that are not real need no value, as their sums are not stored.
+  DEVICE int slot(int i) const { return first_slot + i / ROUNDS * SLOT_LANES; }
+  DEVICE int feature(int i) const { return first_feature + i % ROUNDS * (FEATURE_LANES * GRAIN_FEATURES); }
+  DEVICE bool is_wanted(int i) const { return slot(i) < panel.slots() && panel.has_feature(feature(i)); }
+  DEVICE T* destination(int i) const { return panel.destination(sheet, slot(i), feature(i)); }
+  // A grain's elements share their origin if they are slots.
+  template <bool DENSE = false> DEVICE Origin<E> origin(int i, int element = 0) const {
+    return panel.template element<DENSE>(origins[i / ROUNDS], feature(i) + (Panel::ACROSS ? element : 0));
+  }
+
+  template <class Visit> static DEVICE void for_each_task(const Panel& panel, int warp, Visit visit) {
+    const u32 tasks = (u32)(panel.slots() + TASK_SLOTS - 1) / TASK_SLOTS * (PARTS * Panel::SHEETS);
+#pragma unroll 1
+    for (u32 task = warp; task < tasks; task += HELPER_WARPS) visit(Walk(panel, task));
+  }
+};
+
+template <int GRAIN, class Panel> using CopyWalk = Walk<Panel, GRAIN, Panel::LANES_ACROSS ? 8 : 32>;
+
+template <int GRAIN, class Panel> DEVICE void copy_grains(const Panel& panel, int warp) {
+  CopyWalk<GRAIN, Panel>::for_each_task(panel, warp, [&](const auto& walk) {
+#pragma unroll
+    for (int i = 0; i < CopyWalk<GRAIN, Panel>::COUNT; ++i) {
+      const auto from = walk.template origin<(GRAIN > 1)>(i);
+      if (walk.is_wanted(i)) copy_async<GRAIN * sizeof(T)>(walk.destination(i), from.address, from.real ? GRAIN * sizeof(T) : 0);
+    }
+  });
+}
+
+// What the gradient multiplies in place of a grain's raw values: the prologue's results, or zeros where they are not real.
+template <int GRAIN, class GrainWalk, class IsReal>
+DEVICE Run<T, GRAIN> through_prologue(const GrainWalk& walk, int i, const Tensors& io, const float* values, const Words<Prologue::OPERANDS>* operands, IsReal is_real) {
+  Prologue rows[GRAIN];
+#pragma unroll
+  for (int e = 0; e < GRAIN; ++e) {
+    const Place place = walk.origin(i, e).place;
+    rows[e] = Prologue::for_row(io, place.item, min(place.channel, GROUPS * GROUP_IN - 1));
+  }
+  const auto results = Prologue::apply<GRAIN, 1>(rows, values, operands);
+  return Run<T, GRAIN>::rounded(each<GRAIN>([&](int e) { return is_real(e) ? results.at[0].at[e] : 0.0f; }).at);
+}
+
+// Each thread runs the prologue on the grains that it has copied itself, so it needs no barrier.
+template <int GRAIN, class Panel> DEVICE void rewrite_grains(const Panel& panel, const Tensors& io, int warp) {
+  CopyWalk<GRAIN, Panel>::for_each_task(panel, warp, [&](const auto& walk) {
+#pragma unroll
+    for (int i = 0; i < CopyWalk<GRAIN, Panel>::COUNT; ++i) {
+      const bool wanted = walk.is_wanted(i) && walk.origin(i).real;
+      const auto raw = wanted ? Run<T, GRAIN>::read(walk.destination(i)) : Run<T, GRAIN>{};
+      const auto values = each<GRAIN>([&](int e) { return raw.value(e); });
+      const Words<Prologue::OPERANDS> none[GRAIN] = {};
+      const auto results = through_prologue<GRAIN>(walk, i, io, values.at, none, [](int) { return true; });
+      if (wanted) results.write(walk.destination(i));
+    }
+  });
+}
+
+// Loads each element by itself. All of a task's loads start before the first is used.
+template <bool DENSE, class Panel> DEVICE void load_grains(const Panel& panel, const Tensors& io, int warp) {
+  constexpr bool TAKES_PROLOGUE = Panel::Source::TAKES_PROLOGUE;
+  constexpr int GRAIN = Panel::ACROSS ? UNIT : 1, LOADS = GRAIN * (TAKES_PROLOGUE ? 1 + Prologue::OPERANDS : 1);
+  using LoadWalk = Walk<Panel, GRAIN, (LOADS_IN_FLIGHT > LOADS ? LOADS_IN_FLIGHT / LOADS : 1)>;
+  constexpr bool WHOLE_GRAINS = (Panel::Source::IS_SHIFTED ? FEATURES : PLAIN_CHANNELS) % GRAIN == 0;
+  LoadWalk::for_each_task(panel, warp, [&](const LoadWalk& walk) {
+    auto is_real = [&](int i, int e) { return walk.template origin<DENSE>(i, e).real && panel.has_feature(walk.feature(i) + (WHOLE_GRAINS ? 0 : e)); };
+    u32 bits[LoadWalk::COUNT][GRAIN];
+    Words<Prologue::OPERANDS> operands[LoadWalk::COUNT][GRAIN] = {};
+#pragma unroll
+    for (int i = 0; i < LoadWalk::COUNT; ++i)
+#pragma unroll
+      for (int e = 0; e < GRAIN; ++e) {
+        const auto from = walk.template origin<DENSE>(i, e);
+        bits[i][e] = is_real(i, e) ? load_bits(from.address) : 0;
+        if constexpr (TAKES_PROLOGUE)
+          if (is_real(i, e)) operands[i][e] = load_prologue_operands(io, panel.side.n, from.address, from.place);
+      }
+#pragma unroll
+    for (int i = 0; i < LoadWalk::COUNT; ++i) {
+      Run<T, GRAIN> grain = {};
+      if constexpr (TAKES_PROLOGUE) {
+        const auto values = each<GRAIN>([&](int e) { return bits_to_float<X>(bits[i][e]); });
+        grain = through_prologue<GRAIN>(walk, i, io, values.at, operands[i], [&](int e) { return is_real(i, e); });
+      } else {
+#pragma unroll
+        for (int e = 0; e < GRAIN; e += 1 + HALF) grain.words[e >> HALF] = HALF && GRAIN > 1 ? __byte_perm(bits[i][e], bits[i][(e + 1) % GRAIN], 0x5410) : bits[i][e];
+      }
+      if (walk.is_wanted(i)) grain.write(walk.destination(i));
+    }
+  });
+}
+
+template <int N> struct Grain { static constexpr int SIZE = N; };
+template <class Panel> constexpr bool MAY_COPY = !Panel::Source::TAKES_PROLOGUE || (is_same<X, T> && Prologue::OPERANDS == 0);
+
+// Calls visit(Grain<N>) for the widest grain that copies can move, and returns false if there is none.
+// Across features, an input that is not aligned for the widest is rare, so only single elements are tried next.
+template <class Panel, int GRAIN = Panel::MAX_GRAIN, class Visit> DEVICE bool with_copied_grain(const Panel& panel, Visit visit) {
+  if constexpr (!MAY_COPY<Panel> || GRAIN * sizeof(T) < 4) {
+    return false;
+  } else if constexpr (GRAIN == 1) {
+    return visit(Grain<1>{}), true;
+  } else {
+    if (panel.alignment() % GRAIN == 0) return visit(Grain<GRAIN>{}), true;
+    return with_copied_grain<Panel, Panel::ACROSS ? 1 : GRAIN / 2>(panel, visit);
+  }
+}
+
+template <class Panel> DEVICE void start_panel(const Panel& panel, const Tensors& io, int warp) {
+  if (with_copied_grain(panel, [&](auto grain) { copy_grains<decltype(grain)::SIZE>(panel, warp); })) return;
+  if constexpr (Panel::UNFOLDS)
+    if (panel.is_dense()) return load_grains<true>(panel, io, warp);
+  if constexpr (HALF || !MAY_COPY<Panel>) load_grains<false>(panel, io, warp);
+}
+
+// Call it once the thread's own copies have landed.
+template <class Panel> DEVICE void finish_panel(const Panel& panel, const Tensors& io, int warp) {
+  if constexpr (Panel::Source::TAKES_PROLOGUE) with_copied_grain(panel, [&](auto grain) { rewrite_grains<decltype(grain)::SIZE>(panel, io, warp); });
+}

@@ -1,0 +1,122 @@
+#pragma once
+// The two panels of a chunk, as fill.cuh sees them: where each element comes from, and where it goes.
+// A panel has SHEETS sheets of slots, and up to WIDTH features in each slot. The plain side's features are its channels.
+// It moves in grains of elements that are neighbours in shared memory: features if ACROSS, and otherwise slots.
+// Needs chunks.cuh.
+
+// The source of a slot's features, or of one of them.
+template <class E> struct Origin {
+  const E* address;
+  bool real;  // else it is zero
+  Place place;  // for the prologue
+  int column;  // of the padded row, if features are unfolded
+};
+
+// The origin of a later channel.
+template <class Source, class E> DEVICE Origin<E> channels_on(const Source& side, Origin<E> origin, int count) {
+  origin.address += (i64)(int)side.channel_step() * count;
+  origin.place.channel += count;
+  return origin;
+}
+
+// The bits that the offsets of all aligned grains in a side have clear, as far as its pointer and steps decide.
+template <class Source> DEVICE u32 side_alignment(const Source& side) {
+  return misalignment<16>(side.data) | side.low_offset(1, 0, 0) | side.low_offset(0, !Source::INTERLEAVED, Source::INTERLEAVED);
+}
+
+DEVICE constexpr int widest_grain(int alignment) { return (alignment | UNIT) & -(alignment | UNIT); }
+
+struct PlainPanel {
+  using Source = Plain;
+  using E = Plain::Element;
+  static constexpr bool ACROSS = Plain::INTERLEAVED, LANES_ACROSS = ACROSS, SWIZZLED = true, UNFOLDS = false;
+  static constexpr int SHEETS = 1, SLOTS = DEPTH, WIDTH = COLUMNS, MAX_GRAIN = widest_grain(ACROSS ? PLAIN_CHANNELS : 0);
+  const Plain& side;
+  const Tile& tile;
+  const Patch& patch;
+  uint4* units;
+
+  DEVICE int slots() const { return patch.steps * STEP; }
+  DEVICE bool has_feature(int feature) const { return feature < tile.columns; }
+
+  // A patch that is as wide as its plane is one run of positions, so a grain may cross the end of a row.
+  DEVICE u32 alignment() const {
+    const Sizes& n = side.n;
+    const u32 runs = n.patch_columns < n.plain_width ? n.patch_columns | n.plain_width : n.patch_rows * n.plain_width | n.plain_length;
+    return side_alignment(side) | (ACROSS ? 0 : runs);
+  }
+
+  DEVICE Origin<E> origin(int, int slot) const {
+    const Coordinates at = coordinates_of(slot, side.n.patch_rows, side.n.patch_columns);
+    const bool real = patch.holds(at);
+    const int t = (patch.first.row + (real ? at.row : 0)) * side.width() + patch.first.column + (real ? at.column : 0);
+    const Place place = {patch.first.item + (real ? at.item : 0), tile.plain_channel, t};
+    return {side.at(place.item, place.channel, t), real, place};
+  }
+  template <bool> DEVICE Origin<E> element(const Origin<E>& slot, int feature) const { return channels_on(side, slot, feature); }
+
+  // Tensor cores cannot transpose float32. There each block of four slots and four channels waits for prepare.cuh in the
+  // four units that it will fill, one slot in each. Their order rotates from block to block, to avoid bank conflicts.
+  static DEVICE u32 untransposed_unit(u32 column, u32 slot) { return swizzled_unit(column / 4 * 4 + (slot + column / 8) % 4, slot / 4); }
+  DEVICE T* destination(int, u32 slot, u32 column) const {
+    if constexpr (!ACROSS) return (T*)(units + swizzled_unit(column, slot / UNIT)) + slot % UNIT;
+    else return (T*)(units + (PLAIN_TRANSPOSED ? transposed_unit(column, slot) : untransposed_unit(column, slot))) + column % UNIT;
+  }
+};
+
+// A sheet is one vertical phase. Its slots count through the horizontal phases first, which is their order in memory.
+struct BoxPanel {
+  using Source = Shifted;
+  using E = Shifted::Element;
+  static constexpr bool ACROSS = FEATURE_STEP == 1, LANES_ACROSS = Shifted::INTERLEAVED || UNFOLDED, SWIZZLED = false, UNFOLDS = UNFOLDED;
+  static constexpr int SHEETS = PHASES_H, SLOTS = PHASES_W * PHASE_SLOTS, WIDTH = 8 * TILE_OCTETS;
+  // Whether unfolded features can be neighbours in memory, and the elements from one column to the next if they are.
+  static constexpr bool MAY_BE_DENSE = UNFOLDED && DILATION == 1 && PADDING_MODE == Pad::zeros && (GROUPS == 1 || !Shifted::INTERLEAVED);
+  static constexpr int DENSE_STEP = Shifted::INTERLEAVED ? SHIFTED_CHANNELS : 1;
+  static constexpr int MAX_GRAIN = MAY_BE_DENSE ? widest_grain(STRIDE % UNIT * DENSE_STEP | PADDING % UNIT * DENSE_STEP | KERNEL_SIZE * DENSE_STEP)
+                                   : Shifted::INTERLEAVED && !UNFOLDED ? widest_grain(SHIFTED_CHANNELS) : 1;
+  const Shifted& side;
+  const Tile& tile;
+  const Patch& patch;
+  T* box;
+
+  DEVICE int slots() const { return ((patch.items - 1) * side.n.box_rows + patch.rows + halo_rows()) * side.n.box_columns * PHASES_W; }
+  DEVICE bool has_feature(int feature) const { return feature < tile.features; }
+
+  // Whether unfolded features with neighbouring numbers are neighbours in memory, as far as they share a row.
+  DEVICE bool is_dense() const { return MAY_BE_DENSE && side.position_step() == DENSE_STEP; }
+  DEVICE u32 alignment() const {
+    if (!UNFOLDED) return side_alignment(side);
+    const u32 rows = misalignment<16>(side.data) | side.low_offset(1, 0, 0) | side.low_offset(0, 0, side.width());
+    return rows | (Shifted::INTERLEAVED ? !is_dense() : side.low_offset(0, 1, 0));
+  }
+
+  // If features are unfolded, it is the start of their row.
+  DEVICE Origin<E> origin(int row_phase, int slot) const {
+    const int column_phase = (u32)slot % PHASES_W;
+    const Coordinates at = coordinates_of((u32)slot / PHASES_W, side.n.box_rows, side.n.box_columns);
+    const bool needed = at.item < patch.items && at.row < patch.rows + halo_rows(row_phase) && at.column < patch.columns + halo_columns(column_phase);
+    const int padded_column = (u32)(patch.first.column + at.column) * STRIDE + column_phase * DILATION - PADDING;
+    const int row = side.source_row((u32)(patch.first.row + at.row) * STRIDE_H + row_phase * DILATION_H - TOP_PADDING);
+    const int column = UNFOLDED ? 0 : side.source(padded_column);
+    const bool real = needed && (row | column) >= 0;
+    const int channel = tile.group * SHIFTED_CHANNELS + (UNFOLDED ? 0 : tile.first_feature);
+    const Place place = {patch.first.item + (real ? at.item : 0), channel, real ? row * side.width() + column : 0};
+    return {side.at(place.item, channel, place.t), real, place, real ? padded_column : 0};
+  }
+
+  // DENSE promises `is_dense`, which saves most of the arithmetic. An aligned grain then has an aligned address even in padding.
+  template <bool DENSE> DEVICE Origin<E> element(const Origin<E>& slot, int feature) const {
+    if constexpr (!UNFOLDED) return channels_on(side, slot, feature);
+    const int index = tile.first_feature + feature;
+    const Feature own(index);
+    const int column = DENSE ? slot.column + own.column : side.source(slot.column + own.column * DILATION);
+    Origin<E> origin = channels_on(side, slot, own.member);
+    origin.address = DENSE && Shifted::INTERLEAVED ? slot.address + (i64)slot.column * DENSE_STEP + index : origin.address + (i64)(int)side.position_step() * column;
+    origin.real = slot.real && (u32)column < (u32)side.width();
+    origin.place.t += column;
+    return origin;
+  }
+
+  DEVICE T* destination(int row_phase, u32 slot, u32 feature) const { return box + box_offset(row_phase, slot % PHASES_W, slot / PHASES_W, feature); }
+};
