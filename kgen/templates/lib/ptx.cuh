@@ -56,6 +56,13 @@ template <class V> DEVICE void load_or_zero(u32 wanted, u32* words, const V* fro
 #undef KGEN_LOAD
 }
 
+// `global + step * count` in one instruction, for a constant count.
+template <class E> DEVICE E* stepped(E* global, int step, int count) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(global) : "r"(step), "r"(count * (int)sizeof(E)));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
 // ---- Numbers
 
 DEVICE float to_float(float v) { return v; }
@@ -137,6 +144,17 @@ template <int BYTES> DEVICE void copy_async(void* to, const void* from, int vali
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid_bytes) : "memory");
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(BYTES), "r"(valid_bytes) : "memory");
+}
+// Does nothing unless `wanted`, and writes zeros unless `real`. Unlike an `if`, it leaves an unrolled loop without branches,
+// so that the copies share their address arithmetic.
+template <int BYTES> DEVICE void copy_async_if(bool wanted, void* to, const void* from, bool real) {
+#define KGEN_COPY(cache)                                                                                            \
+  asm volatile("{ .reg .pred wanted, zero; setp.ne.b32 wanted, %0, 0; setp.eq.b32 zero, %4, 0;"                     \
+               "@wanted cp.async." cache ".shared.global [%1], [%2], %3, zero; }"                                   \
+               ::"r"((int)wanted), "r"(shared_address(to)), "l"(from), "n"(BYTES), "r"((int)real) : "memory")
+  if constexpr (BYTES == 16) KGEN_COPY("cg");
+  else KGEN_COPY("ca");
+#undef KGEN_COPY
 }
 DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void copy_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }

@@ -4,6 +4,8 @@
 DEVICE u8* shared_memory() { return emulator::shared_memory(); }
 DEVICE u32 shared_address(const void* p) { return emulator::shared_address(p); }
 
+template <class E> DEVICE E* stepped(E* global, int step, int count) { return global + (i64)step * count; }
+
 // ---- Numbers
 
 DEVICE float to_float(float v) { return v; }
@@ -57,6 +59,9 @@ template <class E> DEVICE u32 pair_greater(u32 a, u32 b) {
 template <int BYTES> DEVICE void copy_async(void* to, const void* from, int valid_bytes = BYTES) {
   static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
   emulator::copy_async(to, from, BYTES, valid_bytes);
+}
+template <int BYTES> DEVICE void copy_async_if(bool wanted, void* to, const void* from, bool real) {
+  if (wanted) copy_async<BYTES>(to, from, real ? BYTES : 0);
 }
 DEVICE void copy_commit() { emulator::copy_commit(); }
 template <int PENDING> DEVICE void copy_wait() { emulator::copy_wait(PENDING); }

@@ -128,7 +128,7 @@ def _chunk_clocks(tiling: PatchTiling, plane: Plane, patch: Patch, steps: float)
     consumer = overlapped(steps * CLOCKS.step, tensor / knobs.warpgroups) + CLOCKS.handover
     arrival = max(helper, fetched) + CLOCKS.round_trip * (plain.grain > 0 or box.grain > 0)
     busiest = knobs.blocks * overlapped(tensor, shared, fetched, issue)
-    return overlapped(busiest, helper, consumer, arrival / tiling.lag), arrival + max(consumer, tensor, shared)
+    return overlapped(busiest, helper, consumer, arrival / (tiling.lag or knobs.stages - 1)), arrival + max(consumer, tensor, shared)
 
 
 def _tile_clocks(tiling: PatchTiling) -> float:

@@ -87,6 +87,8 @@ class PatchTiling(SplitStrategy[PatchKnobs]):
         sums = self.bias_ways * (self.bias_channels + 4) + self.stored_columns * self.staging_pitch
         self.shared_bytes = knobs.stages * stage + round_up(384 + 4 * sums, 1024)
         self.lag = min(1 + ceil_div(BYTES_IN_FLIGHT, stage * knobs.blocks), knobs.stages - 1)
+        if self.half and not (self.layer.bias or self.io.has_prologue):
+            self.lag = 0
 
     def _share_registers(self) -> None:
         knobs = self.knobs

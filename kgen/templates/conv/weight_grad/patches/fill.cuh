@@ -11,7 +11,7 @@ DEVICE constexpr int parts_of(int total, int part) { return (total + part - 1) /
 DEVICE constexpr int power_of_two_from(int least) { return least <= 1 ? 1 : 2 * power_of_two_from((least + 1) / 2); }
 
 // Deals a panel's grains to the warps in tasks. In a task, a thread takes at most MOST grains: ROUNDS of each of PASSES slots.
-template <class Panel, int GRAIN, int MOST> struct Walk {
+template <class Panel, int GRAIN, int MOST, bool DENSE> struct Walk {
   using E = typename Panel::E;
   static constexpr int GRAIN_FEATURES = Panel::ACROSS ? GRAIN : 1, GRAIN_SLOTS = GRAIN / GRAIN_FEATURES;
   static constexpr int GRAINS = parts_of(Panel::WIDTH, GRAIN_FEATURES), LINE_LANES = at_most(8 * UNIT / GRAIN, 32);
@@ -26,6 +26,7 @@ template <class Panel, int GRAIN, int MOST> struct Walk {
 
   const Panel& panel;
   int sheet, first_slot, first_feature;  // this thread's
+  int slots_left, features_left;  // from those on
   Origin<E> origins[PASSES];
 
   // With several passes, each lane finds the origin of one slot, and the lanes that need it get it by a shuffle.
@@ -36,13 +37,18 @@ template <class Panel, int GRAIN, int MOST> struct Walk {
     sheet = task / PARTS % Panel::SHEETS;
     first_slot = start + slot_lane * GRAIN_SLOTS;
     first_feature = (task % PARTS * (ROUNDS * FEATURE_LANES) + feature_lane) * GRAIN_FEATURES;
+    slots_left = opaque(panel.slots() - first_slot), features_left = opaque(panel.features() - first_feature);
     const Origin<E> own = panel.origin(sheet, PASSES > 1 ? start + lane : first_slot);
+    const u32 real_slots = PASSES > 1 ? __ballot_sync(~0u, own.real) >> slot_lane : own.real;
 #pragma unroll
-    for (int pass = 0; pass < PASSES; ++pass) origins[pass] = PASSES > 1 ? shuffled(own, pass * SLOT_LANES + slot_lane) : own;
+    for (int pass = 0; pass < PASSES; ++pass) {
+      origins[pass] = panel.template first_element<DENSE>(PASSES > 1 ? shuffled(own, pass * SLOT_LANES + slot_lane) : own, first_feature);
+      origins[pass].address = opaque(origins[pass].address);
+      origins[pass].real = real_slots & 1u << pass * SLOT_LANES;
+    }
   }
   static DEVICE Origin<E> shuffled(Origin<E> origin, int lane) {
-    origin.address = (const E*)__shfl_sync(~0u, origin.real ? (u64)origin.address : 0, lane);
-    origin.real = origin.address != nullptr;
+    origin.address = (const E*)__shfl_sync(~0u, (u64)origin.address, lane);
     if constexpr (Panel::UNFOLDS) origin.column = __shfl_sync(~0u, origin.column, lane);
     if constexpr (Panel::Source::TAKES_PROLOGUE && Prologue::BY_ITEM) origin.place.item = __shfl_sync(~0u, origin.place.item, lane);
     if constexpr (Panel::Source::TAKES_PROLOGUE && Prologue::OPERANDS > 0) origin.place.t = __shfl_sync(~0u, origin.place.t, lane);
@@ -50,13 +56,18 @@ template <class Panel, int GRAIN, int MOST> struct Walk {
   }
 
   // These describe the thread's ith grain. Features that are not real need no value, as their sums are not stored.
-  DEVICE int slot(int i) const { return first_slot + i / ROUNDS * SLOT_LANES; }
-  DEVICE int feature(int i) const { return first_feature + i % ROUNDS * (FEATURE_LANES * GRAIN_FEATURES); }
-  DEVICE bool is_wanted(int i) const { return slot(i) < panel.slots() && panel.has_feature(feature(i)); }
-  DEVICE T* destination(int i) const { return panel.destination(sheet, slot(i), feature(i)); }
+  static DEVICE int slots_on(int i) { return i / ROUNDS * SLOT_LANES; }
+  static DEVICE int features_on(int i) { return i % ROUNDS * (FEATURE_LANES * GRAIN_FEATURES); }
+  DEVICE bool has_feature(int i, int element = 0) const { return features_on(i) + element < features_left; }
+  DEVICE bool is_wanted(int i) const { return (slots_on(i) < slots_left) & has_feature(i); }
+  DEVICE T* destination(int i) const {
+    const int slots = slots_on(i) % Panel::SLOT_PERIOD, features = features_on(i) % Panel::FEATURE_PERIOD;
+    return opaque_shared(panel.start + Panel::offset(sheet, first_slot + slots, first_feature + features)) +
+           Panel::offset(0, slots_on(i) - slots, features_on(i) - features);
+  }
   // A grain's elements share their origin if they are slots.
-  template <bool DENSE = false> DEVICE Origin<E> origin(int i, int element = 0) const {
-    return panel.template element<DENSE>(origins[i / ROUNDS], feature(i) + (Panel::ACROSS ? element : 0));
+  DEVICE Origin<E> origin(int i, int element = 0) const {
+    return panel.template element<DENSE>(origins[i / ROUNDS], first_feature, features_on(i) + (Panel::ACROSS ? element : 0));
   }
 
   template <class Visit> static DEVICE void for_each_task(const Panel& panel, int warp, Visit visit) {
@@ -66,14 +77,14 @@ template <class Panel, int GRAIN, int MOST> struct Walk {
   }
 };
 
-template <int GRAIN, class Panel> using CopyWalk = Walk<Panel, GRAIN, Panel::LANES_ACROSS ? 8 : 32>;
+template <int GRAIN, class Panel> using CopyWalk = Walk<Panel, GRAIN, Panel::LANES_ACROSS ? 8 : 32, (GRAIN > 1)>;
 
 template <int GRAIN, class Panel> DEVICE void copy_grains(const Panel& panel, int warp) {
   CopyWalk<GRAIN, Panel>::for_each_task(panel, warp, [&](const auto& walk) {
 #pragma unroll
     for (int i = 0; i < CopyWalk<GRAIN, Panel>::COUNT; ++i) {
-      const auto from = walk.template origin<(GRAIN > 1)>(i);
-      if (walk.is_wanted(i)) copy_async<GRAIN * sizeof(T)>(walk.destination(i), from.address, from.real ? GRAIN * sizeof(T) : 0);
+      const auto from = walk.origin(i);
+      copy_async_if<GRAIN * sizeof(T)>(walk.is_wanted(i), walk.destination(i), from.address, from.real);
     }
   });
 }
@@ -96,12 +107,13 @@ template <int GRAIN, class Panel> DEVICE void rewrite_grains(const Panel& panel,
   CopyWalk<GRAIN, Panel>::for_each_task(panel, warp, [&](const auto& walk) {
 #pragma unroll
     for (int i = 0; i < CopyWalk<GRAIN, Panel>::COUNT; ++i) {
-      const bool wanted = walk.is_wanted(i) && walk.origin(i).real;
-      const auto raw = wanted ? Run<T, GRAIN>::read(walk.destination(i)) : Run<T, GRAIN>{};
+      const bool wanted = walk.is_wanted(i) & walk.origin(i).real;
+      T* grain = walk.destination(i);
+      const auto raw = wanted ? Run<T, GRAIN>::read(grain) : Run<T, GRAIN>{};
       const auto values = each<GRAIN>([&](int e) { return raw.value(e); });
       const Words<Prologue::OPERANDS> none[GRAIN] = {};
       const auto results = through_prologue<GRAIN>(walk, i, io, values.at, none, [](int) { return true; });
-      if (wanted) results.write(walk.destination(i));
+      if (wanted) results.write(grain);
     }
   });
 }
@@ -110,18 +122,18 @@ template <int GRAIN, class Panel> DEVICE void rewrite_grains(const Panel& panel,
 template <bool DENSE, class Panel> DEVICE void load_grains(const Panel& panel, const Tensors& io, int warp) {
   constexpr bool TAKES_PROLOGUE = Panel::Source::TAKES_PROLOGUE;
   constexpr int GRAIN = Panel::ACROSS ? UNIT : 1, LOADS = GRAIN * (TAKES_PROLOGUE ? 1 + Prologue::OPERANDS : 1);
-  using LoadWalk = Walk<Panel, GRAIN, (LOADS_IN_FLIGHT > LOADS ? LOADS_IN_FLIGHT / LOADS : 1)>;
+  using LoadWalk = Walk<Panel, GRAIN, (LOADS_IN_FLIGHT > LOADS ? LOADS_IN_FLIGHT / LOADS : 1), DENSE>;
   constexpr bool WHOLE_GRAINS = (Panel::Source::IS_SHIFTED ? FEATURES : PLAIN_CHANNELS) % GRAIN == 0;
   LoadWalk::for_each_task(panel, warp, [&](const LoadWalk& walk) {
-    auto is_real = [&](int i, int e) { return walk.template origin<DENSE>(i, e).real && panel.has_feature(walk.feature(i) + (WHOLE_GRAINS ? 0 : e)); };
+    auto is_real = [&](int i, int e) { return walk.origin(i, e).real & walk.has_feature(i, WHOLE_GRAINS ? 0 : e); };
     u32 bits[LoadWalk::COUNT][GRAIN];
     Words<Prologue::OPERANDS> operands[LoadWalk::COUNT][GRAIN] = {};
 #pragma unroll
     for (int i = 0; i < LoadWalk::COUNT; ++i)
 #pragma unroll
       for (int e = 0; e < GRAIN; ++e) {
-        const auto from = walk.template origin<DENSE>(i, e);
-        bits[i][e] = is_real(i, e) ? load_bits(from.address) : 0;
+        const auto from = walk.origin(i, e);
+        load_or_zero(is_real(i, e), &bits[i][e], from.address);
         if constexpr (TAKES_PROLOGUE)
           if (is_real(i, e)) operands[i][e] = load_prologue_operands(io, panel.side.n, from.address, from.place);
       }
@@ -135,7 +147,8 @@ template <bool DENSE, class Panel> DEVICE void load_grains(const Panel& panel, c
 #pragma unroll
         for (int e = 0; e < GRAIN; e += 1 + HALF) grain.words[e >> HALF] = HALF && GRAIN > 1 ? __byte_perm(bits[i][e], bits[i][(e + 1) % GRAIN], 0x5410) : bits[i][e];
       }
-      if (walk.is_wanted(i)) grain.write(walk.destination(i));
+      T* to = walk.destination(i);
+      if (walk.is_wanted(i)) grain.write(to);
     }
   });
 }

@@ -18,7 +18,7 @@ struct Gatherer {
       const u32 band = tile.first_band + min(wanted, tile.bands - 1), row = band % TAPS / TAP_COLUMNS, column = band % TAP_COLUMNS;
       const u32 slot = row / PHASES_H * SHIFT_H * n.box_columns + column / PHASES_W * SHIFT_W;
       const u32 feature = band / TAPS * 8 - tile.first_feature + (HALF ? 0 : lane / 4);
-      offsets[i / COUNT][i % COUNT] = opaque(box_offset(row % PHASES_H, column % PHASES_W, slot, feature) * (int)sizeof(T));
+      offsets[i / COUNT][i % COUNT] = opaque((int)(box_offset(row % PHASES_H, column % PHASES_W, slot, feature) * sizeof(T)));
     }
   }
 
@@ -63,8 +63,11 @@ DEVICE void add_chunk(Accumulators& acc, const Gatherer& gatherer, const Stage& 
   pin(acc);
   int step = 0;
 #pragma unroll 1
-  for (; step + 1 < steps; step += 2) add(sets[0], step), add(sets[1], step + 1);
-  if (step < steps) add(sets[0], step);
+  do {  // with the odd step after the loop, ptxas would serialise the products
+    add(sets[0], step);
+    if (++step == steps) break;
+    add(sets[1], step);
+  } while (++step < steps);
   if constexpr (WGMMA) wgmma_wait<0>();
   pin(acc);
 }
@@ -77,7 +80,8 @@ DEVICE void multiply_chunks(Shared& shared, const Job& job, int warp) {
 #pragma unroll 1
     for (Cursor chunk = tile.first_chunk(job.n); is_real(job.n, chunk); chunk = next_chunk(job.n, chunk), ++done) {
       const int steps = Patch(job.n, chunk).steps;
-      shared.ring.await_full(done);
+      if constexpr (WGMMA) shared.ring.await_full_and_fence(done);
+      else shared.ring.await_full(done);
       accumulate(acc, [&](Accumulators& sums) { add_chunk(sums, gatherer, shared.stages[done % STAGES], steps); });
       shared.ring.release(done);
     }

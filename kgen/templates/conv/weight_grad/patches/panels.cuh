@@ -2,6 +2,7 @@
 // The two panels of a chunk, as fill.cuh sees them: where each element comes from, and where it goes.
 // A panel has SHEETS sheets of slots, and up to WIDTH features in each slot. The plain side's features are its channels.
 // It moves in grains of elements that are neighbours in shared memory: features if ACROSS, and otherwise slots.
+// An element's `offset` in shared memory grows by a constant with every SLOT_PERIOD slots or FEATURE_PERIOD features.
 // Needs chunks.cuh.
 
 // The source of a slot's features, or of one of them.
@@ -14,7 +15,7 @@ template <class E> struct Origin {
 
 // The origin of a later channel.
 template <class Source, class E> DEVICE Origin<E> channels_on(const Source& side, Origin<E> origin, int count) {
-  origin.address += (i64)(int)side.channel_step() * count;
+  origin.address = Source::INTERLEAVED ? origin.address + count : stepped(origin.address, side.channel_step(), count);
   origin.place.channel += count;
   return origin;
 }
@@ -34,10 +35,10 @@ struct PlainPanel {
   const Plain& side;
   const Tile& tile;
   const Patch& patch;
-  uint4* units;
+  T* start;
 
   DEVICE int slots() const { return patch.steps * STEP; }
-  DEVICE bool has_feature(int feature) const { return feature < tile.columns; }
+  DEVICE int features() const { return tile.columns; }
 
   // A patch that is as wide as its plane is one run of positions, so a grain may cross the end of a row.
   DEVICE u32 alignment() const {
@@ -53,14 +54,17 @@ struct PlainPanel {
     const Place place = {patch.first.item + (real ? at.item : 0), tile.plain_channel, t};
     return {side.at(place.item, place.channel, t), real, place};
   }
-  template <bool> DEVICE Origin<E> element(const Origin<E>& slot, int feature) const { return channels_on(side, slot, feature); }
+  // These two move an origin to a thread's first feature, and then by a constant to a later one.
+  template <bool> DEVICE Origin<E> first_element(const Origin<E>& slot, int first) const { return channels_on(side, slot, first); }
+  template <bool> DEVICE Origin<E> element(const Origin<E>& origin, int, int later) const { return channels_on(side, origin, later); }
 
   // Tensor cores cannot transpose float32. There each block of four slots and four channels waits for prepare.cuh in the
   // four units that it will fill, one slot in each. Their order rotates from block to block, to avoid bank conflicts.
   static DEVICE u32 untransposed_unit(u32 column, u32 slot) { return swizzled_unit(column / 4 * 4 + (slot + column / 8) % 4, slot / 4); }
-  DEVICE T* destination(int, u32 slot, u32 column) const {
-    if constexpr (!ACROSS) return (T*)(units + swizzled_unit(column, slot / UNIT)) + slot % UNIT;
-    else return (T*)(units + (PLAIN_TRANSPOSED ? transposed_unit(column, slot) : untransposed_unit(column, slot))) + column % UNIT;
+  static constexpr int SLOT_PERIOD = PLAIN_TRANSPOSED ? 8 : 8 * UNIT, FEATURE_PERIOD = ACROSS ? 8 * UNIT : 8;
+  static DEVICE u32 offset(int, u32 slot, u32 column) {
+    if constexpr (!ACROSS) return swizzled_unit(column, slot / UNIT) * UNIT + slot % UNIT;
+    else return (PLAIN_TRANSPOSED ? transposed_unit(column, slot) : untransposed_unit(column, slot)) * UNIT + column % UNIT;
   }
 };
 
@@ -78,10 +82,10 @@ struct BoxPanel {
   const Shifted& side;
   const Tile& tile;
   const Patch& patch;
-  T* box;
+  T* start;
 
   DEVICE int slots() const { return ((patch.items - 1) * side.n.box_rows + patch.rows + halo_rows()) * side.n.box_columns * PHASES_W; }
-  DEVICE bool has_feature(int feature) const { return feature < tile.features; }
+  DEVICE int features() const { return tile.features; }
 
   // Whether unfolded features with neighbouring numbers are neighbours in memory, as far as they share a row.
   DEVICE bool is_dense() const { return MAY_BE_DENSE && side.position_step() == DENSE_STEP; }
@@ -95,7 +99,7 @@ struct BoxPanel {
   DEVICE Origin<E> origin(int row_phase, int slot) const {
     const int column_phase = (u32)slot % PHASES_W;
     const Coordinates at = coordinates_of((u32)slot / PHASES_W, side.n.box_rows, side.n.box_columns);
-    const bool needed = at.item < patch.items && at.row < patch.rows + halo_rows(row_phase) && at.column < patch.columns + halo_columns(column_phase);
+    const bool needed = (at.item < patch.items) & (at.row < patch.rows + halo_rows(row_phase)) & (at.column < patch.columns + halo_columns(column_phase));
     const int padded_column = (u32)(patch.first.column + at.column) * STRIDE + column_phase * DILATION - PADDING;
     const int row = side.source_row((u32)(patch.first.row + at.row) * STRIDE_H + row_phase * DILATION_H - TOP_PADDING);
     const int column = UNFOLDED ? 0 : side.source(padded_column);
@@ -106,17 +110,25 @@ struct BoxPanel {
   }
 
   // DENSE promises `is_dense`, which saves most of the arithmetic. An aligned grain then has an aligned address even in padding.
-  template <bool DENSE> DEVICE Origin<E> element(const Origin<E>& slot, int feature) const {
-    if constexpr (!UNFOLDED) return channels_on(side, slot, feature);
-    const int index = tile.first_feature + feature;
-    const Feature own(index);
-    const int column = DENSE ? slot.column + own.column : side.source(slot.column + own.column * DILATION);
-    Origin<E> origin = channels_on(side, slot, own.member);
-    origin.address = DENSE && Shifted::INTERLEAVED ? slot.address + (i64)slot.column * DENSE_STEP + index : origin.address + (i64)(int)side.position_step() * column;
-    origin.real = slot.real && (u32)column < (u32)side.width();
+  template <bool DENSE> DEVICE Origin<E> first_element(Origin<E> slot, int first) const {
+    if constexpr (!UNFOLDED) return channels_on(side, slot, first);
+    if constexpr (DENSE) slot.address += (i64)slot.column * DENSE_STEP + (Shifted::INTERLEAVED ? tile.first_feature + first : 0);
+    return slot;
+  }
+  template <bool DENSE> DEVICE Origin<E> element(const Origin<E>& from, int first, int later) const {
+    if constexpr (!UNFOLDED) return channels_on(side, from, later);
+    const Feature own(tile.first_feature + first + later);
+    const int column = DENSE ? from.column + own.column : side.source(from.column + own.column * DILATION);
+    Origin<E> origin = channels_on(side, from, own.member);
+    if constexpr (DENSE && Shifted::INTERLEAVED) origin.address = from.address + later;
+    else origin.address += DENSE ? own.column : (i64)(int)side.position_step() * column;
+    // How many of the thread's dense features lie before a column of the row.
+    auto before = [&](int end) { return min(max(end - from.column, 0), KERNEL_SIZE) * DENSE_STEP - (tile.first_feature + first); };
+    origin.real = from.real & (DENSE && Shifted::INTERLEAVED ? (later >= before(0)) & (later < before(side.width())) : (u32)column < (u32)side.width());
     origin.place.t += column;
     return origin;
   }
 
-  DEVICE T* destination(int row_phase, u32 slot, u32 feature) const { return box + box_offset(row_phase, slot % PHASES_W, slot / PHASES_W, feature); }
+  static constexpr int SLOT_PERIOD = PHASES_W, FEATURE_PERIOD = 1;
+  static DEVICE u32 offset(int row_phase, u32 slot, u32 feature) { return box_offset(row_phase, slot % PHASES_W, slot / PHASES_W, feature); }
 };

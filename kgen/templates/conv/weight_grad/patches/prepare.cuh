@@ -1,5 +1,6 @@
 #pragma once
 // The helper warps. They start a chunk's copies, and LAG chunks later prepare what has landed for the consumers.
+// If there is nothing to prepare, LAG is 0, and the consumers wait for the copies themselves.
 // Needs fill.cuh, bias.cuh and lib/tf32.cuh.
 
 constexpr int HELPERS_BARRIER = 1;
@@ -64,13 +65,13 @@ DEVICE void prepare_plain(Shared& shared, Stage& stage, const Tile& tile, const 
 
 // The two panels deal their tasks from opposite ends of the warps, which evens out the work.
 DEVICE void start_chunk(Stage& stage, const Job& job, const Tile& tile, const Patch& patch, int warp, u32 thread) {
-  start_panel(PlainPanel{job.plain, tile, patch, stage.plain}, job.io, HELPER_WARPS - 1 - warp);
+  start_panel(PlainPanel{job.plain, tile, patch, (T*)stage.plain}, job.io, HELPER_WARPS - 1 - warp);
   start_panel(BoxPanel{job.shifted, tile, patch, stage.box}, job.io, warp);
   list_places(stage, job.n, patch, thread);
 }
 
 DEVICE void prepare_chunk(Shared& shared, Stage& stage, const Job& job, const Tile& tile, const Patch& patch, int warp, u32 thread) {
-  finish_panel(PlainPanel{job.plain, tile, patch, stage.plain}, job.io, HELPER_WARPS - 1 - warp);
+  finish_panel(PlainPanel{job.plain, tile, patch, (T*)stage.plain}, job.io, HELPER_WARPS - 1 - warp);
   finish_panel(BoxPanel{job.shifted, tile, patch, stage.box}, job.io, warp);
   if constexpr (!HALF || (HAS_BIAS && !TRANSPOSED)) {
     sync_threads(HELPERS_BARRIER, HELPERS);
@@ -87,18 +88,20 @@ DEVICE void fill_chunks(Shared& shared, const Job& job, int warp) {
     if constexpr (HAS_BIAS) sync_threads(HELPERS_BARRIER, HELPERS);
     Cursor ahead = tile.first_chunk(job.n), behind = ahead;
 #pragma unroll 1
-    for (int lead = 0; is_real(job.n, behind); lead = min(lead + 1, LAG)) {
-      if (lead == LAG) {
+    for (int lead = 0; is_real(job.n, LAG > 0 ? behind : ahead); lead = min(lead + 1, LAG)) {
+      if (LAG > 0 && lead == LAG) {
         const Patch patch(job.n, behind);
-        copy_wait<LAG - 1>();
+        copy_wait<(LAG > 0 ? LAG - 1 : 0)>();
         prepare_chunk(shared, shared.stages[prepared % STAGES], job, tile, patch, warp, thread);
-        shared.ring.publish(prepared++);
+        shared.ring.publish_unfenced(prepared++);
         if constexpr (HAS_BIAS && TRANSPOSED) sum_shifted(shared, side_of<false>(job.io, job.n), tile, behind, patch, thread);
         behind = next_chunk(job.n, behind);
       }
       if (is_real(job.n, ahead)) {
         shared.ring.await_empty(started);
-        start_chunk(shared.stages[started++ % STAGES], job, tile, Patch(job.n, ahead), warp, thread);
+        start_chunk(shared.stages[started % STAGES], job, tile, Patch(job.n, ahead), warp, thread);
+        if constexpr (LAG == 0) barrier_track_copies(shared.ring.tracker(started)), shared.ring.publish_unfenced(started);
+        ++started;
         ahead = next_chunk(job.n, ahead);
       }
       copy_commit();
@@ -108,4 +111,5 @@ DEVICE void fill_chunks(Shared& shared, const Job& job, int warp) {
       put_biases(shared, job, tile, thread);
     }
   });
+  copy_wait<0>();
 }
