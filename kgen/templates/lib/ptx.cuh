@@ -56,13 +56,6 @@ template <class V> DEVICE void load_or_zero(u32 wanted, u32* words, const V* fro
 #undef KGEN_LOAD
 }
 
-// `global + step * count` in one instruction, for a constant count.
-template <class E> DEVICE E* stepped(E* global, int step, int count) {
-  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(global) : "r"(step), "r"(count * (int)sizeof(E)));
-  __builtin_assume(__isGlobal(global));
-  return global;
-}
-
 // ---- Numbers
 
 DEVICE float to_float(float v) { return v; }

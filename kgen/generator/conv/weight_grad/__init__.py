@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from kgen.generator.conv.weight_grad.rolling import Rolling
 from kgen.generator.conv.weight_grad.patches.strategy import Patches
+from kgen.generator.conv.weight_grad.rolling import Rolling
 from kgen.generator.conv.weight_grad.sliding import Sliding
 from kgen.generator.conv.weight_grad.tensor import Tensor
 from kgen.generator.strategy import Strategy

@@ -4,8 +4,6 @@
 DEVICE u8* shared_memory() { return emulator::shared_memory(); }
 DEVICE u32 shared_address(const void* p) { return emulator::shared_address(p); }
 
-template <class E> DEVICE E* stepped(E* global, int step, int count) { return global + (i64)step * count; }
-
 // ---- Numbers
 
 DEVICE float to_float(float v) { return v; }

@@ -75,13 +75,11 @@ def _plain_traffic(tiling: PatchTiling, plane: Plane, patch: Patch, slots: float
 def _box_traffic(tiling: PatchTiling, patch: Patch, share: float) -> Traffic:
     """`share` is how much of a full patch the average one has."""
     layer, box, is_x = tiling.layer, tiling.box, not tiling.layer.transposed
-    width = min(8 * tiling.tile_octets, tiling.features)
+    width = min(8 * tiling.tile_octets, tiling.features.count)
     elements = share * patch.items * box.phases * box.slots(patch.rows, patch.columns) * width
     if tiling.knobs.unfold:
-        step = tiling.shifted_channels if tiling.shifted_interleaved else 1
-        is_dense = layer.dilation == 1 and layer.padding_mode == "zeros"
-        grain = _grain(tiling, is_x, step * math.gcd(layer.kernel_size, layer.stride, layer.padding[0]) if is_dense else 1)
-        return Traffic(elements, patch.columns * layer.kernel_size * step, grain, 14 if grain else 9 - 3 * (step > 1))
+        grain = _grain(tiling, is_x, tiling.features.grain)
+        return Traffic(elements, patch.columns * tiling.features.run, grain, 14 if grain else 20)
     if tiling.shifted_interleaved:
         grain = _grain(tiling, is_x, tiling.shifted_channels)
         return Traffic(elements, width, grain, 12 if grain else 6)
@@ -118,7 +116,9 @@ def _chunk_clocks(tiling: PatchTiling, plane: Plane, patch: Patch, steps: float)
         waits += 0 if panel.grain else math.ceil(moves / knobs.helpers / tiling.loads_in_flight)
     helping += (plain if tiling.layer.transposed else box).elements * (io.input_instructions + 4) * io.has_prologue
     if tiling.layer.bias and tiling.layer.transposed:
-        waits += 1 + tiling.bias_channels * slots * tiling.box.phases * size / 4 // (knobs.helpers * tiling.loads_in_flight)
+        waits += 1 + tiling.bias_channels * slots * tiling.box.phases * size / 4 // (
+            knobs.helpers * tiling.loads_in_flight
+        )
 
     gathering = 8 + knobs.repeats * (4 if tiling.half else 9 + 4 * tiling.terms**2)
     gathering += 0 if knobs.wgmma else products * knobs.columns * (knobs.repeats + 1) // 16
@@ -128,7 +128,9 @@ def _chunk_clocks(tiling: PatchTiling, plane: Plane, patch: Patch, steps: float)
     consumer = overlapped(steps * CLOCKS.step, tensor / knobs.warpgroups) + CLOCKS.handover
     arrival = max(helper, fetched) + CLOCKS.round_trip * (plain.grain > 0 or box.grain > 0)
     busiest = knobs.blocks * overlapped(tensor, shared, fetched, issue)
-    return overlapped(busiest, helper, consumer, arrival / (tiling.lag or knobs.stages - 1)), arrival + max(consumer, tensor, shared)
+    return overlapped(busiest, helper, consumer, arrival / (tiling.lag or knobs.stages - 1)), arrival + max(
+        consumer, tensor, shared
+    )
 
 
 def _tile_clocks(tiling: PatchTiling) -> float:
@@ -154,5 +156,7 @@ def patches_cost(tiling: PatchTiling, call: Call) -> Cost:
     work = work._replace(chunk_clocks=chunk, fill_clocks=max(journey - chunk, 0))
     blocks_us = Splitter(tiling, tiling.tiles, splitter.slots, work).blocks_us(splits)
     stretch = _plain_traffic(tiling, plane, patch, 1).stretch * tiling.problem.item_size
-    memory = tiling.problem.nbytes(call.shape) / Ceilings.bytes_per_s * 1e6 * (1 + CLOCKS.stretch_bytes / max(stretch, 32))
+    memory = (
+        tiling.problem.nbytes(call.shape) / Ceilings.bytes_per_s * 1e6 * (1 + CLOCKS.stretch_bytes / max(stretch, 32))
+    )
     return cost_of_blocks(memory, blocks_us, clocks_to_us(CLOCKS.start) + tiling.finish_us(splits))

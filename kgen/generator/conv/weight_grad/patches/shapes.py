@@ -1,4 +1,4 @@
-"""The shapes of a patch and of the box that it meets: see conv/weight_grad/patches/chunks.cuh."""
+"""The shapes of a patch, of the box that it meets, and of its features: see conv/weight_grad/patches/chunks.cuh."""
 
 import math
 from dataclasses import dataclass
@@ -13,6 +13,28 @@ from kgen.ops import FLAT, Axis, RowConv
 WIDTHS = (8, 16, 32, 64, 128, 256)
 # What a patch costs beside its slots, in slots: itself, a slot of its box, and a stretch of a contiguous row.
 PATCH_COST, BOX_SLOT_COST, STRETCH_COST = 12, 0.25, 4
+
+
+class Features(NamedTuple):
+    """A group's features. The other fields describe the runs of unfolded ones."""
+
+    count: int
+    run: int = 1  # features, fillers included
+    fillers: int = 0  # before the first real one
+    grain: int = 1  # features that one aligned copy can move
+
+
+@lru_cache(maxsize=1024)
+def unfolded_features(layer: RowConv, interleaved: bool, unit: int) -> Features:
+    """With the widest grain that needs few fillers."""
+    channels = layer.weight_shape[1]
+    step, runs = (channels, 1) if interleaved else (1, channels)
+    real = layer.kernel_size * step
+    is_contiguous = layer.dilation == 1 and layer.padding_mode == "zeros" and (layer.groups == 1 or not interleaved)
+    grain = math.gcd(layer.stride * step, unit) if is_contiguous and sum(layer.padding) * step < 2**29 else 1
+    while (run := round_up(real + (fillers := -layer.padding[0] * step % grain), grain)) > 1.25 * real and grain > 2:
+        grain //= 2
+    return Features(runs * run, run, fillers, grain)
 
 
 class BoxAxis(NamedTuple):

@@ -6,9 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kgen.generator.conv.forward import row_conv
-from kgen.generator.conv.weight_grad.base import SplitSizes, even_tiles, is_weight_grad, side_channels, side_planes
+from kgen.generator.conv.weight_grad.base import (
+    SplitSizes,
+    even_tiles,
+    interleaved_sides,
+    is_weight_grad,
+    side_channels,
+    side_planes,
+)
 from kgen.generator.conv.weight_grad.patches.cost import patch_for, patches_cost, splitter_for
-from kgen.generator.conv.weight_grad.patches.shapes import WIDTHS
+from kgen.generator.conv.weight_grad.patches.shapes import WIDTHS, unfolded_features
 from kgen.generator.conv.weight_grad.patches.tiling import PatchKnobs, PatchTiling
 from kgen.generator.conv.weight_grad.tensor_cores import tf32_terms
 from kgen.generator.formula import least
@@ -65,14 +72,17 @@ class Patches(PatchTiling):
         space, layer = cls.space(problem, target), row_conv(problem)
         channels, plane = layer.weight_shape[1], side_planes(layer, shape)[0]
         unfold = len(space["unfold"]) > 1 and channels % 8 > 0
-        bands = ceil_div(channels * layer.kernel_size, 8) if unfold else ceil_div(channels, 8) * layer.kernel_size
+        features = unfolded_features(layer, interleaved_sides(problem)[1], 16 // problem.item_size).count
+        bands = ceil_div(features, 8) if unfold else ceil_div(channels, 8) * layer.kernel_size
         for warpgroups, repeats, columns in _tiles(space, bands * layer.vertical.kernel_size, tf32_terms(problem)):
             for helpers, blocks in _helpers_and_blocks(warpgroups, repeats * columns // 2 * tf32_terms(problem)):
                 found = 0
                 for depth in reversed(space["depth"]):
                     width = depth if plane.height == 1 else min(_width(plane.width, depth), depth)
                     tile = (warpgroups, repeats, columns, depth, width)
-                    options = (PatchKnobs(*tile, stages, helpers, blocks, unfold, target.hopper) for stages in (4, 3, 2))
+                    options = (
+                        PatchKnobs(*tile, stages, helpers, blocks, unfold, target.hopper) for stages in (4, 3, 2)
+                    )
                     if knobs := next((each for each in options if cls(problem, target, each).legal()), None):
                         yield knobs
                         found += 1 if knobs.stages == 2 else 2

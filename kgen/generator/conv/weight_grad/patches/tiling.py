@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kgen.generator.conv.weight_grad.base import SplitStrategy
-from kgen.generator.conv.weight_grad.patches.shapes import make_box
+from kgen.generator.conv.weight_grad.patches.shapes import Features, make_box, unfolded_features
 from kgen.generator.conv.weight_grad.tensor_cores import launch_registers, registers_left, tf32_terms
 from kgen.generator.sizes import ceil_div, round_up
 from kgen.generator.targets import Target
@@ -52,8 +52,10 @@ class PatchTiling(SplitStrategy[PatchKnobs]):
     def _cut_tiles(self) -> None:
         knobs = self.knobs
         self.band_taps = taps = self.layer.vertical.kernel_size if knobs.unfold else self.taps
-        self.features = self.filter // taps
-        octets, room = ceil_div(self.features, 8), 8 * knobs.warpgroups * knobs.repeats
+        self.features = Features(self.shifted_channels)
+        if knobs.unfold:
+            self.features = unfolded_features(self.layer, self.shifted_interleaved, self.unit)
+        octets, room = ceil_div(self.features.count, 8), 8 * knobs.warpgroups * knobs.repeats
         self.row_tiles = ceil_div(octets * taps, room)
         whole = ceil_div(octets, self.row_tiles) * taps  # with these, no octet is in two tiles
         self.tile_bands = whole if whole <= room else room
@@ -94,11 +96,15 @@ class PatchTiling(SplitStrategy[PatchKnobs]):
         knobs = self.knobs
         self.launch_registers = launch = launch_registers(self.threads * knobs.blocks)
         fragments = (8 * self.terms + (1 if self.half else 3)) * knobs.repeats
-        consumer = round_up(self.terms * knobs.repeats * knobs.columns // 2 + fragments + 24 + 16 * (not knobs.wgmma), 8)
+        consumer = round_up(
+            self.terms * knobs.repeats * knobs.columns // 2 + fragments + 24 + 16 * (not knobs.wgmma), 8
+        )
         helper = registers_left(launch, knobs.helpers, 128 * knobs.warpgroups, consumer)
         self.needed_registers = consumer
         if knobs.wgmma and consumer > launch:
-            self.registers = Registers(registers_left(launch, 128 * knobs.warpgroups, knobs.helpers, helper), helper, True)
+            self.registers = Registers(
+                registers_left(launch, 128 * knobs.warpgroups, knobs.helpers, helper), helper, True
+            )
         else:
             self.registers = Registers(launch, launch, False)
         self.loads_in_flight = min(max((self.registers.helper - 44) // 8 * 8, 8), 48)

@@ -7,19 +7,28 @@ constexpr int UNITS = DEPTH / UNIT, STEP = 2 * UNIT;  // a step is the positions
 #include "conv/weight_grad/products.cuh"
 
 constexpr int TAP_COLUMNS = UNFOLDED ? 1 : KERNEL_SIZE, TAPS = KERNEL_HEIGHT * TAP_COLUMNS;
-constexpr int FEATURES = SHIFTED_CHANNELS * (KERNEL_SIZE / TAP_COLUMNS), BANDS = (FEATURES + 7) / 8 * TAPS;
+constexpr int BANDS = (FEATURES + 7) / 8 * TAPS;
 
 // How far the taps of one phase reach past the patch.
 DEVICE constexpr int halo_rows(int phase = 0) { return (u32)(KERNEL_HEIGHT - 1 - phase) / PHASES_H * SHIFT_H; }
 DEVICE constexpr int halo_columns(int phase = 0) { return (u32)(TAP_COLUMNS - 1 - phase) / PHASES_W * SHIFT_W; }
 
-// Unfolded features are numbered in the order of the shifted side's memory.
+// Unfolded features come in runs that are neighbours in memory: the filter's columns of one channel or, if the shifted side
+// is channels-last, of all channels. Fillers pad a run to whole aligned grains, and their sums are not stored.
+constexpr int RUN_STEP = Shifted::INTERLEAVED ? SHIFTED_CHANNELS : 1;  // from one column to the next
 struct Feature {
-  int member, column;  // the channel within its group, and the column of the filter
+  int member, column;  // the channel within its group, and the column of the filter. A filler has those of a neighbour.
+  int in_run;  // counted from the first feature that is no filler
+  bool is_filler;
 
-  DEVICE explicit Feature(u32 index) {
-    member = !UNFOLDED ? index : Shifted::INTERLEAVED ? index % SHIFTED_CHANNELS : index / KERNEL_SIZE;
-    column = !UNFOLDED ? 0 : Shifted::INTERLEAVED ? index / SHIFTED_CHANNELS : index % KERNEL_SIZE;
+  DEVICE explicit Feature(u32 index) : member(index), column(0), in_run(0), is_filler(false) {
+    if constexpr (UNFOLDED) {
+      in_run = (Shifted::INTERLEAVED ? index : index % RUN_FEATURES) - RUN_FILLERS;
+      const u32 nearest = min(max(in_run, 0), KERNEL_SIZE * RUN_STEP - 1);
+      member = Shifted::INTERLEAVED ? nearest % RUN_STEP : index / RUN_FEATURES;
+      column = nearest / RUN_STEP;
+      is_filler = nearest != in_run;
+    }
   }
 };
 

@@ -11,12 +11,12 @@ DEVICE constexpr int parts_of(int total, int part) { return (total + part - 1) /
 DEVICE constexpr int power_of_two_from(int least) { return least <= 1 ? 1 : 2 * power_of_two_from((least + 1) / 2); }
 
 // Deals a panel's grains to the warps in tasks. In a task, a thread takes at most MOST grains: ROUNDS of each of PASSES slots.
-template <class Panel, int GRAIN, int MOST, bool DENSE> struct Walk {
+template <class Panel, int GRAIN, int MOST, bool COPIED> struct Walk {
   using E = typename Panel::E;
   static constexpr int GRAIN_FEATURES = Panel::ACROSS ? GRAIN : 1, GRAIN_SLOTS = GRAIN / GRAIN_FEATURES;
   static constexpr int GRAINS = parts_of(Panel::WIDTH, GRAIN_FEATURES), LINE_LANES = at_most(8 * UNIT / GRAIN, 32);
-  // Neighbouring lanes take up to 128 bytes that are contiguous in global memory.
-  static constexpr int FEATURE_LANES = Panel::LANES_ACROSS ? at_most(power_of_two_from(GRAINS), LINE_LANES) : Panel::SWIZZLED ? 32 / LINE_LANES : 1;
+  // Neighbouring lanes take up to 128 bytes that are contiguous in global memory. Unfolded runs are short, and overlap.
+  static constexpr int FEATURE_LANES = Panel::LANES_ACROSS ? at_most(power_of_two_from(GRAINS), Panel::UNFOLDS ? 4 : LINE_LANES) : Panel::SWIZZLED ? 32 / LINE_LANES : 1;
   static constexpr int SLOT_LANES = 32 / FEATURE_LANES, ALL_ROUNDS = parts_of(GRAINS, FEATURE_LANES);
   static constexpr int ALL_PASSES = Panel::SHEETS * parts_of(Panel::SLOTS, SLOT_LANES * GRAIN_SLOTS);
   static constexpr int LIMIT = at_most(MOST, parts_of(ALL_ROUNDS * ALL_PASSES, HELPER_WARPS));  // so that every warp has a task
@@ -42,7 +42,7 @@ template <class Panel, int GRAIN, int MOST, bool DENSE> struct Walk {
     const u32 real_slots = PASSES > 1 ? __ballot_sync(~0u, own.real) >> slot_lane : own.real;
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
-      origins[pass] = panel.template first_element<DENSE>(PASSES > 1 ? shuffled(own, pass * SLOT_LANES + slot_lane) : own, first_feature);
+      origins[pass] = panel.first_element(PASSES > 1 ? shuffled(own, pass * SLOT_LANES + slot_lane) : own, first_feature);
       origins[pass].address = opaque(origins[pass].address);
       origins[pass].real = real_slots & 1u << pass * SLOT_LANES;
     }
@@ -67,7 +67,7 @@ template <class Panel, int GRAIN, int MOST, bool DENSE> struct Walk {
   }
   // A grain's elements share their origin if they are slots.
   DEVICE Origin<E> origin(int i, int element = 0) const {
-    return panel.template element<DENSE>(origins[i / ROUNDS], first_feature, features_on(i) + (Panel::ACROSS ? element : 0));
+    return panel.template element<COPIED && (GRAIN > 1)>(origins[i / ROUNDS], first_feature, features_on(i) + (Panel::ACROSS ? element : 0));
   }
 
   template <class Visit> static DEVICE void for_each_task(const Panel& panel, int warp, Visit visit) {
@@ -77,7 +77,7 @@ template <class Panel, int GRAIN, int MOST, bool DENSE> struct Walk {
   }
 };
 
-template <int GRAIN, class Panel> using CopyWalk = Walk<Panel, GRAIN, Panel::LANES_ACROSS ? 8 : 32, (GRAIN > 1)>;
+template <int GRAIN, class Panel> using CopyWalk = Walk<Panel, GRAIN, Panel::LANES_ACROSS && GRAIN == UNIT ? 8 : Panel::LANES_ACROSS ? 16 : 32, true>;
 
 template <int GRAIN, class Panel> DEVICE void copy_grains(const Panel& panel, int warp) {
   CopyWalk<GRAIN, Panel>::for_each_task(panel, warp, [&](const auto& walk) {
@@ -119,10 +119,10 @@ template <int GRAIN, class Panel> DEVICE void rewrite_grains(const Panel& panel,
 }
 
 // Loads each element by itself. All of a task's loads start before the first is used.
-template <bool DENSE, class Panel> DEVICE void load_grains(const Panel& panel, const Tensors& io, int warp) {
+template <class Panel> DEVICE void load_grains(const Panel& panel, const Tensors& io, int warp) {
   constexpr bool TAKES_PROLOGUE = Panel::Source::TAKES_PROLOGUE;
   constexpr int GRAIN = Panel::ACROSS ? UNIT : 1, LOADS = GRAIN * (TAKES_PROLOGUE ? 1 + Prologue::OPERANDS : 1);
-  using LoadWalk = Walk<Panel, GRAIN, (LOADS_IN_FLIGHT > LOADS ? LOADS_IN_FLIGHT / LOADS : 1), DENSE>;
+  using LoadWalk = Walk<Panel, GRAIN, (LOADS_IN_FLIGHT > LOADS ? LOADS_IN_FLIGHT / LOADS : 1), false>;
   constexpr bool WHOLE_GRAINS = (Panel::Source::IS_SHIFTED ? FEATURES : PLAIN_CHANNELS) % GRAIN == 0;
   LoadWalk::for_each_task(panel, warp, [&](const LoadWalk& walk) {
     auto is_real = [&](int i, int e) { return walk.origin(i, e).real & walk.has_feature(i, WHOLE_GRAINS ? 0 : e); };
@@ -133,7 +133,7 @@ template <bool DENSE, class Panel> DEVICE void load_grains(const Panel& panel, c
 #pragma unroll
       for (int e = 0; e < GRAIN; ++e) {
         const auto from = walk.origin(i, e);
-        load_or_zero(is_real(i, e), &bits[i][e], from.address);
+        load_or_zero(is_real(i, e), &bits[i][e], (const typename BitsOf<sizeof(*from.address)>::type*)from.address);
         if constexpr (TAKES_PROLOGUE)
           if (is_real(i, e)) operands[i][e] = load_prologue_operands(io, panel.side.n, from.address, from.place);
       }
@@ -171,9 +171,7 @@ template <class Panel, int GRAIN = Panel::MAX_GRAIN, class Visit> DEVICE bool wi
 
 template <class Panel> DEVICE void start_panel(const Panel& panel, const Tensors& io, int warp) {
   if (with_copied_grain(panel, [&](auto grain) { copy_grains<decltype(grain)::SIZE>(panel, warp); })) return;
-  if constexpr (Panel::UNFOLDS)
-    if (panel.is_dense()) return load_grains<true>(panel, io, warp);
-  if constexpr (HALF || !MAY_COPY<Panel>) load_grains<false>(panel, io, warp);
+  if constexpr (HALF || !MAY_COPY<Panel>) load_grains(panel, io, warp);
 }
 
 // Call it once the thread's own copies have landed.

@@ -15,7 +15,9 @@ template <class E> struct Origin {
 
 // The origin of a later channel.
 template <class Source, class E> DEVICE Origin<E> channels_on(const Source& side, Origin<E> origin, int count) {
-  origin.address = Source::INTERLEAVED ? origin.address + count : stepped(origin.address, side.channel_step(), count);
+  // The step seems to depend on the slot. Else the compiler multiplies it outside the loop, and an address takes three instructions.
+  const int step = Source::INTERLEAVED ? 1 : (int)side.channel_step() + ((u32)origin.place.item >> 31);
+  origin.address += (i64)step * count;
   origin.place.channel += count;
   return origin;
 }
@@ -55,7 +57,7 @@ struct PlainPanel {
     return {side.at(place.item, place.channel, t), real, place};
   }
   // These two move an origin to a thread's first feature, and then by a constant to a later one.
-  template <bool> DEVICE Origin<E> first_element(const Origin<E>& slot, int first) const { return channels_on(side, slot, first); }
+  DEVICE Origin<E> first_element(const Origin<E>& slot, int first) const { return channels_on(side, slot, first); }
   template <bool> DEVICE Origin<E> element(const Origin<E>& origin, int, int later) const { return channels_on(side, origin, later); }
 
   // Tensor cores cannot transpose float32. There each block of four slots and four channels waits for prepare.cuh in the
@@ -74,11 +76,7 @@ struct BoxPanel {
   using E = Shifted::Element;
   static constexpr bool ACROSS = FEATURE_STEP == 1, LANES_ACROSS = Shifted::INTERLEAVED || UNFOLDED, SWIZZLED = false, UNFOLDS = UNFOLDED;
   static constexpr int SHEETS = PHASES_H, SLOTS = PHASES_W * PHASE_SLOTS, WIDTH = 8 * TILE_OCTETS;
-  // Whether unfolded features can be neighbours in memory, and the elements from one column to the next if they are.
-  static constexpr bool MAY_BE_DENSE = UNFOLDED && DILATION == 1 && PADDING_MODE == Pad::zeros && (GROUPS == 1 || !Shifted::INTERLEAVED);
-  static constexpr int DENSE_STEP = Shifted::INTERLEAVED ? SHIFTED_CHANNELS : 1;
-  static constexpr int MAX_GRAIN = MAY_BE_DENSE ? widest_grain(STRIDE % UNIT * DENSE_STEP | PADDING % UNIT * DENSE_STEP | KERNEL_SIZE * DENSE_STEP)
-                                   : Shifted::INTERLEAVED && !UNFOLDED ? widest_grain(SHIFTED_CHANNELS) : 1;
+  static constexpr int MAX_GRAIN = UNFOLDED ? RUN_GRAIN : Shifted::INTERLEAVED ? widest_grain(SHIFTED_CHANNELS) : 1;
   const Shifted& side;
   const Tile& tile;
   const Patch& patch;
@@ -87,12 +85,11 @@ struct BoxPanel {
   DEVICE int slots() const { return ((patch.items - 1) * side.n.box_rows + patch.rows + halo_rows()) * side.n.box_columns * PHASES_W; }
   DEVICE int features() const { return tile.features; }
 
-  // Whether unfolded features with neighbouring numbers are neighbours in memory, as far as they share a row.
-  DEVICE bool is_dense() const { return MAY_BE_DENSE && side.position_step() == DENSE_STEP; }
+  // Unfolded features move in grains only if a row's elements are neighbours, and can be counted in 31 bits.
   DEVICE u32 alignment() const {
     if (!UNFOLDED) return side_alignment(side);
-    const u32 rows = misalignment<16>(side.data) | side.low_offset(1, 0, 0) | side.low_offset(0, 0, side.width());
-    return rows | (Shifted::INTERLEAVED ? !is_dense() : side.low_offset(0, 1, 0));
+    if (side.position_step() != RUN_STEP || side.width() > (1 << 30) / RUN_STEP) return 1;
+    return misalignment<16>(side.data) | side.low_offset(1, 0, 0) | side.low_offset(0, !Shifted::INTERLEAVED, 0) | side.width() * RUN_STEP;
   }
 
   // If features are unfolded, it is the start of their row.
@@ -106,26 +103,25 @@ struct BoxPanel {
     const bool real = needed && (row | column) >= 0;
     const int channel = tile.group * SHIFTED_CHANNELS + (UNFOLDED ? 0 : tile.first_feature);
     const Place place = {patch.first.item + (real ? at.item : 0), channel, real ? row * side.width() + column : 0};
-    return {side.at(place.item, channel, place.t), real, place, real ? padded_column : 0};
+    return {side.at(place.item, channel, place.t), real, place, real ? padded_column : -PADDING};
   }
 
-  // DENSE promises `is_dense`, which saves most of the arithmetic. An aligned grain then has an aligned address even in padding.
-  template <bool DENSE> DEVICE Origin<E> first_element(Origin<E> slot, int first) const {
-    if constexpr (!UNFOLDED) return channels_on(side, slot, first);
-    if constexpr (DENSE) slot.address += (i64)slot.column * DENSE_STEP + (Shifted::INTERLEAVED ? tile.first_feature + first : 0);
-    return slot;
-  }
-  template <bool DENSE> DEVICE Origin<E> element(const Origin<E>& from, int first, int later) const {
+  DEVICE Origin<E> first_element(const Origin<E>& slot, int first) const { return UNFOLDED ? slot : channels_on(side, slot, first); }
+  // IN_GRAINS promises that `alignment` allows them. A run is then part of the row as it lies in memory, fillers included.
+  template <bool IN_GRAINS> DEVICE Origin<E> element(const Origin<E>& from, int first, int later) const {
     if constexpr (!UNFOLDED) return channels_on(side, from, later);
     const Feature own(tile.first_feature + first + later);
-    const int column = DENSE ? from.column + own.column : side.source(from.column + own.column * DILATION);
     Origin<E> origin = channels_on(side, from, own.member);
-    if constexpr (DENSE && Shifted::INTERLEAVED) origin.address = from.address + later;
-    else origin.address += DENSE ? own.column : (i64)(int)side.position_step() * column;
-    // How many of the thread's dense features lie before a column of the row.
-    auto before = [&](int end) { return min(max(end - from.column, 0), KERNEL_SIZE) * DENSE_STEP - (tile.first_feature + first); };
-    origin.real = from.real & (DENSE && Shifted::INTERLEAVED ? (later >= before(0)) & (later < before(side.width())) : (u32)column < (u32)side.width());
-    origin.place.t += column;
+    if constexpr (IN_GRAINS) {
+      const int offset = from.column * RUN_STEP + own.in_run;
+      origin.address = (Shifted::INTERLEAVED ? from : origin).address + offset;
+      origin.real &= (u32)offset < (u32)side.width() * RUN_STEP;
+    } else {
+      const int column = side.source(from.column + own.column * DILATION);
+      origin.address += (i64)(int)side.position_step() * column;
+      origin.real &= column >= 0;
+      origin.place.t += column;
+    }
     return origin;
   }
 

@@ -19,7 +19,7 @@ struct Weight {
     const u32 feature = tile.first_feature + (TAPS_INNERMOST ? nth / TAPS : nth % (8 * TILE_OCTETS));
     const u32 band = feature / 8 * TAPS + tap - tile.first_band;
     const Feature own(feature);
-    is_in_tile = band < tile.bands && feature < FEATURES;
+    is_in_tile = band < tile.bands && feature < FEATURES && !own.is_filler;
     staged = band * BAND_PITCH + feature % 8;
     index = weight_index(tile.plain_channel, own.member, UNFOLDED ? tap * KERNEL_SIZE + own.column : tap);
   }

@@ -1,0 +1,102 @@
+"""The weight gradient over patches, on each path that its operands can take to shared memory."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from kgen.check.checker import check, default_backend
+from kgen.generator import H100, Config, plan, ranked_guesses
+from kgen.problems import Call, Problem, make_layer
+from kgen.runtime import compile_cubin
+from tests.generator.test_weight_grad_fused import EPILOGUES, affine, masked
+
+FILLS = ("integers", "special")
+UP, LAST = "conv_transpose2d", "channels_last"
+
+
+def gradient(inputs, outputs, taps, dtype="float16", layout="contiguous", op="conv2d", tf32=True, **args):
+    layer = make_layer(op, {"in_channels": inputs, "out_channels": outputs, "kernel_size": taps, **args})
+    return Problem(layer, dtype, layout, tf32, "grad_weight")
+
+
+def patches(columns, warpgroups=1, repeats=1, depth=64, width=16, stages=3, helpers=128, blocks=1, unfold=0, wgmma=1):
+    wgmma = wgmma and default_backend().target.hopper
+    return Config.of("wgrad_patches", locals())
+
+
+PATHS = {
+    "copied across channels": (gradient(24, 72, 3, layout=LAST, padding=1, bias=False), patches(72, 2)),
+    "transposed by mma.sync": (gradient(16, 72, 3, "bfloat16", LAST, stride=2), patches(72, wgmma=0)),
+    "transposed in registers": (gradient(19, 40, 3, padding=1), patches(24, repeats=2, stages=2)),
+    "float32 rows": (gradient(17, 20, (3, 5), "float32", stride=(1, 2), dilation=(2, 1), padding=2), patches(24, 2)),
+    "float32 channels": (gradient(16, 40, 2, "float32", LAST, UP, stride=2), patches(16, depth=32)),
+    "full float32": (gradient(16, 20, (5, 1), "float32", tf32=False, stride=(3, 1), padding=(2, 0)), patches(24)),
+    "a phase for each tap": (gradient(16, 8, 3, layout=LAST, dilation=20, padding=20), patches(8)),
+    "mapped padding": (gradient(32, 16, 3, layout=LAST, padding=2, groups=2, padding_mode="reflect"), patches(8)),
+    "a stem with fillers": (gradient(3, 16, 7, layout=LAST, stride=2, padding=3), patches(16, 3, unfold=1)),
+    "a contiguous stem": (gradient(3, 16, 7, stride=2, padding=3), patches(16, 2, unfold=1, helpers=256)),
+    "bias between windows": (gradient(8, 3, 3, "bfloat16", op=UP, stride=4, output_padding=3), patches(8, unfold=1)),
+    "mixed layouts": (replace(gradient(16, 16, 3, padding=1), output_layout=LAST, weight_layout=LAST), patches(16)),
+    "one axis": (gradient(16, 16, 5, "bfloat16", LAST, "conv1d", stride=2, padding=3), patches(16, width=64)),
+}
+
+
+def shape_for(problem, batch, *plain):
+    """An input whose plain side has these sizes."""
+    layer, sizes = problem.layer, plain[-problem.layer.rank :]
+    if not layer.transposed:
+        sizes = [each.stride * size + each.window - 1 - sum(each.padding) for each, size in zip(layer.axes, sizes)]
+    return (batch, layer.in_channels, *map(max, sizes, layer.least_sizes))
+
+
+@pytest.mark.parametrize(("problem", "config"), PATHS.values(), ids=PATHS)
+def test_planes_around_a_patch(problem, config):
+    """Several planes in a patch, whole rows, strips, and rows that allow each size of copy."""
+    for sizes, misalign in (((5, 4, 4), 0), ((2, 14, 14), 0), ((1, 5, 72), 0), ((2, 3, 70), 2), ((3, 7, 7), (1, 3, 1))):
+        check(problem, config, shape_for(problem, *sizes), fills=FILLS, misalign=misalign)
+
+
+FUSED = ("copied across channels", "float32 rows", "float32 channels", "a stem with fillers", "bias between windows")
+
+
+@pytest.mark.parametrize("fusion", [affine, masked])
+@pytest.mark.parametrize("path", FUSED)
+def test_prologues(path, fusion):
+    problem, config = PATHS[path]
+    problem = replace(problem, fusion=fusion(problem.dtype))
+    for sizes, misalign, sliced in (((5, 4, 4), 0, False), ((2, 5, 19), (1, 3, 2), False), ((2, 6, 16), 0, True)):
+        check(problem, config, shape_for(problem, *sizes), fills=FILLS, misalign=misalign, sliced=sliced)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", LAST])
+def test_an_epilogue_with_and_without_splits(layout):
+    problem = replace(gradient(20, 11, 3, "bfloat16", layout), fusion=EPILOGUES["scaled and accumulated"])
+    config, target, shapes = patches(16), default_backend().plan_target, ((1, 20, 6, 6), (8, 20, 30, 30))
+    assert [plan(problem, config, target, Call(shape)).schedule.sizes.splits > 1 for shape in shapes] == [False, True]
+    for shape in shapes:
+        check(problem, config, shape, fills=FILLS)
+
+
+@pytest.mark.parametrize(
+    ("problem", "shape"),
+    [
+        (gradient(64, 64, 3, layout=LAST, padding=1), (128, 64, 56, 56)),
+        (gradient(256, 256, 3, "float32", padding=1), (128, 256, 14, 14)),
+    ],
+    ids=["float16", "TF32"],
+)
+def test_products_overlap_and_nothing_spills(problem, shape):
+    config = next(each for each in ranked_guesses(problem, H100, shape) if each.strategy == "wgrad_patches")
+    binary = compile_cubin(plan(problem, config, H100, Call(shape)).source, H100)
+    assert binary.spill_bytes == 0
+    assert "serialized" not in binary.log
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["contiguous", LAST])
+def test_offsets_past_four_billion_elements(layout):
+    if torch.cuda.mem_get_info()[0] < 32 * 2**30:
+        pytest.skip("needs 32 GiB of GPU memory")
+    problem = gradient(64, 8, 1, "bfloat16", layout, stride=4)
+    check(problem, patches(8), (68, 64, 1001, 1001), fills=["integers"])
