@@ -113,6 +113,17 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     return _dispatch_keys(tensor).raw_repr() in _ordinary_keys()
 
 
+_TensorGuards = _find("_C._dynamo.guards.TensorGuards")
+
+
+def tensor_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """A test of whether as many distinct tensors are like these in all but their values and addresses.
+
+    It sees their dispatch keys as the thread does, so it also fails if autocast has been switched on or off.
+    """
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 @cache
 def _ordinary_keys() -> frozenset[int]:
     """Those of a dense tensor, made inside inference mode and outside it."""

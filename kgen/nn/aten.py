@@ -16,22 +16,26 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 
 from kgen import private
-from kgen.nn import adaptive_pool, max_pool, scope, torchscript
-from kgen.nn.conv_plan import conv_plan
+from kgen.nn import adaptive_pool, convolution, max_pool, scope, torchscript
 from kgen.nn.observers import current_observer, observers
-from kgen.nn.pool_plan import pool_plan
+from kgen.nn.pool_plan import PoolPlan, pool_plan
 from kgen.nn.registration import Entry, Kernel, register
-from kgen.nn.scope import FALLING_BACK, NOT_ENABLED, forward_reason, gradient_reason, left_to_pytorch, this_thread
+from kgen.nn.repeats import with_shortcuts
+from kgen.nn.scope import (
+    FALLING_BACK,
+    NOT_ENABLED,
+    everywhere,
+    forward_reason,
+    gradient_reason,
+    this_thread,
+)
 from kgen.nn.settings import DTYPE_NAMES, wants_cpu_calls
 from kgen.ops import OPS, Op
 
 # Takes why the call is not kgen's (or ""), PyTorch's kernel, and the op's arguments.
 Handler = Callable[..., Any]
-
-_CONVOLUTIONS = {
-    (op.rank, op.kind == "conv_transpose"): op.name for op in OPS.values() if op.kind in ("conv", "conv_transpose")
-}
-_CONV_RANKS = {rank for rank, _ in _CONVOLUTIONS}
+# Takes PyTorch's kernel and the arguments of a call that has run, and gives a shortcut for its repeats, if any.
+Finder = Callable[..., Kernel | None]
 
 _libraries: dict[str, torch.library.Library] = {}
 _installing = threading.Lock()
@@ -52,7 +56,7 @@ def _install(backend: str) -> None:
             may_run = backend != "CUDA" or (torch.version.cuda is not None and sys.platform == "linux")  # not ROCm
             if private.usable() and may_run:
                 register(library, _kernels(backend))
-                torchscript.when_used(library, backend, partial(_kernel, _convolution, stride_at=3))
+                torchscript.when_used(library, backend, _convolution_kernel)
             _libraries[backend] = library
 
 
@@ -70,14 +74,14 @@ def installed_for_meta() -> Iterator[None]:
 def _kernels(backend: str) -> list[Entry]:
     on_meta, autograd = backend == "AutogradMeta", f"Autograd{backend.removeprefix('Autograd')}"
     table = [
-        Entry("convolution", backend, partial(_kernel, _convolution, stride_at=3), None if on_meta else _next_op),
-        Entry("convolution_backward", backend, partial(_kernel, _convolution_backward, is_gradient=True, stride_at=4)),
+        Entry("convolution", backend, _convolution_kernel, None if on_meta else convolution.next_op),
+        Entry("convolution_backward", backend, _convolution_backward_kernel),
     ]
     for op in OPS.values():
         handlers: dict[str, Handler] = {}
         name = op.name
         if op.kind == "max_pool":
-            outer = partial(_kernel, partial(max_pool.without_indices, op))
+            outer = partial(_kernel, partial(max_pool.without_indices, op), shortcut=partial(_max_pool_shortcut, op))
             below, above = (None, None) if on_meta or op.rank == 1 else max_pool.shortcuts(op, backend)
             by_key = {backend: below, autograd: above}  # inference mode skips one
             table += [Entry(op.name, key, outer, shortcut) for key, shortcut in by_key.items()]
@@ -90,35 +94,42 @@ def _kernels(backend: str) -> list[Entry]:
             table += [Entry(op.name, key, partial(_mean_kernel, op)) for key in dict.fromkeys((backend, autograd))]
             name, handlers = private.ADAPTIVE_AVERAGE_OPS[op.rank], {"": _avg_pool, "_backward": adaptive_pool.gradient}
         for suffix, handler in handlers.items() if op.rank > 1 else ():  # PyTorch pools a row as a plane
-            inner = partial(_kernel, partial(handler, op), is_gradient=suffix.endswith("backward"))
+            shortcut = partial(_avg_pool_shortcut, op) if handler is _avg_pool else None
+            inner = partial(_kernel, partial(handler, op), is_gradient=suffix.endswith("backward"), shortcut=shortcut)
             table.append(Entry(name + suffix, backend, inner))
     return table
 
 
+def _convolution_kernel(original: Kernel) -> Kernel:
+    return _kernel(convolution.forward, original, stride_at=3, shortcut=convolution.forward_shortcut)
+
+
+def _convolution_backward_kernel(original: Kernel) -> Kernel:
+    return _kernel(convolution.backward, original, True, stride_at=4, shortcut=convolution.backward_shortcut)
+
+
 def _mean_kernel(op: Op, original: Kernel) -> Kernel:
-    return adaptive_pool.only_means(_kernel(partial(adaptive_pool.mean, op), original), original)
+    kernel = _kernel(partial(adaptive_pool.mean, op), original, shortcut=partial(_mean_shortcut, op))
+    return adaptive_pool.only_means(kernel, original)
 
 
-def _next_op(*args: Any) -> Tensor:
-    """All that PyTorch's `convolution` kernel does. This binding takes half the time of a call of that kernel."""
-    return private.convolution(
-        *args,
-        private.cudnn_benchmark(),
-        private.cudnn_deterministic() or private.deterministic(),
-        private.cudnn_enabled(),
-        private.fp32_precision("cuda", "conv") == "tf32",
-    )
+def _kernel(
+    handler: Handler, original: Kernel, is_gradient: bool = False, stride_at: int = 0, shortcut: Finder | None = None
+) -> Kernel:
+    """What the dispatcher calls. A call that is not kgen's leaves in as few steps as possible.
 
-
-def _kernel(handler: Handler, original: Kernel, is_gradient: bool = False, stride_at: int = 0) -> Kernel:
-    """What the dispatcher calls. A call that is not kgen's leaves in as few steps as possible."""
+    Only a convolution has a `stride_at`, which is the place of that argument.
+    """
     find_reason = gradient_reason if is_gradient else forward_reason
+    run: Kernel = partial(handler, "", original)
+    if shortcut:
+        run = with_shortcuts(run, partial(shortcut, original), 3 if stride_at else 1)
 
     def kernel(*args: Any) -> Any:
         if has_torch_function(args[:3]):  # a subclass or a mode would be asked for every size that kgen reads
             with private.no_torch_function():
                 return kernel(*args)
-        if stride_at and len(args[stride_at]) not in _CONV_RANKS:
+        if stride_at and len(args[stride_at]) not in convolution.RANKS:
             return original(*args)
         if args[0].dtype not in DTYPE_NAMES and not observers:
             return original(*args)
@@ -130,50 +141,14 @@ def _kernel(handler: Handler, original: Kernel, is_gradient: bool = False, strid
             observer = current_observer() if observers and reason is not FALLING_BACK else None
             if observer is None:
                 return original(*args)
-            if observer.dry_run and reason is NOT_ENABLED:
-                reason = ""
-        result = handler(reason, original, *args)
-        if not (reason or is_gradient) and state.unmarked is None:
+            if not (observer.dry_run and reason is NOT_ENABLED):
+                return handler(reason, original, *args)
+        result = run(*args)
+        if not is_gradient and (state.depth or not everywhere) and state.unmarked is None:
             scope.mark_later(state, result[0] if isinstance(result, tuple) else result)
         return result
 
     return private.never_compiled(kernel)
-
-
-def _conv_arguments(w: Tensor, rest: tuple[Any, ...]) -> tuple[str | None, tuple[Any, ...]]:
-    """The op and its arguments, from those that follow the bias in `aten::convolution`."""
-    stride, padding, dilation, transposed, output_padding, groups = rest[:6]
-    op = _CONVOLUTIONS.get((w.dim() - 2, transposed))
-    if transposed:
-        return op, (stride, padding, output_padding, groups, dilation, "zeros")
-    return op, (stride, padding, dilation, groups, "zeros")
-
-
-def _convolution(reason: str, original: Handler, x: Tensor, w: Tensor, b: Tensor | None, *rest: Any) -> Tensor:
-    if private.jit_tracing():  # torch.jit.trace records no `convolution`, but the op that PyTorch's kernel calls next
-        return original(x, w, b, *rest)
-    op, args = _conv_arguments(w, rest)
-    pytorch = partial(left_to_pytorch, original, x, w, b, *rest)
-    if op is None:
-        return pytorch()
-    plan = conv_plan(op, args, x, w, b is not None)
-    if reason or not plan.has_passes:
-        return plan.leave(reason, ("forward",), pytorch)
-    return plan.forward(x, w, b, pytorch) if b is None or plan.takes_bias(b) else pytorch()
-
-
-def _convolution_backward(
-    reason: str, original: Handler, dy: Tensor, x: Tensor, w: Tensor, bias_sizes: list[int] | None, *rest: Any
-) -> Any:
-    wanted, (op, args) = rest[-1], _conv_arguments(w, rest)
-    pytorch = partial(original, dy, x, w, bias_sizes, *rest[:-1])
-    if op is None:
-        return pytorch(wanted)
-    plan = conv_plan(op, args, x, w, wanted[2] or bool(bias_sizes and bias_sizes[0]))
-    if reason or not plan.has_passes:
-        passes = ("grad_input",) * wanted[0] + ("grad_weight",) * wanted[1]
-        return plan.leave(reason, passes, partial(pytorch, wanted))
-    return plan.gradients(dy, x, w, wanted, pytorch) if plan.takes_gradient(dy) else pytorch(wanted)
 
 
 def _avg_pool(op: Op, reason: str, original: Handler, x: Tensor, *args: Any) -> Tensor:
@@ -189,6 +164,25 @@ def _avg_pool_backward(op: Op, reason: str, original: Handler, dy: Tensor, x: Te
     if reason or not plan.has_passes:
         return plan.leave(reason, ("grad_input",), pytorch)
     return plan.grad_input(dy, None, pytorch) if plan.takes_gradient(dy) else pytorch()
+
+
+def pool_shortcut(plan: PoolPlan) -> Kernel | None:
+    """What a forward pass has come to, if that is one launch. It takes x first, and gives y alone."""
+    prepared = plan.passes.get("forward")
+    return prepared.shortcut(1) if prepared and not plan._copy_strides else None
+
+
+def _avg_pool_shortcut(op: Op, _: Kernel, x: Tensor, *args: Any) -> Kernel | None:
+    return pool_shortcut(pool_plan(op.name, args, x.shape, x.stride(), x.dtype, x.device))
+
+
+# These two ops are taken over above autograd, so in training they must also make its node.
+def _mean_shortcut(op: Op, original: Kernel, x: Tensor, *args: Any) -> Kernel | None:
+    return None if x.requires_grad and torch.is_grad_enabled() else _avg_pool_shortcut(op, original, x, *args)
+
+
+def _max_pool_shortcut(op: Op, _: Kernel, x: Tensor, *window: Any) -> Kernel | None:
+    return None if x.requires_grad and torch.is_grad_enabled() else pool_shortcut(max_pool._plan(op, x, window, False))
 
 
 def in_scope(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

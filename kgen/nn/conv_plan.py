@@ -12,9 +12,8 @@ from kgen.nn.live import expect_running_model
 from kgen.nn.observers import observers
 from kgen.nn.passes import LayerPass, PreparedPass
 from kgen.nn.plans import CallPlan, LayerPlan, arguments_key, call_plans, layer_plans, remember
-from kgen.nn.settings import allows_tf32, settings_key
+from kgen.nn.settings import allows_tf32, precision_key, settings_key
 from kgen.ops import LAYOUTS, Conv, Layer, Shape, dense_strides
-from kgen.private import cudnn_enabled
 from kgen.problems import Call
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of the input, the weight and the bias
@@ -26,17 +25,7 @@ LONG_WINDOW = 512  # taps; a weight this long is often a signal, as in a cross-c
 
 def conv_plan(op: str, args: Args, x: Tensor, w: Tensor, has_bias: bool) -> "ConvPlan":
     weight = (w.shape, w.stride(), w.dtype, w.device)
-    layer_key = (
-        op,
-        arguments_key(args),
-        weight,
-        has_bias,
-        x.dtype,
-        x.device,
-        allows_tf32(),
-        cudnn_enabled(),
-        settings_key(),
-    )
+    layer_key = (op, arguments_key(args), weight, has_bias, x.dtype, x.device, precision_key(), settings_key())
     key = (layer_key, x.shape, x.stride())
     return call_plans.get(key) or _new_plan(key, layer_key, op, args, x, w, has_bias)
 
@@ -102,6 +91,22 @@ class ConvPlan(CallPlan):
             b = None if b is None else b.contiguous()
         return prepared.run(x, w, b, pytorch=pytorch and (lambda: (pytorch(),)))[0]
 
+    def forward_shortcut(self, b: Tensor | None, pytorch: Callable[..., Tensor]) -> Callable[..., Tensor] | None:
+        """What `forward` has come to, if that is one step. Both functions take x, w and b first."""
+        prepared = self.passes.get("forward")
+        if prepared is None or not (b is None or self.takes_bias(b)):
+            return None
+        if prepared.only_falls_back:
+            return pytorch
+        needs_copy = self.x_copy or self.copies_w or not (b is None or b.is_contiguous())
+        return None if needs_copy else prepared.shortcut(3)
+
+    def leaves_gradients(self, wanted: Sequence[bool]) -> bool:
+        """Whether PyTorch computes all of these, so that one call of its op will do."""
+        if wanted[0] and not self.prepared("grad_input").only_falls_back:
+            return False
+        return not wanted[1] or self.prepared("grad_weight").only_falls_back
+
     def gradients(
         self,
         dy: Tensor,
@@ -113,8 +118,7 @@ class ConvPlan(CallPlan):
         """`pytorch` takes a mask like `wanted`, and computes those that PyTorch should."""
         for_x = self.prepared("grad_input") if wanted[0] else None
         for_w = self.prepared("grad_weight") if wanted[1] else None
-        runs_kernel = (for_x and not for_x.fallback_reason) or (for_w and not for_w.fallback_reason)
-        if pytorch and not (runs_kernel or observers or self.layer_plan.settings.record):  # those count each pass
+        if pytorch and not observers and self.leaves_gradients(wanted):  # an observer counts each pass
             return pytorch(list(wanted))
         dy_copy, dx_strides, dw_strides = self._gradient_strides.get(dy.stride()) or self._place_gradients(dy, x, w)
         dense, dx, dw, db = layouts.with_strides(dy, dy_copy) if dy_copy else dy, None, None, None

@@ -5,6 +5,7 @@ torch.compile it becomes a custom op. And where nothing stands between the call 
 the plan runs at once: that saves a few microseconds, and lets the kernel do the padding that PyTorch does by a copy.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,10 +14,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
 from kgen import private
-from kgen.nn.aten import in_scope
+from kgen.nn.aten import in_scope, pool_shortcut
 from kgen.nn.calls import Args, pytorch_function
 from kgen.nn.conv_plan import conv_plan
 from kgen.nn.pool_plan import pool_plan
+from kgen.nn.repeats import with_shortcuts
 from kgen.nn.scope import left_to_pytorch
 from kgen.nn.tracing import traced_call
 from kgen.ops import OPS
@@ -32,22 +34,53 @@ def dispatch(op: str, args: Args, x: Tensor, w: Tensor | None = None, b: Tensor 
 
 @private.never_compiled
 def _eager_call(op: str, args: Args, x: Tensor, w: Any, b: Tensor | None) -> Any:
-    if not _HAS_WEIGHTS[op]:
-        if _nothing_intercepts((x,)):
-            pool = pool_plan(op, args, x.shape, x.stride(), x.dtype, x.device)
-            if pool.has_passes:
-                y, indices, _ = pool.forward(x, "forward", partial(_pool_by_pytorch, op, args, x))
-                return y if indices is None else (y, indices)
-    elif _nothing_intercepts((x, w) if b is None else (x, w, b)):
-        conv = conv_plan(op, args, x, w, b is not None)
-        if conv.has_passes and (b is None or conv.takes_bias(b)):
-            return conv.forward(x, w, b, partial(left_to_pytorch, pytorch_function, op, args, x, w, b))
+    if has_torch_function((x, w, b)):
+        return in_scope(pytorch_function, op, args, x, w, b)
+    return _quick_conv(x, w, b, op, args) if _HAS_WEIGHTS[op] else _quick_pool(x, op, args)
+
+
+def _conv(x: Tensor, w: Tensor, b: Tensor | None, op: str, args: Args) -> Tensor:
+    if _nothing_intercepts((x, w) if b is None else (x, w, b)):
+        plan = conv_plan(op, args, x, w, b is not None)
+        if plan.has_passes and (b is None or plan.takes_bias(b)):
+            return plan.forward(x, w, b, partial(_conv_by_pytorch, x, w, b, op, args))
+    return _conv_in_scope(x, w, b, op, args)
+
+
+def _conv_shortcut(x: Tensor, w: Tensor, b: Tensor | None, op: str, args: Args) -> Callable[..., Tensor] | None:
+    if not _nothing_intercepts((x, w) if b is None else (x, w, b)):
+        return _conv_in_scope
+    return conv_plan(op, args, x, w, b is not None).forward_shortcut(b, _conv_by_pytorch)
+
+
+def _conv_in_scope(x: Tensor, w: Tensor, b: Tensor | None, op: str, args: Args) -> Tensor:
     return in_scope(pytorch_function, op, args, x, w, b)
+
+
+def _conv_by_pytorch(x: Tensor, w: Tensor, b: Tensor | None, op: str, args: Args) -> Tensor:
+    return left_to_pytorch(pytorch_function, op, args, x, w, b)
+
+
+def _pool(x: Tensor, op: str, args: Args) -> Any:
+    if _nothing_intercepts((x,)):
+        plan = pool_plan(op, args, x.shape, x.stride(), x.dtype, x.device)
+        if plan.has_passes:
+            y, indices, _ = plan.forward(x, "forward", partial(_pool_by_pytorch, op, args, x))
+            return y if indices is None else (y, indices)
+    return in_scope(pytorch_function, op, args, x)
+
+
+def _pool_shortcut(x: Tensor, op: str, args: Args) -> Callable[..., Tensor] | None:
+    plan = pool_plan(op, args, x.shape, x.stride(), x.dtype, x.device) if _nothing_intercepts((x,)) else None
+    return pool_shortcut(plan) if plan and plan.has_passes and not plan.layer.return_indices else None
+
+
+_quick_conv, _quick_pool = with_shortcuts(_conv, _conv_shortcut, 3), with_shortcuts(_pool, _pool_shortcut, 1)
 
 
 def _nothing_intercepts(tensors: tuple[Any, ...]) -> bool:
     """Whether PyTorch's call would go straight to its backend kernel."""
-    if private.missing or has_torch_function(tensors):
+    if private.missing:
         return False
     recording = is_grad_enabled()
     for tensor in tensors:

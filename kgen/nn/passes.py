@@ -184,7 +184,7 @@ class PreparedPass:
                 self._load()
             if self._quick and not profiler_enabled():
                 return self._run_kernel(inputs)
-            if pytorch and self.fallback_reason and not self.layer_pass.settings.record:
+            if pytorch and self.only_falls_back:
                 return pytorch()
         return self._run_with_care(inputs, pytorch)
 
@@ -200,6 +200,18 @@ class PreparedPass:
         if self._launch is None and not self.fallback_reason:
             self._load()
         return self._launch if self._quick else None
+
+    @property
+    def only_falls_back(self) -> bool:
+        """Whether `run` comes to PyTorch's op and nothing else, while no observer runs."""
+        return bool(self.fallback_reason) and not self.layer_pass.settings.record
+
+    def shortcut(self, inputs: int) -> Callable[..., Tensor] | None:
+        """A function that gives the first result of `run` from its first arguments, if that only launches a kernel.
+
+        It is for use while no observer or profiler runs.
+        """
+        return (lambda *args: self._run_kernel(args[:inputs])[0]) if self._quick else None
 
     def _run_kernel(self, inputs: tuple[Tensor | None, ...], result: Tensor | None = None) -> Results:
         if result is not None:

@@ -49,6 +49,11 @@ def allows_tf32() -> bool:
     return fp32_precision("cuda", "conv" if cudnn_enabled() else "matmul") == "tf32"
 
 
+def precision_key() -> Hashable:
+    """Changes with the flags that only convolutions read. Without cuDNN, PyTorch also gives other layouts."""
+    return allows_tf32(), cudnn_enabled()
+
+
 @dataclass(frozen=True)
 class Settings:
     disabled: bool

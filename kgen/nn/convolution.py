@@ -1,0 +1,84 @@
+"""Convolutions in the dispatcher: `aten::convolution` and `aten::convolution_backward`."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from kgen import private
+from kgen.nn.conv_plan import conv_plan
+from kgen.nn.registration import Kernel
+from kgen.nn.scope import left_to_pytorch
+from kgen.ops import OPS
+
+_CONVOLUTIONS = {(op.rank, op.kind == "conv_transpose"): op.name for op in OPS.values() if op.has_weights}
+RANKS = {rank for rank, _ in _CONVOLUTIONS}
+
+
+def next_op(*args: Any) -> Tensor:
+    """All that PyTorch's `convolution` kernel does. This binding takes half the time of a call of that kernel."""
+    return private.convolution(
+        *args,
+        private.cudnn_benchmark(),
+        private.cudnn_deterministic() or private.deterministic(),
+        private.cudnn_enabled(),
+        private.fp32_precision("cuda", "conv") == "tf32",
+    )
+
+
+def _conv_arguments(w: Tensor, rest: tuple[Any, ...]) -> tuple[str | None, tuple[Any, ...]]:
+    """The op and its arguments, from those that follow the bias in `aten::convolution`."""
+    stride, padding, dilation, transposed, output_padding, groups = rest[:6]
+    op = _CONVOLUTIONS.get((w.dim() - 2, transposed))
+    if transposed:
+        return op, (stride, padding, output_padding, groups, dilation, "zeros")
+    return op, (stride, padding, dilation, groups, "zeros")
+
+
+def forward(reason: str, original: Kernel, x: Tensor, w: Tensor, b: Tensor | None, *rest: Any) -> Tensor:
+    if private.jit_tracing():  # torch.jit.trace records no `convolution`, but the op that PyTorch's kernel calls next
+        return original(x, w, b, *rest)
+    op, args = _conv_arguments(w, rest)
+    pytorch = partial(left_to_pytorch, original, x, w, b, *rest)
+    if op is None:
+        return pytorch()
+    plan = conv_plan(op, args, x, w, b is not None)
+    if reason or not plan.has_passes:
+        return plan.leave(reason, ("forward",), pytorch)
+    return plan.forward(x, w, b, pytorch) if b is None or plan.takes_bias(b) else pytorch()
+
+
+def forward_shortcut(original: Kernel, x: Tensor, w: Tensor, b: Tensor | None, *rest: Any) -> Kernel | None:
+    op, args = _conv_arguments(w, rest)
+    plan = conv_plan(op, args, x, w, b is not None) if op else None
+    return plan.forward_shortcut(b, partial(left_to_pytorch, original)) if plan else None
+
+
+def _has_bias(bias_sizes: list[int] | None, wanted: list[bool]) -> bool:
+    return wanted[2] or bool(bias_sizes and bias_sizes[0])
+
+
+def backward(
+    reason: str, original: Kernel, dy: Tensor, x: Tensor, w: Tensor, bias_sizes: list[int] | None, *rest: Any
+) -> Any:
+    wanted, (op, args) = rest[-1], _conv_arguments(w, rest)
+    pytorch = partial(original, dy, x, w, bias_sizes, *rest[:-1])
+    if op is None:
+        return pytorch(wanted)
+    plan = conv_plan(op, args, x, w, _has_bias(bias_sizes, wanted))
+    if reason or not plan.has_passes:
+        passes = ("grad_input",) * wanted[0] + ("grad_weight",) * wanted[1]
+        return plan.leave(reason, passes, partial(pytorch, wanted))
+    return plan.gradients(dy, x, w, wanted, pytorch) if plan.takes_gradient(dy) else pytorch(wanted)
+
+
+def backward_shortcut(
+    original: Kernel, dy: Tensor, x: Tensor, w: Tensor, bias_sizes: list[int] | None, *rest: Any
+) -> Kernel | None:
+    wanted, (op, args) = rest[-1], _conv_arguments(w, rest)
+    plan = conv_plan(op, args, x, w, _has_bias(bias_sizes, wanted)) if op else None
+    if plan is None or not (plan.has_passes and plan.takes_gradient(dy)):
+        return None
+    if plan.leaves_gradients(wanted):
+        return original
+    return lambda *given: plan.gradients(given[0], given[1], given[2], wanted, partial(original, *given[:-1]))
