@@ -1,6 +1,6 @@
 """Runs random calls of every strategy under compute-sanitizer, on a GPU, and checks their results too.
 
-    python -m tests.memcheck [--cases N] [--tool memcheck]
+    python -m tests.memcheck [--cases N] [--tool memcheck] [--only REGEX] [--planar]
 
 Every operand is an allocation of its own, of its exact size. The kernels compile outside the sanitizer.
 """
@@ -9,6 +9,7 @@ import argparse
 import os
 import pickle
 import random
+import re
 import subprocess
 import sys
 from contextlib import closing
@@ -20,14 +21,15 @@ from kgen.tuner.compilers import Compilers
 from tests.support import ROOT, random_case
 
 
-def send_cases(count, tool):
+def send_cases(count, tool, only, planar):
+    names = [name for name, kind in STRATEGIES.items() if re.search(only, name) and (kind.planar or not planar)]
     target, rng = visible_targets()[0], random.Random(0)
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
     command += [sys.executable, "-m", "tests.memcheck", "--inside"]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     with subprocess.Popen(command, stdin=subprocess.PIPE, cwd=ROOT, env=environment) as inside:
         with closing(Compilers()) as compilers:
-            drawn = filter(None, (random_case(rng, name, target) for _ in range(count) for name in STRATEGIES))
+            drawn = filter(None, (random_case(rng, name, target, planar=planar) for name in names * count))
             compiling = [(case, compilers.submit(case[0], case[1], target, case[2])) for case in drawn]
             cases = [(*case, future.result().binary.data) for case, future in compiling]
         inside.communicate(pickle.dumps(cases))
@@ -76,6 +78,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--cases", type=int, default=10, help="for each strategy")
     parser.add_argument("--tool", default="memcheck", choices=["memcheck", "racecheck", "synccheck"])
+    parser.add_argument("--only", default="", help="strategies whose name has a match")
+    parser.add_argument("--planar", action="store_true", default=None, help="only 2D convolutions")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    sys.exit(run_cases() if args.inside else send_cases(args.cases, args.tool))
+    sys.exit(run_cases() if args.inside else send_cases(args.cases, args.tool, args.only, args.planar))

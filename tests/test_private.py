@@ -158,7 +158,7 @@ def test_a_query_follows_the_public_switch(name):
 def test_a_convolution_is_passed_on_with_pytorchs_own_flags(device, monkeypatch, flags, tf32):
     def arguments():
         with torch.autograd.profiler.profile(record_shapes=True) as profile:
-            torch.conv2d(torch.ones(1, 1, 4, 4, device=device), torch.ones(1, 1, 2, 2, device=device))
+            torch.conv3d(torch.ones(1, 1, 4, 4, 4, device=device), torch.ones(1, 1, 2, 2, 2, device=device))
         return [event.concrete_inputs for event in profile.function_events if event.name == "aten::_convolution"]
 
     for name, value in (flags or {}).items():
@@ -236,6 +236,16 @@ def test_which_tensors_are_ordinary(device):
         assert all(map(private.is_ordinary, (x, x + 1, nn.Parameter(x), x.mT)))
     others = (torch._neg_view(x), x.to_sparse(), torch._subclasses.FakeTensorMode().from_tensor(x))
     assert not any(map(private.is_ordinary, (*others, torch.nested.nested_tensor([x]))))
+
+
+def test_a_tensor_guard_sees_all_but_values_and_addresses(device):
+    x = torch.ones(2, 3, device=device)
+    matches = private.tensor_guard(x)
+    assert matches(torch.zeros(3, 3, device=device)[1:])
+    others = (x[:1], x.mT.contiguous().mT, x.half(), x.to("meta"), x.clone().requires_grad_(), torch._neg_view(x))
+    assert not any(map(matches, (*others, x.to_sparse(), nn.Parameter(x, requires_grad=False), x[None], None)))
+    with torch.autocast(device):
+        assert not matches(x)
 
 
 def test_torch_functions_can_be_switched_off():

@@ -15,6 +15,7 @@ from kgen.nn.plans import CallPlan, LayerPlan, arguments_key, call_plans, layer_
 from kgen.nn.settings import allows_tf32, precision_key, settings_key
 from kgen.ops import LAYOUTS, Conv, Layer, Shape, dense_strides
 from kgen.problems import Call
+from kgen.selection import likely
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of the input, the weight and the bias
 # The strides to copy dy to, and those to give dx and dw. Each is None where kernels take or give the right ones.
@@ -162,4 +163,7 @@ class ConvPlan(CallPlan):
     def _prepare(self, pass_: str) -> PreparedPass:
         x_strides = None if pass_ == "grad_input" else self.x_strides
         call = Call(self.shape, x_strides, None if pass_ == "grad_weight" else self.layer_plan.weight_stride)
-        return self._layer_pass(pass_).prepare(call, None, self.fallback_reason)
+        layer_pass = self._layer_pass(pass_)
+        if pass_ == "forward" and layer_pass.problem.is_conv2d and not self.fallback_reason:
+            likely.note_forward(layer_pass.problem, self.shape, layer_pass.device)
+        return layer_pass.prepare(call, None, self.fallback_reason)

@@ -9,7 +9,7 @@ from kgen import private
 from kgen.nn.calls import FUNCTIONS, Args, layer_of
 from kgen.nn.names import running_modules
 from kgen.ops import OPS, Layer, LayerError, Op
-from kgen.selection import binaries
+from kgen.selection import likely
 from kgen.selection.winners import load_winners
 
 # torch.nn's class for each op. The modules' attributes have the names of the functions' arguments.
@@ -36,7 +36,7 @@ def preload_winners(module: nn.Module) -> None:
     """Reads a new layer's winners, and lets its kernels be compiled beside those of the rest of its model."""
     if (layer := _layer_of_module(module)) is not None:
         load_winners(layer)
-        binaries.expect(module, layer)
+        likely.expect(module, layer)
 
 
 def expect_running_model() -> None:
@@ -46,7 +46,7 @@ def expect_running_model() -> None:
             _expected[id(model)] = model
             for module in model.modules():
                 if (layer := _layer_of_module(module)) is not None:
-                    binaries.expect(module, layer)
+                    likely.expect(module, layer)
 
 
 def _layer_of_module(module: Any) -> Layer | None:

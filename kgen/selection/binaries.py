@@ -12,26 +12,25 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakSet
 
 from kgen import cache
 from kgen.generator import PYTORCH, Config, Target
 from kgen.generator.geometry import compiled_schedule
 from kgen.generator.plans import legal_strategy
-from kgen.problems import OPS, Call, Layer, LayerError, Problem, Shape
+from kgen.problems import Call, LayerError, Problem, Shape
 from kgen.runtime import Binary, binary_key, compile_cubin, usable_cores
 from kgen.selection import background
 from kgen.selection.buckets import neighbours
 from kgen.selection.choice import Selector, selector
+from kgen.selection.likely import MAX_GUESSES, likely_calls
 from kgen.selection.progress import waiting
 
-MAX_GUESSES = 256  # layers that are compiled on a guess, for each kernel that a call waits for
 NEARBY_DOUBLINGS = 2  # of a call's length, within which configs are chosen ahead
 
-_modules: WeakValueDictionary[tuple[int, Layer], Any] = WeakValueDictionary()
 _called: set[tuple[Problem, Target]] = set()  # or announced at their true sizes
 _guessed: set[tuple[Problem, Target]] = set()
+_guessed_planes: set[tuple[Problem, Shape, Target]] = set()
 _fixed_calls: set[tuple[Problem, Shape, Target]] = set()  # announced with no other sizes to come
 _completed: WeakSet[Selector] = WeakSet()  # whose other configs are compiled or queued
 _futures: dict[str, Future[bytes]] = {}  # being compiled, or compiled ahead and not yet asked for
@@ -100,12 +99,6 @@ def compile_ahead(calls: Iterable[tuple[Problem, Shape | Call]], target: Target,
             _fixed_calls.add((problem, call.shape, target))
 
 
-def expect(module: Any, layer: Layer) -> None:
-    """Notes a live layer, which may be called soon."""
-    if _has_channels(layer):
-        _modules[id(module), layer] = module
-
-
 def cubin_for_call(source: str, problem: Problem, shape: Shape, target: Target, device: object) -> bytes:
     """`cubin`, for a call that waits. It also starts on what later calls may need."""
     with background.urgent(), waiting(_status):
@@ -143,36 +136,28 @@ def _save(key: str, compiled: Binary) -> cache.Binary:
 
 
 def _compile_likely(problem: Problem, shape: Shape, target: Target, device: object) -> None:
-    """Starts on the same pass of the device's other live layers, at sizes guessed from this call's.
-
-    A layer is guessed at once. If it has this call's channels, it probably has its size too, so it is guessed at again,
-    ahead of the others.
-    """
-    if not _has_channels(problem.layer) or problem != problem.plain:
-        return
-    tf32 = problem.tf32 or not problem.layer.can_use_tf32  # PyTorch's default, where this problem does not tell
-    live = [(layer, _modules.get((number, layer))) for number, layer in list(_modules.keys())]
-    known = {each[1]: each[2] for each in (shape, problem.layer.output_shape(shape))}  # lengths, by channels
-    near: list[tuple[Problem, Shape]] = []
-    far: list[tuple[Problem, Shape]] = []
-    for layer in dict.fromkeys(layer for layer, module in live if _device(module) == device):
-        channels = layer.args()["in_channels"]
-        length = known.get(channels, shape[1] * shape[2] // channels)  # models tend to trade length for channels
-        guess: Shape = (shape[0], channels, max(length, *layer.least_sizes))
-        other, guess = Problem(layer, problem.dtype, "contiguous", tf32).for_pass(problem.pass_, guess)
-        if (other, target) not in _called and (channels in known or (other, target) not in _guessed):
-            (near if channels in known else far).append((other, guess))
+    """Starts on the calls that may follow this one. A rough guess at a problem is made only once, and goes last."""
+    near, far = likely_calls(problem, shape, device)
+    seen = _called | _guessed
+    near = [call for call in near if not _is_done(*call, target)][:MAX_GUESSES]
+    far = [(other, guess) for other, guess in far if (other, target) not in seen][:MAX_GUESSES]
     for calls in (near, far):
-        del calls[MAX_GUESSES:]
-        tasks = [partial(_compile_guess, other, guess, target) for other, guess in calls]
-        background.submit(tasks, soon=True, first=calls is near)
+        background.submit([partial(_compile_guess, *call, target) for call in calls], soon=True, first=calls is near)
     for other, guess in near + far:
         _guessed.add((other, target))
-        _complete(other, guess, target)
+        if not other.is_conv2d:  # whose planes seldom change, so that only a real call is worth more kernels
+            _complete(other, guess, target)
+
+
+def _is_done(problem: Problem, shape: Shape, target: Target) -> bool:
+    """A 2D model has the same problem at very different sizes, which may need different kernels."""
+    return (problem, shape, target) in _guessed_planes if problem.is_conv2d else (problem, target) in _called
 
 
 def _compile_guess(problem: Problem, shape: Shape, target: Target) -> None:
-    if (problem, target) not in _called:  # by now
+    if not _is_done(problem, shape, target):  # by now
+        if problem.is_conv2d:
+            _guessed_planes.add((problem, shape, target))
         _compile_chosen(problem, Call(shape), target)
 
 
@@ -193,15 +178,6 @@ def _compile_spare(variant: Variant, target: Target) -> None:
         _futures.setdefault(key, done)
 
 
-def _has_channels(layer: Layer) -> bool:
-    """Whether it is a torch.nn layer whose weights tell its device and its input's channels."""
-    return layer.op in OPS and OPS[layer.op].has_weights
-
-
-def _device(module: Any) -> object:
-    return None if module is None else next((parameter.device for parameter in module.parameters()), None)
-
-
 def _complete(problem: Problem, shape: Shape, target: Target) -> None:
     """Queues all of a problem's configs, and the choices among them for lengths near this one."""
     chooser = selector(problem, target)
@@ -217,7 +193,7 @@ def _complete(problem: Problem, shape: Shape, target: Target) -> None:
         )
 
     def choose_nearby() -> None:
-        for other in neighbours(shape, NEARBY_DOUBLINGS):
+        for other in () if problem.is_conv2d else neighbours(shape, NEARBY_DOUBLINGS):
             with contextlib.suppress(LayerError), _choosing:
                 problem.layer.output_shape(other)
                 chooser.choose(other)
@@ -239,7 +215,7 @@ def _forget() -> None:
     """A forked child has none of the threads."""
     global _choosing
     _choosing = threading.Lock()
-    for collection in (_futures, _called, _guessed, _fixed_calls, _completed):
+    for collection in (_futures, _called, _guessed, _guessed_planes, _fixed_calls, _completed):
         collection.clear()
 
 

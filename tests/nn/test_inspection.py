@@ -171,16 +171,16 @@ def test_explain_agrees_with_a_profile_of_the_step(device, x, reentrant):
 def test_explain_lists_what_kgen_has_no_kernels_for(device, x):
     layers = {
         "a\x1b[2J": nn.LPPool1d(2, 2),
-        "b": nn.Unflatten(2, (3, 3)),
-        "c": nn.Conv2d(4, 2, 2),
-        "d": nn.AdaptiveMaxPool2d(1),
+        "b": nn.Unflatten(2, (1, 3, 3)),
+        "c": nn.Conv3d(4, 2, 1, padding=(1, 0, 0)),
+        "d": nn.FractionalMaxPool3d(1, output_size=1),
     }
     with kgen.enabled():
         text = kgen.explain(nn.Sequential(OrderedDict(layers)).to(device), x, backward=True)
     assert [(row.name[0], row.what.partition("(")[0], row.config == PYTORCH) for row in text.rows] == [
         ("a", "AvgPool1d", False),
-        *((name, kind, True) for name, kind in (("c", "Conv2d"), ("d", "AdaptiveMaxPool2d"))),
-        *((name, kind, True) for name, kind in (("d", "AdaptiveMaxPool2d"), ("c", "Conv2d"))),
+        *((name, kind, True) for name, kind in (("c", "Conv3d"), ("d", "FractionalMaxPool3d"))),
+        *((name, kind, True) for name, kind in (("d", "FractionalMaxPool3d"), ("c", "Conv3d"))),
     ]
     assert "\x1b" not in text and max(map(len, text.splitlines())) <= shutil.get_terminal_size((120, 24)).columns
 

@@ -14,7 +14,7 @@ from kgen import cache
 from kgen.generator import H100, ranked_guesses
 from kgen.problems import Call, Problem, make_layer
 from kgen.runtime import Backend, Binary, CompileError, binary_key
-from kgen.selection import background, binaries, progress
+from kgen.selection import background, binaries, likely, progress
 from kgen.selection.choice import Selector
 from kgen.selection.kernels import KernelSet, kernel_set
 
@@ -72,7 +72,7 @@ def test_the_first_layer_starts_the_others(compiled):
     problems, backend = [conv(size) for size in (3, 5, 7, 9)], Loader()
     modules = [torch.nn.Linear(1, 1, device="meta") for _ in problems]
     for module, problem in zip(modules, problems, strict=True):
-        binaries.expect(module, problem.layer)
+        likely.expect(module, problem.layer)
     for problem in problems:
         run(kernel_set(problem, backend), (4, 24, 3000))
         background.finish()
@@ -81,7 +81,7 @@ def test_the_first_layer_starts_the_others(compiled):
 
 def test_a_model_under_enable_makes_its_layers_known(device, monkeypatch):
     expected = []
-    monkeypatch.setattr(binaries, "expect", lambda module, layer: expected.append(module))
+    monkeypatch.setattr(likely, "expect", lambda module, layer: expected.append(module))
     model = torch.nn.Sequential(
         torch.nn.Conv1d(4, 4, 3, padding=1), torch.nn.Tanh(), torch.nn.Conv1d(4, 4, 3, padding=1)
     )

@@ -184,3 +184,44 @@ def test_a_fixed_size_gets_its_own_guess_until_there_is_a_winner(configs):
     assert (found.origin, found.config) == ("default", ranked_guesses(PROBLEM, H100, shape)[0])
     save(configs[3], shape)
     assert choice.selector(PROBLEM, H100).choose_for_fixed_size(shape).config == configs[3]
+
+
+POINTWISE = Problem(
+    make_layer("conv2d", {"in_channels": 64, "out_channels": 256, "kernel_size": 1}), "float16", "channels_last"
+)
+PLANES = (32, 64, 56, 56)
+
+
+@pytest.fixture
+def rate_pytorch(monkeypatch):
+    """Sets the estimate of PyTorch's time to a multiple of the default kernel's, by a function of the batch."""
+
+    def rate(multiple):
+        def pytorch_us(problem, shape, target):
+            return multiple(shape[0]) * predicted_us(problem, default_config(problem, target, shape), target, shape)
+
+        monkeypatch.setattr(choice, "pytorch_us", pytorch_us)
+
+    return rate
+
+
+def test_an_untuned_2d_pass_goes_to_pytorch_at_the_sizes_where_it_has_no_clear_lead(rate_pytorch):
+    rate_pytorch(lambda batch: 1.0 if batch > 8 else 2.0)
+    assert choose(POINTWISE, PLANES, H100) == choice.Choice(PYTORCH, "expected")
+    assert choose(POINTWISE, (4, *PLANES[1:]), H100).origin == "default"
+    assert choose(PROBLEM, (32, *SHAPE[1:]), H100).origin == "default"
+
+
+def test_the_estimate_decides_nothing_where_pytorch_is_barred_or_a_compiled_graph_has_decided(rate_pytorch):
+    rate_pytorch(lambda _: 0.5)
+    fused = replace(POINTWISE, fusion=Fusion(input_dtype="float32"))
+    assert choose(POINTWISE, PLANES, H100, allow_pytorch=False).origin == "default"
+    assert choose(fused, PLANES, H100).origin == "default"
+    assert Selector(POINTWISE, H100, []).choose_for_fixed_size(PLANES).origin == "default"
+
+
+def test_a_measured_lead_overrules_the_estimate_as_far_as_it_reaches(rate_pytorch):
+    rate_pytorch(lambda batch: 0.8 if batch <= 64 else 0.2)
+    save(default_config(POINTWISE, H100, PLANES), PLANES, 10.0, POINTWISE, torch_us=15.0)
+    origins = [choose(POINTWISE, (batch, *PLANES[1:]), H100).origin for batch in (32, 48, 128)]
+    assert origins == ["tuned", "nearby", "expected"]
