@@ -158,7 +158,17 @@ class LayerPass:
 class PreparedPass:
     """One pass at one size. The kernel is compiled and loaded by the first `run`."""
 
-    __slots__ = ("_geometry", "_kinds", "_launch", "_quick", "call", "choice", "fallback_reason", "layer_pass")
+    __slots__ = (
+        "_geometry",
+        "_kinds",
+        "_launch",
+        "_quick",
+        "_recorded",
+        "call",
+        "choice",
+        "fallback_reason",
+        "layer_pass",
+    )
 
     def __init__(
         self,
@@ -173,6 +183,7 @@ class PreparedPass:
         self._kinds: list[Any] = []
         self._launch: Any = None
         self._quick = False  # the kernel is loaded, and nothing is being recorded
+        self._recorded: record.RecordedPass | None = None  # from the first run that KGEN_RECORD counts
 
     def run(self, *inputs: Tensor | None, pytorch: Callable[[], Any] | None = None) -> Any:
         """Takes the operands that the pass reads, laid out as the problem and the call say, and returns its `Results`.
@@ -184,6 +195,9 @@ class PreparedPass:
                 self._load()
             if self._quick and not profiler_enabled():
                 return self._run_kernel(inputs)
+            if self._recorded and self._launch and not profiler_enabled():
+                record.note(self._recorded)
+                return self._run_kernel(inputs)
             if pytorch and self.only_falls_back:
                 return pytorch()
         return self._run_with_care(inputs, pytorch)
@@ -191,6 +205,9 @@ class PreparedPass:
     def run_into(self, *operands: Any) -> None:
         """`run` for a pass with one result, which the caller has allocated and gives last."""
         if self._quick and not observers and not profiler_enabled():
+            self._launch(*operands)
+        elif self._recorded and self._launch and not observers and not profiler_enabled():
+            record.note(self._recorded)
             self._launch(*operands)
         elif (result := self._run_with_care(operands[:-1], None, operands[-1])[0]) is not operands[-1]:
             operands[-1].copy_(result)
@@ -207,11 +224,13 @@ class PreparedPass:
         return bool(self.fallback_reason) and not self.layer_pass.settings.record
 
     def shortcut(self, inputs: int) -> Callable[..., Tensor] | None:
-        """A function that gives the first result of `run` from its first arguments, if that only launches a kernel.
+        """A function that gives the first result of `run` from its first arguments, if that launches a kernel.
 
         It is for use while no observer or profiler runs.
         """
-        return (lambda *args: self._run_kernel(args[:inputs])[0]) if self._quick else None
+        if self._quick:
+            return lambda *args: self._run_kernel(args[:inputs])[0]
+        return (lambda *args: self.run(*args[:inputs])[0]) if self._launch else None
 
     def _run_kernel(self, inputs: tuple[Tensor | None, ...], result: Tensor | None = None) -> Results:
         if result is not None:
@@ -240,7 +259,9 @@ class PreparedPass:
             else:
                 results = self._run_kernel(inputs, result)
         if owner.settings.record and not observer:
-            record.note(owner.settings.record, owner.problem, self.call.shape, owner.recorded_name)
+            file, shape = owner.settings.record, self.call.shape
+            self._recorded = self._recorded or record.RecordedPass(file, owner.problem, shape, owner.recorded_name)
+            record.note(self._recorded)
         return results
 
     def observed(self) -> ObservedCall:

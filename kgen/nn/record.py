@@ -1,7 +1,7 @@
 """KGEN_RECORD: counts the passes that this process runs.
 
-A call only adds to a counter. Once a second, a thread sends the counts to a process that keeps the layer file up to
-date (`kgen.problems.recording`).
+A call only appends to a list. Once a second, a thread counts what is in it, and sends the counts to a process that
+keeps the layer file up to date (`kgen.problems.recording`).
 """
 
 import atexit
@@ -12,11 +12,12 @@ import sys
 import threading
 import time
 import warnings
+from collections import Counter
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from multiprocessing.util import Finalize
 from pathlib import Path
-from typing import Any
 
 from kgen.problems import Problem, Shape
 from kgen.problems.files import one_line
@@ -24,20 +25,29 @@ from kgen.problems.files import one_line
 SEND_EVERY_S = 1.0
 
 
+@dataclass(frozen=True, eq=False)
+class RecordedPass:
+    """Its caller keeps it for every run. It is hashed by identity, because a problem's hash takes much longer."""
+
+    file: str
+    problem: Problem
+    shape: Shape
+    name: str = ""  # the module's, where that is known
+
+    def __post_init__(self) -> None:
+        _absolute(self.file)  # now, before the program can change its folder
+
+
 class _Recorder:
-    """The counts for one file that are not sent yet, and the process that writes them."""
+    """The process that writes one file."""
 
     def __init__(self, file: str) -> None:
         self.path = _absolute(file)
-        # Lists of problem, shape, name and count. The key has the problem's id, because its hash takes microseconds.
-        self.counts: dict[tuple[int, Shape, str], list[Any]] = {}
         self.writer: subprocess.Popen[bytes] | None = None
         self.failed = False
 
-    def send(self, wait: bool) -> None:
+    def send(self, batch: list[tuple[Problem, Shape, str, int]], wait: bool) -> None:
         """Hands the counts to the writer. With `wait`, returns once they are in the file and the writer has ended."""
-        with _counting:
-            batch, self.counts = list(self.counts.values()), {}
         if self.failed or not (batch or self.writer):
             return
         try:
@@ -64,18 +74,16 @@ class _Recorder:
 
 
 _recorders: dict[str, _Recorder] = {}
-_counting, _sending = threading.Lock(), threading.Lock()
+_runs: list[RecordedPass] = []  # not counted yet. Appending to a list needs no lock.
+_started = False
+_starting, _sending = threading.Lock(), threading.Lock()
 
 
-def note(file: str, problem: Problem, shape: Shape, name: str = "") -> None:
-    """Counts one pass. `name` is the module's, where that is known."""
-    key = (id(problem), shape, name)
-    with _counting:
-        counts = (_recorders.get(file) or _new_recorder(file)).counts
-        if key in counts:
-            counts[key][3] += 1
-        else:
-            counts[key] = [problem, shape, name, 1]
+def note(recorded: RecordedPass) -> None:
+    """Counts one run of it."""
+    _runs.append(recorded)
+    if not _started:
+        _start()
 
 
 def flush() -> None:
@@ -85,16 +93,25 @@ def flush() -> None:
 
 def _send(wait: bool) -> None:
     with _sending:
-        for recorder in list(_recorders.values()):
-            recorder.send(wait)
+        counts = Counter(_runs[:])
+        del _runs[: counts.total()]
+        for file in {each.file for each in counts} - _recorders.keys():
+            _recorders[file] = _Recorder(file)
+        for file, recorder in _recorders.items():
+            batch = [
+                (each.problem, each.shape, each.name, count) for each, count in counts.items() if each.file == file
+            ]
+            recorder.send(batch, wait)
 
 
-def _new_recorder(file: str) -> _Recorder:
-    if not _recorders:
-        threading.Thread(target=_keep_sending, name="kgen-record", daemon=True).start()
-        atexit.register(flush)
-        Finalize(None, flush, exitpriority=0)  # multiprocessing's children skip atexit
-    return _recorders.setdefault(file, _Recorder(file))
+def _start() -> None:
+    global _started
+    with _starting:
+        if not _started:
+            threading.Thread(target=_keep_sending, name="kgen-record", daemon=True).start()
+            atexit.register(flush)
+            Finalize(None, flush, exitpriority=0)  # multiprocessing's children skip atexit
+            _started = True
 
 
 @cache
@@ -124,8 +141,9 @@ def _start_writer(path: str) -> subprocess.Popen[bytes]:
 
 def _forget_parent() -> None:
     """A forked child starts afresh. It lets go of the parent's pipes, whose closing tells a writer to finish."""
-    global _counting, _sending
-    _counting, _sending = threading.Lock(), threading.Lock()
+    global _started, _starting, _sending
+    _started, _starting, _sending = False, threading.Lock(), threading.Lock()
+    _runs.clear()
     for recorder in _recorders.values():
         if writer := recorder.writer:
             assert writer.stdin and writer.stderr

@@ -78,7 +78,8 @@ from kgen.nn import record
 from kgen.problems import Problem, make_layer
 sys.addaudithook(lambda event, args: event == "open" and "layers" in str(args[0]) and print("opened", flush=True))
 for _ in range(5):
-    record.note(sys.argv[1], Problem(make_layer("avg_pool1d", {"kernel_size": 2})), (1, 1, 8), "encoder.pool")
+    problem = Problem(make_layer("avg_pool1d", {"kernel_size": 2}))
+    record.note(record.RecordedPass(sys.argv[1], problem, (1, 1, 8), "encoder.pool"))
 time.sleep(600)
 """
     with subprocess.Popen([sys.executable, "-c", program, file], stdout=subprocess.PIPE) as process:
