@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -43,12 +43,15 @@ def tune(
       kgen tune --file layers.json --backward --budget 300
       kgen tune --kernel examples/softmax.py:softmax --input 4096x1024
     """
-    entries = with_gradients(layer.entries(file), backward)
-    target = None if gpu is None else target_for(gpu)
-    if gpu is None and ray is None:
-        supported_targets()  # on a GPU that kgen cannot use, fail rather than store estimates for another
-    with _saving():
-        _tune(entries, budget, target, force=force, ray=ray)
+    from kgen.tuner.session import start_launcher
+
+    with start_launcher() if ray is None and sys.platform == "linux" else nullcontext() as launcher:
+        entries = with_gradients(layer.entries(file), backward)
+        target = None if gpu is None else target_for(gpu)
+        if gpu is None and ray is None:
+            supported_targets()  # on a GPU that kgen cannot use, fail rather than store estimates for another
+        with _saving():
+            _tune(entries, budget, target, force=force, ray=ray, launcher=launcher)
 
 
 @takes_layer
