@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kgen.generator.formula import least, where
+from kgen.generator.formula import where
 from kgen.generator.pool.adaptive.base import (
     THREADS,
     AdaptiveStrategy,
@@ -19,14 +19,13 @@ from kgen.generator.pool.base import MOST_FUSED_INSTRUCTIONS, vector_widths
 from kgen.generator.pool.cost import BlockWork, launch_cost
 from kgen.generator.pool.extents import extents
 from kgen.generator.pool.io import operand_words
-from kgen.generator.sizes import Divisor, Long, ceil_div, round_up
+from kgen.generator.sizes import Divisor, Long, ceil_div
 from kgen.generator.strategy import Cost, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
 MOST_SUMS = 64
 MOST_REGISTERS = 100  # for the sums, one window's gradients and the epilogue's operands
-ALIGNED_PLANES = 16  # fill whole sectors, whatever their size
 
 
 @dataclass(frozen=True)
@@ -53,9 +52,7 @@ class GatherSizes(WindowSizes):
     channels: int
     groups: Divisor  # as many as there are channels, where those do not make whole vectors
     places: Long
-    plane_step: Long  # between a thread's planes
-    planes_left: Long  # after `full_steps` such steps
-    full_steps: int
+    plane_groups: Long  # of contiguous input
 
 
 class Gather(AdaptiveStrategy[GatherKnobs]):
@@ -94,12 +91,13 @@ class Gather(AdaptiveStrategy[GatherKnobs]):
 
     def _sizes(self, shape: Shape) -> GatherSizes:
         k, e = self.knobs, extents(self.problem, shape)
-        patches, groups, step = (*e.source[:2], ceil_div(e.source[2], k.run)), 1, e.items
+        patches, groups, plane_groups = (*e.source[:2], ceil_div(e.source[2], k.run)), 1, 0
         if self.problem.channels_last:
             groups = where(e.channels % k.width, e.channels, e.channels // k.width)
         else:
-            step = least(round_up(ceil_div(e.items, k.width), ALIGNED_PLANES), e.items)
-        own = (*patches, e.channels, groups, step * math.prod(patches) * groups, step, e.items % step, e.items // step)
+            plane_groups = e.items // k.width
+        places = (e.items - plane_groups * (k.width - 1)) * math.prod(patches) * groups
+        own = (*patches, e.channels, groups, places, plane_groups)
         return GatherSizes(*(*window_sizes(e), *ratios(e.result, e.source), *own))
 
     def _schedule(self, shape: Shape, n: GatherSizes) -> Schedule:
@@ -111,7 +109,7 @@ class Gather(AdaptiveStrategy[GatherKnobs]):
     def cost(self, call: Call) -> Cost:
         k, e, n = self.knobs, extents(self.problem, call.shape), self._sizes(call.shape)
         channels_last, is_max, size = self.problem.channels_last, self.layer.is_max, self.io.result_sizes[0]
-        width = n.channels // n.groups if channels_last else k.width
+        width = n.channels // n.groups if channels_last else k.width if n.plane_groups else 1
         visits = math.prod(map(_windows_visited, e.source, e.result, (1, 1, k.run)))
         in_runs = channels_last or n.width % k.run == 0
         stores = k.run if channels_last else width if in_runs else width * k.run

@@ -11,9 +11,18 @@ struct Output {
   int channel;
   int number;  // within its plane
   int taps;    // of its window
+  i64 element;  // where it lies in a tensor that has the input's layout
 
-  // Where it would lie in a tensor that has the input's layout.
-  DEVICE i64 element(const Sizes& n) const { return (item * output_volume(n) + number) * channels(n) + channel; }
+  DEVICE Output(i64 item, int channel, const Position& o, const Window& window, const Sizes& n)
+      : item(item), channel(channel), number(output_number(o, n)), taps(window.taps()), element((item * output_volume(n) + number) * channels(n) + channel) {}
+
+  // The same output of a later plane in the same tile.
+  DEVICE Output planes_on(int planes, const Sizes& n) const {
+    Output later = *this;
+    later.item += planes;
+    later.element += (i64)planes * output_volume(n);
+    return later;
+  }
 };
 
 template <int V> DEVICE void store_output(const Tensors& io, const Output& o, Several<Single, V> p, const Sizes& n) {
@@ -22,7 +31,7 @@ template <int V> DEVICE void store_output(const Tensors& io, const Output& o, Se
 #pragma unroll
     for (Single& sum : p.at) sum.value = divided(sum.value, (float)o.taps, inverse);
   }
-  const i64 at = CHANNELS_APART ? (o.item * n.channels + o.channel) * output_volume(n) + o.number : o.element(n);
+  const i64 at = CHANNELS_APART ? (o.item * n.channels + o.channel) * output_volume(n) + o.number : o.element;
   if constexpr (HAS_EPILOGUE) {
     const Writer<V> to(io, n, o.item, o.channel);
     store_fused(to, at, each<V>([&](int i) { return p.at[i].value; }).at, load_operands<V>(to, at, o.number));
@@ -40,12 +49,10 @@ template <int V> DEVICE void store_output(const Tensors& io, const Output& o, Se
   }
 }
 
-// Stores a team's result. If other blocks share its window, it goes to scratch, which is [element][split].
-template <int V>
-DEVICE void deliver(const Tensors& io, Single* scratch, int split, const Output& o, const Several<Single, V>& p, const Sizes& n) {
-  if (n.splits == 1) return store_output(io, o, p, n);
+// Where other blocks share its window, a team's result goes to scratch, which is [element][split].
+template <int V> DEVICE void store_split(Single* scratch, int split, const Output& o, const Several<Single, V>& p, const Sizes& n) {
 #pragma unroll
-  for (int i = 0; i < V; ++i) scratch[((int)o.element(n) + i) * n.splits + split] = p.at[i];
+  for (int i = 0; i < V; ++i) scratch[((int)o.element + i) * n.splits + split] = p.at[i];
 }
 
 // Each warp merges the splits of one element. There are few elements, or their windows would not have been split.
@@ -55,11 +62,11 @@ DEVICE void merge_splits(const Tensors& io, const Single* scratch, const Sizes& 
   const int channel = take_digit(item, channels(n));
   const Position o = take_position(item, n.out_depth, n.out_height, n.out_width);
   const Window window = window_of(o, n);
-  await_previous_launch();
+  take_turn();
   if (item >= n.items) return;
   Several<Single, 1> whole = empty_share<1>(window.corner);
 #pragma unroll 4
   for (int split = lane; split < n.splits; split += 32) whole.at[0] = merge_any(whole.at[0], scratch[element * n.splits + split]);
   merge_lanes(whole, 0, LANE_BITS);
-  if (lane == 0) store_output(io, {item, channel, output_number(o, n), window.taps()}, whole, n);
+  if (lane == 0) store_output(io, Output(item, channel, o, window, n), whole, n);
 }
