@@ -262,6 +262,7 @@ COMPILER_NAMES = {
     "torch._inductor.virtualized": "V",
     "torch._subclasses.fake_tensor": "unset_fake_temporarily",
     "torch.utils._pytree": "tree_leaves tree_map_only",
+    "torch.utils._sympy.functions": "Max",
 }
 
 

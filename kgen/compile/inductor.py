@@ -142,18 +142,16 @@ def with_strides(tensor: Buffer, strides: Sequence[sympy.Expr]) -> Buffer:
 
 
 def dense_strides(sizes: Sequence[sympy.Expr], layout: str) -> Sequence[sympy.Expr]:
+    """Inductor 2.13 fails to compare strides that multiply a sum, such as (h - 1) // 2 + 1, by another symbol.
+
+    Such a sum is therefore written as max(1, sum), which SymPy does not multiply out.
+    """
     rank = len(sizes)
     inner_first = [1, *range(rank - 1, 1, -1), 0] if layout == "channels_last" else range(rank - 1, -1, -1)
-    return _names.FlexibleLayout.fill_ordered(sizes, list(inner_first))
-
-
-def can_order_strides(sizes: Sequence[Any]) -> bool:
-    """Whether Inductor can compare the strides of a tensor with these inner sizes, if it did not lay it out itself.
-
-    PyTorch 2.13 raises an error on a stride that multiplies a sum, such as (h - 1) // 2 + 1, by another symbol.
-    """
-    symbolic = [size for size in map(as_expression, sizes) if size.free_symbols]
-    return len(symbolic) < 2 or not any(size.is_Add for size in symbolic)
+    factors = [sympy.sympify(size) for size in sizes]
+    if sum(bool(size.free_symbols) for size in factors[1:]) > 1:
+        factors = [_names.Max(1, size, evaluate=False) if size.is_Add else size for size in factors]
+    return _names.FlexibleLayout.fill_ordered(factors, list(inner_first))
 
 
 def in_layout(tensor: Buffer, layout: str = "contiguous") -> Buffer:

@@ -91,8 +91,6 @@ def pool_site(layer: PoolLayer | None, pass_: str, x: Node, y: Node) -> tuple[Si
     row = as_row(layer) if same_size(fake(x).shape[-2], 1) else None
     views = Views(fake(x).ndim == layer.rank + 1, drops_height=row is not None)
     layer = row or layer
-    if not inductor.can_order_strides(fake(x if pass_ == "grad_input" else y).shape[-layer.rank :]):
-        return None
     site = Site(layer, pass_, dtype_name(x), views.of_fake(x).shape)
     return (site, views) if kgen_should_run(site, x) else None
 

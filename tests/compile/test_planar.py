@@ -198,8 +198,8 @@ def test_weight_norm_and_autocast_keep_the_weights_layout(device, x, memory_form
 
 def test_strided_layers_serve_planes_of_any_size(device):
     def model(x, down, again, up):
-        y = F.silu(F.group_norm(down(x), 2))
-        return up(again(y) * y.mean((2, 3), keepdim=True)).permute(0, 2, 3, 1)
+        y = F.silu(down(x))
+        return up(again(y) * y.var((2, 3), keepdim=True)).permute(0, 2, 3, 1)
 
     layers = nn.Conv2d(8, 4, 3, 2, 1), nn.Conv2d(4, 4, 3, 2, 1), nn.ConvTranspose2d(4, 2, 4, 2, 1)
     model = Model(model, *layers).to(device)

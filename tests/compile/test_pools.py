@@ -104,10 +104,8 @@ def test_a_tower_of_convolutions_and_pools_trains_at_any_length(device):
         assert sum(call.problem.layer.family == "pool" and not call.fallback_reason for call in calls) == 4
 
 
-@pytest.mark.parametrize(("dynamic_axes", "pools"), [((0, 1, 2), 1), ((2, 3), 0)])
-def test_a_view_of_a_result_whose_sizes_vary(device, dynamic_axes, pools):
-    """Inductor keeps the pool where it could not handle the strides of kgen's result."""
-
+@pytest.mark.parametrize("dynamic_axes", [(0, 1, 2), (1, 2, 3)])
+def test_a_view_of_a_result_whose_sizes_vary(device, dynamic_axes):
     def model(x):
         return F.avg_pool2d(x, 3, 2, 1).permute(0, 2, 3, 1)
 
@@ -115,7 +113,7 @@ def test_a_view_of_a_result_whose_sizes_vary(device, dynamic_axes, pools):
     torch._dynamo.mark_dynamic(x, dynamic_axes)
     with observed_calls() as calls:
         assert_as_accurate_as_eager(torch.compile(model, backend="kgen", fullgraph=True), model, x)
-    assert len(calls) == pools
+    assert len(calls) == 1
 
 
 ADAPTIVE_POOLS = {
