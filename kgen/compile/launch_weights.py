@@ -16,7 +16,6 @@ from kgen.generator.conv.derived_weights import DerivedWeight, DeriveWeights
 from kgen.generator.conv.tensor.packing import MOST_LAYERS, PackedWeights, PackLayers
 from kgen.generator.conv.weight_grad.norm_gradients import NormGradients
 from kgen.generator.sizes import round_up
-from kgen.nn.layouts import with_strides
 from kgen.nn.observers import observers
 from kgen.nn.passes import KernelWarning, StrictError
 from kgen.nn.settings import Settings, allows_tf32, settings_key
@@ -118,20 +117,19 @@ def _derive_in_pytorch(parameter: Tensor, gains: Tensor | None, result: Tensor, 
 
 
 class WeightNormBackward:
-    """`results` are the shape and strides of each weight's directions and gains, in turn. Its dw lies alike."""
+    """`shapes` are those of each weight's directions and gains, in turn."""
 
-    def __init__(self, results: Sequence[tuple[Shape, Shape]], dtype: str, device: str) -> None:
-        described = NormGradients(tuple(shape for shape, _ in results[0::2]), dtype)
+    def __init__(self, shapes: Sequence[Shape], dtype: str, device: str) -> None:
+        described = NormGradients(tuple(shapes[0::2]), dtype)
         self._kernel, self._geometry = WeightsKernel(described, torch.device(device)), described.geometry
         self._empty = allocator(torch.device(device))
-        self._kinds = [(shape, strides, getattr(torch, dtype)) for shape, strides in results]
+        self._kinds = [(shape, dense_strides(shape, "contiguous"), getattr(torch, dtype)) for shape in shapes]
 
     def run(self, *tensors: Tensor) -> list[Tensor]:
         """Takes each weight's gradient, directions, gains and norms. Gives the gradients of the middle two."""
         if not self._kernel.load():
-            dense, starts = [each.contiguous() for each in tensors], range(0, len(tensors), 4)
-            found = (each for start in starts for each in weight_norm_backward(*dense[start : start + 4], 0))
-            return [with_strides(each, strides) for each, (_, strides, _) in zip(found, self._kinds, strict=True)]
+            starts = range(0, len(tensors), 4)
+            return [each for start in starts for each in weight_norm_backward(*tensors[start : start + 4], 0)]
         empty = self._empty
         results = [empty(*kind) for kind in self._kinds]
         self._kernel.launch(self._geometry, [*tensors, *results])

@@ -32,8 +32,11 @@ class PlanarPass:
         return site_of(self.node) is None
 
     @property
-    def keeps_layout(self) -> bool:
-        return self.is_pytorchs or self.site.keeps_layout
+    def tied(self) -> list[Node]:
+        """Its tensors that must share a layout. A max pool's offsets and indices are among them."""
+        if not self.site.has_weights:
+            return [*self.node.all_input_nodes, *self.node.users]
+        return list(self.ends) if self.is_pytorchs or self.site.keeps_layout else []
 
 
 @dataclass(eq=False)
@@ -62,9 +65,9 @@ def find_groups(passes: list[PlanarPass]) -> dict[Node, Group]:
     """The group of each tensor that has one. A tensor that lies alike in both layouts has none."""
     partners: dict[Node, list[Node]] = {}
     for each in passes:
-        if each.keeps_layout and all(map(_has_two_layouts, each.ends)):
-            for end, other in (each.ends, each.ends[::-1]):
-                partners.setdefault(end, []).append(other)
+        tied = [node for node in each.tied if _has_two_layouts(node)]
+        for node in tied:
+            partners.setdefault(node, []).extend(tied)
     groups: dict[Node, Group] = {}
     ends = [end for each in passes for end in each.ends if _has_two_layouts(end)]
     layers = {each.node for each in passes}

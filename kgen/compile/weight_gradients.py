@@ -10,11 +10,10 @@ import torch
 from torch.fx import Node
 
 from kgen.compile import inductor, sites
-from kgen.compile.frames import weight_layout_of
 from kgen.compile.launch_weights import WeightNormBackward
 from kgen.compile.nodes import CAST, constant_size, dtype_name, example_shape, fake, is_ordinary
 from kgen.generator.conv.weight_grad.norm_gradients import MOST_NORMS
-from kgen.ops import DTYPES, MAX_EXTENT, Expression, Shape, dense_strides
+from kgen.ops import DTYPES, MAX_EXTENT, Expression, dense_strides
 from kgen.private import weight_norm_backward
 
 NORM_BACKWARD = weight_norm_backward.default
@@ -56,21 +55,11 @@ def join_norm_gradients(graph: torch.fx.Graph, barrier: Node) -> None:
 def kgen_norm_gradients(*tensors: inductor.Buffer) -> list[inductor.Buffer]:
     """The target of the joined node. It takes and gives what `WeightNormBackward.run` does."""
     node = inductor.node_being_lowered()
-    first, results = node.all_input_nodes[0], norm_gradient_results(node)
-    maker = inductor.Definition(WeightNormBackward, (results, dtype_name(first), str(fake(first).device)))
-    dense = [
-        inductor.with_strides(each, results[index // 4 * 2][1]) if index % 4 < 2 else inductor.in_layout(each)
-        for index, each in enumerate(tensors)
-    ]
-    call = inductor.PythonCall(maker, None, dense)
-    return [call.result(index, fake(first).dtype, *each) for index, each in enumerate(results)]
-
-
-def norm_gradient_results(node: Node) -> list[tuple[Shape, Shape]]:
-    """As `WeightNormBackward` takes them. Each has the layout of its parameter."""
-    parameters: Any = [each for pair in zip(node.args[1::4], node.args[2::4], strict=True) for each in pair]
-    shapes = [example_shape(each.shape) for each in fake(node)]
-    return [(shape, dense_strides(shape, weight_layout_of(p))) for shape, p in zip(shapes, parameters, strict=True)]
+    first, shapes = node.all_input_nodes[0], [example_shape(each.shape) for each in fake(node)]
+    maker = inductor.Definition(WeightNormBackward, (shapes, dtype_name(first), str(fake(first).device)))
+    call = inductor.PythonCall(maker, None, [inductor.in_layout(each) for each in tensors])
+    dtype = fake(first).dtype
+    return [call.result(index, dtype, shape, dense_strides(shape, "contiguous")) for index, shape in enumerate(shapes)]
 
 
 def _fits_kernel(node: Node) -> bool:

@@ -20,7 +20,7 @@ from kgen.compile.readers import is_view
 from kgen.compile.rewrite import with_passes
 from kgen.compile.sites import site_of, sites_in
 from kgen.compile.sizes import kgen_size
-from kgen.compile.weight_gradients import kgen_norm_gradients, norm_gradient_results
+from kgen.compile.weight_gradients import kgen_norm_gradients
 from kgen.compile.weights import described_weights, kgen_weights
 from kgen.nn.layouts import with_strides
 from kgen.nn.observers import observed_by
@@ -39,11 +39,9 @@ class _Interpreter(torch.fx.Interpreter):
             dtypes = dtype_name(node.args[0]), str(fake(node)[0].dtype).removeprefix("torch.")
             return DerivedWeights(described_weights(node), *dtypes, str(inputs[0].device)).run(*inputs)
         if node.target is kgen_norm_gradients:
-            results = norm_gradient_results(node)
-            dense = [
-                with_strides(x, results[i // 4 * 2][1]) if i % 4 < 2 else x.contiguous() for i, x in enumerate(inputs)
-            ]
-            return WeightNormBackward(results, dtype_name(node.args[0]), str(inputs[0].device)).run(*dense)
+            shapes = [example_shape(each.shape) for each in fake(node)]
+            backward = WeightNormBackward(shapes, dtype_name(node.args[0]), str(inputs[0].device))
+            return backward.run(*(each.contiguous() for each in inputs))
         if node.target is kgen_laid_out:
             return with_strides(inputs[0], example_shape(fake(node).stride()))
         if site is None:

@@ -185,15 +185,11 @@ def test_linear_layers_train_under_autocast_and_stay_with_cublas_in_float32(devi
         assert "Conv2d(16, 8, 1)" in [label(site.layer) for site in rewritten(model, x, backward=True).sites]
 
 
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, LAST])
-def test_weight_norm_and_autocast_keep_the_weights_layout(device, x, memory_format):
-    layers = (nn.utils.parametrizations.weight_norm(nn.Conv2d(8, 8, (3, 1))) for _ in range(2))
-    model = Model(lambda x, first, second: second(F.leaky_relu(first(x))), *layers)
+def test_autocast_keeps_the_weights_layout(device, x):
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.LeakyReLU(), nn.Conv2d(8, 8, (3, 1))).to(device, memory_format=LAST)
     with torch.autocast(device, torch.bfloat16):
-        calls, _ = run_compiled(model.to(device, memory_format=memory_format), x, backward=True)
-    assert {call.problem.weight_layout for call in calls} == {
-        "channels_last" if memory_format == LAST else "contiguous"
-    }
+        calls, _ = run_compiled(model, x.to(memory_format=LAST), backward=True)
+    assert {call.problem.weight_layout for call in calls} == {"channels_last"}
 
 
 def test_strided_layers_serve_planes_of_any_size(device):

@@ -120,7 +120,5 @@ def test_weight_norm_backward_matches_float64(device, monkeypatch, dtype, has_ke
         norms = exact_v.flatten(1).norm(dim=1).view(rows)
         expected += torch.autograd.grad(exact_v * exact_g / norms, (exact_v, exact_g), dw.double())
         tensors += [dw, v, g, norms.detach().float()]
-    got = WeightNormBackward([(tuple(each.shape), each.stride()) for each in expected], dtype, str(dw.device)).run(
-        *tensors
-    )
+    got = WeightNormBackward([tuple(each.shape) for each in expected], dtype, str(dw.device)).run(*tensors)
     torch.testing.assert_close(got, [each.to(kind) for each in expected])
