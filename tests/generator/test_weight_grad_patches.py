@@ -46,7 +46,8 @@ def shape_for(problem, batch, *plain):
     """An input whose plain side has these sizes."""
     layer, sizes = problem.layer, plain[-problem.layer.rank :]
     if not layer.transposed:
-        sizes = [each.stride * size + each.window - 1 - sum(each.padding) for each, size in zip(layer.axes, sizes)]
+        axes = zip(layer.axes, sizes, strict=True)
+        sizes = [axis.stride * size + axis.window - 1 - sum(axis.padding) for axis, size in axes]
     return (batch, layer.in_channels, *map(max, sizes, layer.least_sizes))
 
 

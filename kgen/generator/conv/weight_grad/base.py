@@ -75,9 +75,17 @@ def side_channels(layer: RowConv) -> tuple[int, int]:
     return layer.weight_shape[0] // layer.groups, layer.weight_shape[1]
 
 
+def ignores_rows(layer: RowConv) -> bool:
+    """Whether each position meets only itself, so that a whole plane may count as one row."""
+    axes = (layer, layer.vertical)
+    return all((each.kernel_size, each.stride, each.padding, each.output_padding) == (1, 1, (0, 0), 0) for each in axes)
+
+
 def side_planes(layer: RowConv, shape: Shape) -> tuple[Plane, Plane]:
     """The plain and the shifted side's planes."""
     x = Plane(shape[2] if len(shape) > 3 else 1, shape[-1])
+    if ignores_rows(layer):
+        return (Plane(1, x.length),) * 2
     dy = Plane(layer.output_height(x.height), layer.output_length(x.width))
     return (x, dy) if layer.transposed else (dy, x)
 

@@ -1,11 +1,11 @@
 """How the tensor-core kernel keeps the shifted side in shared memory: see conv/weight_grad/gather.cuh."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
 
 from kgen.generator.conv.forward import row_conv
+from kgen.generator.conv.weight_grad.tensor_cores import channels_touched
 from kgen.generator.sizes import ceil_div
 from kgen.problems import Problem
 
@@ -15,7 +15,8 @@ class Box:
     """What one piece of a chunk needs of the shifted side."""
 
     channels: int
-    tap_boxes: int  # 1, or one for each tap
+    column_boxes: int  # for each row of the filter: 1, or one for each of its columns
+    tap_boxes: int  # in all
     span: int  # positions
     lines: int  # channels, or positions if channels-last
     units: int  # of 16 bytes, in a line
@@ -32,21 +33,21 @@ class Box:
 def choose_box(problem: Problem, tile_rows: int, piece: int, paired: bool) -> Box:
     layer, unit = row_conv(problem), 16 // problem.item_size
     taps, interleaved = layer.kernel_size, problem.channels_last and not layer.transposed
-    channels = min((tile_rows + taps - math.gcd(tile_rows, taps) - 1) // taps + 1, layer.weight_shape[1])
+    channels = min(channels_touched(tile_rows, layer.kernel_area), layer.weight_shape[1])
     least = layer.stride if layer.transposed and layer.bias else 1  # the bias also sums what lies between the windows
     whole, single = ((piece - 1) * layer.stride + max(window, least) for window in (layer.window, 1))
-    tap_boxes, span = (taps, single) if taps * (single + unit) < whole else (1, whole)
+    column_boxes, span = (taps, single) if taps * (single + unit) < whole else (1, whole)
+    apart, tap_boxes = column_boxes > 1, layer.vertical.kernel_size * column_boxes
     lines, width = (span, channels) if interleaved else (channels, span)
     units = ceil_div(width + unit - 1, unit)
     # Banks repeat every eight units. Each unit of padding has to earn its room.
-    clocks = {
-        pitch: _gather_clocks(problem, tap_boxes > 1, paired, 64 + pitch % 8) for pitch in range(units, units + 8)
-    }
+    clocks = {pitch: _gather_clocks(problem, apart, paired, 64 + pitch % 8) for pitch in range(units, units + 8)}
     pitch = min(clocks, key=lambda pitch: sum(clocks[pitch]) * (1 + 0.5 * (pitch - units) / units))
-    return Box(channels, tap_boxes, span, lines, units, pitch, _pairs(problem, tap_boxes > 1, paired), clocks[pitch])
+    pairs = _pairs(problem, apart, paired)
+    return Box(channels, column_boxes, tap_boxes, span, lines, units, pitch, pairs, clocks[pitch])
 
 
-def _pairs(problem: Problem, tap_boxes: bool, paired: bool) -> str:
+def _pairs(problem: Problem, apart: bool, paired: bool) -> str:
     layer = row_conv(problem)
     taps, stride, dilation = layer.kernel_size, layer.stride, layer.dilation
     if problem.item_size != 2:
@@ -55,27 +56,29 @@ def _pairs(problem: Problem, tap_boxes: bool, paired: bool) -> str:
         return "rows" if paired and taps == 1 and layer.group_in % 2 == 0 else "none"
     if stride == 1 and (taps == 1 or dilation % 2 == 0):
         return "positions"
-    return "rows" if paired and taps % 2 == stride % 2 == 0 and dilation == 1 and not tap_boxes else "none"
+    return "rows" if paired and taps % 2 == stride % 2 == 0 and dilation == 1 and not apart else "none"
 
 
 @lru_cache(maxsize=1024)
-def _gather_clocks(problem: Problem, tap_boxes: bool, paired: bool, pitch: int) -> tuple[float, float]:
+def _gather_clocks(problem: Problem, apart: bool, paired: bool, pitch: int) -> tuple[float, float]:
     """Bank conflicts included, averaged over some warps' rows."""
     layer, unit, half = row_conv(problem), 16 // problem.item_size, problem.item_size == 2
     taps, interleaved = layer.kernel_size, problem.channels_last and not layer.transposed
+    height = layer.vertical.kernel_size
 
     def element(row: int, t: int, skew: int) -> int:
-        channel, tap = divmod(row, taps)
-        position = t * layer.stride + (0 if tap_boxes else tap * layer.dilation)
+        filter_row, tap = divmod(row, taps)
+        channel, tap_row = divmod(filter_row, height)
+        position = t * layer.stride + (0 if apart else tap * layer.dilation)
         line, within = (position, channel) if interleaved else (channel, position)
-        return (
-            (line * taps + tap if tap_boxes else line) * pitch * unit + within + (line * skew - layer.padding[0]) % unit
-        )
+        source = line * height + tap_row
+        shift = (source * skew - layer.padding[0]) % unit
+        return (source * taps + tap if apart else source) * pitch * unit + within + shift
 
     def clocks(elements: list[int]) -> int:
         return max(Counter(word % 32 for word in {at >> half for at in elements}).values(), default=0)
 
-    in_pairs = _pairs(problem, tap_boxes, paired) != "none"
+    in_pairs = _pairs(problem, apart, paired) != "none"
 
     def average(skew: int) -> float:
         warps = [range(first, first + 16, 2) if paired else range(first, first + 8) for first in (0, 16, 32)]

@@ -3,14 +3,22 @@
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from kgen.generator.conv.forward import row_conv
-from kgen.generator.conv.weight_grad.base import even_tiles, is_weight_grad, side_channels, side_lengths
+from kgen.generator.conv.weight_grad.base import (
+    SplitSizes,
+    even_tiles,
+    ignores_rows,
+    is_weight_grad,
+    side_channels,
+    side_planes,
+)
 from kgen.generator.conv.weight_grad.boxes import choose_box
 from kgen.generator.conv.weight_grad.tensor_cost import choose_splits, tensor_cost
 from kgen.generator.conv.weight_grad.tiling import TensorKnobs, Tiling
 from kgen.generator.formula import least
-from kgen.generator.sizes import ceil_div, round_up
+from kgen.generator.sizes import Divisor, ceil_div, round_up
 from kgen.generator.strategy import Cost, Launch, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
@@ -18,18 +26,25 @@ from kgen.problems import Call, Problem, Shape
 BULK_UNITS = 20  # the shortest line that is likely to be worth a bulk copy
 
 
+@dataclass(frozen=True)
+class TensorSizes(SplitSizes):
+    row_pieces: Divisor
+
+
 class Tensor(Tiling):
     name = "wgrad_tensor"
     template = "conv/weight_grad/tensor.cu.jinja"
     knobs_type = TensorKnobs
+    sizes_type = TensorSizes
+    planar = True
 
     @classmethod
     def space(cls, problem: Problem, target: Target) -> Space:
-        if not is_weight_grad(problem):
+        if not is_weight_grad(problem) or (problem.is_conv2d and not _serves_planes(problem)):
             return {}
         layer = row_conv(problem)
         columns, channels = side_channels(layer)
-        rows = channels * layer.kernel_size
+        rows = channels * layer.kernel_area
         if columns * rows < 64 or rows >= 2**30:
             return {}
         return {
@@ -48,13 +63,13 @@ class Tensor(Tiling):
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[TensorKnobs]:
         space, layer = cls.space(problem, target), row_conv(problem)
-        rows = layer.weight_shape[1] * layer.kernel_size
+        rows, (plain, _) = layer.weight_shape[1] * layer.kernel_area, side_planes(layer, shape)
         teams = itertools.product(space["warpgroups"], space["repeats"])
         padded = {team: round_up(rows, 64 * math.prod(team)) for team in teams}
         fitting = [team for team in padded if padded[team] <= 1.34 * min(padded.values())]
         for units, (warpgroups, repeats) in itertools.product(space["units"], fitting):
             depth = units * 16 // problem.item_size
-            pieces = _best_pieces(space["pieces"], units, depth, shape[0], side_lengths(layer, shape)[0])
+            pieces = _best_pieces(space["pieces"], units, depth, shape[0] * plain.height, plain.width)
             boxes = [choose_box(problem, 64 * warpgroups * repeats, depth // pieces, on > 0) for on in space["paired"]]
             # Where gathering costs the same, pairs still halve the stores.
             paired = len(boxes) > 1 and sum(boxes[1].gather_clocks) < sum(boxes[0].gather_clocks) + (rows % 2 == 0) / 4
@@ -68,16 +83,25 @@ class Tensor(Tiling):
         splits, _ = choose_splits(self, call)
         blocks = least(self.tiles * splits, self.target.sms * self.knobs.blocks)
         launch = Launch("correlate", blocks, self.threads, self.shared_bytes)
-        pieces = ceil_div(side_lengths(self.layer, call.shape)[0], self.piece)
-        return self.split_schedule(call, pieces, splits, launch)
+        plain, _ = side_planes(self.layer, call.shape)
+        row_pieces = ceil_div(plain.width, self.piece)
+        return self.split_schedule(call, plain.height * row_pieces, splits, launch, row_pieces=row_pieces)
 
     def cost(self, call: Call) -> Cost:
         return tensor_cost(self, call)
 
 
-def _best_pieces(counts: tuple[int, ...], units: int, depth: int, batch: int, length: int) -> int:
+def _serves_planes(problem: Problem) -> bool:
+    """Whether it is a 2D problem whose rows can be copied as they lie. wgrad_patches serves the others too."""
+    layer = row_conv(problem)
+    is_contiguous = problem.layout == problem.output_layout == problem.weight_layout == "contiguous"
+    sums_gaps = layer.transposed and layer.bias and not ignores_rows(layer)
+    return is_contiguous and layer.padding_mode == "zeros" and not sums_gaps
+
+
+def _best_pieces(counts: tuple[int, ...], units: int, depth: int, rows: int, length: int) -> int:
     """More pieces waste less of a chunk on short rows, but each costs about as much as another unit."""
-    return min(counts, key=lambda count: ceil_div(batch * ceil_div(length, depth // count), count) * (units + count))
+    return min(counts, key=lambda count: ceil_div(rows * ceil_div(length, depth // count), count) * (units + count))
 
 
 def _helpers_and_blocks(warpgroups: int, sums: int, target: Target) -> Iterator[tuple[int, int]]:

@@ -1,5 +1,6 @@
 """What the two tensor-core strategies share: their registers, and how many splits they take."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +18,11 @@ MAX_REGISTERS = 248
 def tf32_terms(problem: Problem) -> int:
     """How many tensor-core operands stand for one element: see lib/tf32.cuh."""
     return 2 if problem.dtype == "float32" and not problem.tf32 else 1
+
+
+def channels_touched(rows: int, taps: int) -> int:
+    """The most channels of `taps` rows each that a tile touches, if tiles of `rows` rows lie end to end."""
+    return (rows + taps - math.gcd(rows, taps) - 1) // taps + 1
 
 
 def launch_registers(threads: int) -> int:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
-from kgen.generator.conv.weight_grad.base import clocks_to_us, side_lengths
+from kgen.generator.conv.weight_grad.base import clocks_to_us, side_planes
 from kgen.generator.conv.weight_grad.tensor_cores import Splitter, Workload, cost_of_blocks
 from kgen.generator.conv.weight_grad.tiling import Tiling
 from kgen.generator.fitted import fitted
@@ -50,9 +50,9 @@ CLOCKS = fitted(GradientClocks)
 
 def chunk_clocks(tiling: Tiling, call: Call) -> tuple[float, float]:
     """From one of a block's chunks to the next, and from a chunk's first copy to its last product."""
-    unit, (plain_length, shifted_length) = 16 // tiling.problem.item_size, side_lengths(tiling.layer, call.shape)
-    skewed = (tiling.layer.in_channels if tiling.shifted_interleaved else shifted_length) % unit > 0
-    spare = tiling.copies_plain and plain_length % unit > 0
+    unit, (plain, shifted) = 16 // tiling.problem.item_size, side_planes(tiling.layer, call.shape)
+    skewed = (tiling.layer.in_channels if tiling.shifted_interleaved else shifted.width) % unit > 0
+    spare = tiling.copies_plain and plain.width % unit > 0
     chunk, journey = by_cases(partial(_chunk_clocks, tiling), skewed, spare)
     return chunk, journey
 
@@ -123,7 +123,8 @@ def _prologue_work(tiling: Tiling, box_units: int) -> tuple[float, float, float]
 def choose_splits(tiling: Tiling, call: Call) -> tuple[int, float]:
     """The best number of splits, and the microseconds that the blocks then take."""
     knobs = tiling.knobs
-    pieces = call.shape[0] * ceil_div(side_lengths(tiling.layer, call.shape)[0], tiling.piece)
+    plain, _ = side_planes(tiling.layer, call.shape)
+    pieces = call.shape[0] * plain.height * ceil_div(plain.width, tiling.piece)
     slots, chunks = tiling.target.sms * knobs.blocks, ceil_div(pieces, knobs.pieces)
     chunk, journey = chunk_clocks(tiling, call)
     tile = CLOCKS.tile + knobs.blocks * tiling.rows * knobs.columns / 8 * CLOCKS.stored_sector

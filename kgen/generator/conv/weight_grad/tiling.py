@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kgen.generator.conv.weight_grad.base import SplitStrategy
+from kgen.generator.conv.weight_grad.base import SplitStrategy, ignores_rows
 from kgen.generator.conv.weight_grad.boxes import choose_box
 from kgen.generator.conv.weight_grad.tensor_cores import launch_registers, registers_left, tf32_terms
 from kgen.generator.sizes import ceil_div, round_up
@@ -20,7 +20,7 @@ class TensorKnobs:
     repeats: int  # times 64 rows for each warpgroup
     columns: int
     units: int  # of 16 bytes of each plain row, in a chunk
-    pieces: int  # parts of a chunk that may come from different batch items
+    pieces: int  # parts of a chunk that may come from different rows or batch items
     helpers: int  # threads that copy, and as many that prepare
     blocks: int  # on one multiprocessor
     paired: int  # 1: a thread's rows are neighbours, so that halves move two at a time
@@ -34,6 +34,7 @@ class Tiling(SplitStrategy[TensorKnobs]):
     def __init__(self, problem: Problem, target: Target, knobs: TensorKnobs) -> None:
         super().__init__(problem, target, knobs)
         self.terms = tf32_terms(problem)
+        self.one_row = not problem.is_conv2d or ignores_rows(self.layer)
         self.rows = 64 * knobs.warpgroups * knobs.repeats
         self.row_tiles = ceil_div(self.filter, self.rows)
         self.column_tiles = ceil_div(self.plain_channels, knobs.columns)

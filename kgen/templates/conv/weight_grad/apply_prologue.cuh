@@ -42,7 +42,7 @@ DEVICE void apply_to_boxes(Stage& stage, const Job& job, const Tile& tile, Curso
   const Piece piece(job.n, chunk, index);
   if (piece.count == 0) return;
   for_each_box(job, tile, piece, [&](int tap_box, const Region<Shifted>& region) {
-    const int t = piece.box_start(tap_box), shift = line_shift(job.shifted, piece.item, tile.shifted_channel, t);
+    const int t = piece.box_position(job.n, tap_box), shift = line_shift(job.shifted, piece.item, tile.shifted_channel, t);
 #pragma unroll 1
     for (u32 first = region.first_line * BOX_UNITS + thread; first < region.end_line * BOX_UNITS; first += BOX_BATCH * PIECE_THREADS) {
       Input inputs[BOX_BATCH];

@@ -8,7 +8,7 @@ constexpr bool PLAIN_TRANSPOSED = false;
 
 constexpr int PIECE = UNITS * UNIT / PIECES, SLICES = UNITS / SLICE_UNITS, SLICE = SLICE_UNITS * UNIT;
 constexpr int LINE_PITCH = TAP_BOXES * BOX_PITCH;  // a piece's boxes lie side by side
-constexpr int BOX_WINDOW = TAP_BOXES > 1 ? 1 : (KERNEL_SIZE - 1) * DILATION + 1;
+constexpr int BOX_WINDOW = COLUMN_BOXES > 1 ? 1 : (KERNEL_SIZE - 1) * DILATION + 1;
 
 struct alignas(1024) Stage {
   uint4 plain[TERMS * UNITS * COLUMNS];
@@ -33,9 +33,9 @@ struct Tile : TileIndex {
 
   DEVICE explicit Tile(u32 index) : TileIndex(index) {
     first_row = row_tile * TILE_ROWS;
-    first_member = (u32)first_row / KERNEL_SIZE;
+    first_member = (u32)first_row / KERNEL_AREA;
     shifted_channel = group * SHIFTED_CHANNELS + first_member;
-    channels = ((u32)min(first_row + TILE_ROWS, (int)FILTER) - 1) / KERNEL_SIZE + 1 - first_member;
+    channels = ((u32)min(first_row + TILE_ROWS, (int)FILTER) - 1) / KERNEL_AREA + 1 - first_member;
   }
 };
 
@@ -60,15 +60,24 @@ template <class Visit> DEVICE void for_each_own_piece(u32 helper, Visit visit) {
 }
 
 struct Piece {
-  int item, t, count;  // `count` plain positions from `t` on are real
+  int item, row, column, t, count;  // `count` plain positions from `t` on are real, and `t` counts through the plane
 
   DEVICE Piece(const Sizes& n, Cursor chunk, int index) {
     const Cursor at = PIECES == 1 ? chunk : chunk.plus(n, index);
     item = at.item;
-    t = at.piece * PIECE;
-    count = PIECES == 1 || item < n.batch ? min(n.plain_length - t, PIECE) : 0;
+    row = ONE_ROW ? 0 : at.piece / n.row_pieces;
+    column = (at.piece - row * n.row_pieces) * PIECE;
+    t = row * n.plain_width + column;
+    count = PIECES == 1 || item < n.batch ? min((ONE_ROW ? n.plain_length : n.plain_width) - column, PIECE) : 0;
   }
-  DEVICE int box_start(int tap_box) const { return t * STRIDE + tap_box * DILATION - PADDING; }
+  // Where a box starts in the padded plane: its column, its row, and its position modulo 2^32.
+  DEVICE int box_start(int tap_box) const { return column * STRIDE + (KERNEL_HEIGHT > 1 ? tap_box % COLUMN_BOXES : tap_box) * DILATION - PADDING; }
+  DEVICE int box_row(int tap_box) const { return row * STRIDE_H + (KERNEL_HEIGHT > 1 ? tap_box / COLUMN_BOXES : 0) * DILATION_H - TOP_PADDING; }
+  DEVICE int box_position(const Sizes& n, int tap_box) const { return ONE_ROW ? box_start(tap_box) : (u32)box_row(tap_box) * n.shifted_width + box_start(tap_box); }
+  // The columns of the box's row that are no padding.
+  DEVICE int real_width(const Sizes& n, int tap_box) const {
+    return ONE_ROW ? n.shifted_length : (u32)box_row(tap_box) < (u32)n.shifted_height ? n.shifted_width : 0;
+  }
 };
 
 // Lines are copied in aligned units, so a line starts in shared memory at an offset equal to its global misalignment.

@@ -21,9 +21,9 @@ template <class Source> struct Region {
 template <class Visit> DEVICE void for_each_box(const Job& job, const Tile& tile, const Piece& piece, Visit visit) {
 #pragma unroll 1
   for (int tap_box = 0; tap_box < TAP_BOXES; ++tap_box) {
-    const int start = piece.box_start(tap_box), first = max(-start, 0), end = min(job.n.shifted_length - start, SPAN);
+    const int start = piece.box_start(tap_box), first = max(-start, 0), end = min(piece.real_width(job.n, tap_box) - start, SPAN);
     if (first >= end) continue;
-    const auto* origin = job.shifted.at(piece.item, tile.shifted_channel, start);
+    const auto* origin = job.shifted.at(piece.item, tile.shifted_channel, piece.box_position(job.n, tap_box));
     visit(tap_box, Shifted::INTERLEAVED ? Region<Shifted>{job.shifted, origin, 0, tile.channels, first, end}
                                         : Region<Shifted>{job.shifted, origin, first, end, 0, tile.channels});
   }

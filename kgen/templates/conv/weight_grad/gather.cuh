@@ -11,7 +11,7 @@ DEVICE u32 lane_position() { return threadIdx.x % 4 * WORD; }
 
 // Whether the addresses let all of a tile's chunks be gathered in PAIRS.
 DEVICE bool pairs_are_aligned(const Job& job, const Tile& tile) {
-  const u32 steps = job.shifted.low_offset(1, 0, 0) | box_skew(job.shifted, 1, 1);
+  const u32 steps = job.shifted.low_offset(1, 0, 0) | box_skew(job.shifted, 1, 1) | (ONE_ROW ? 0 : job.n.shifted_width);
   return PAIRS != Pairs::none && (line_shift(job.shifted, 0, tile.shifted_channel, -PADDING) | steps) % 2 == 0;
 }
 
@@ -32,10 +32,11 @@ struct Gatherer {
       const int repeat = i / (2 * WORD), half = i / WORD % 2, e = i % WORD;
       const int wanted = tile.first_row + fragment_row(warp, repeat, half);
       const u32 row = wanted < FILTER ? wanted : tile.first_row;
-      const int channel = row / KERNEL_SIZE - tile.first_member, tap = row % KERNEL_SIZE, tap_box = TAP_BOXES > 1 ? tap : 0;
-      const int position = (lane_position() % PIECE + e) * STRIDE + (tap - tap_box) * DILATION;
+      const int channel = row / KERNEL_AREA - tile.first_member, tap_row = row % KERNEL_AREA / KERNEL_SIZE, tap = row % KERNEL_SIZE;
+      const int column_box = COLUMN_BOXES > 1 ? tap : 0, tap_box = tap_row * COLUMN_BOXES + column_box;
+      const int position = (lane_position() % PIECE + e) * STRIDE + (tap - column_box) * DILATION;
       offsets[repeat][half][e] = lane_position() / PIECE * PIECE_PITCH + tap_box * (BOX_PITCH * UNIT) + box_offset(channel, position);
-      skews[repeat][half][e] = job.shifted.low_offset(0, 0, tap_box * DILATION) + box_skew(job.shifted, channel, position);
+      skews[repeat][half][e] = job.shifted.low_offset(0, 0, (u32)(tap_row * DILATION_H) * job.n.shifted_width + column_box * DILATION) + box_skew(job.shifted, channel, position);
     }
   }
 
@@ -44,7 +45,7 @@ struct Gatherer {
   DEVICE void gather(Fragments& a, int word, const Stage& stage, const Job& job, const Tile& tile, Cursor chunk, int unit) const {
     const int index = unit * UNIT / PIECE, t = unit * UNIT % PIECE;
     const Piece piece(job.n, chunk, index + lane_position() / PIECE);
-    const int shift = line_shift(job.shifted, piece.item, tile.shifted_channel, piece.box_start(0));
+    const int shift = line_shift(job.shifted, piece.item, tile.shifted_channel, piece.box_position(job.n, 0));
     const int onward = index * PIECE_PITCH + box_offset(0, t * STRIDE);
     const u32 mask = word_mask(piece.count - (int)(lane_position() % PIECE) - t);  // the plain side's zeros are not enough: 0 * NaN is NaN
     const T* boxes = (const T*)stage.boxes;

@@ -36,7 +36,7 @@ DEVICE float prepare_slice(Stage& stage, const Job& job, const Tile& tile, Curso
     for (int i = 0; i < SLICE_UNITS; ++i) raw.set_unit(i, *stage.plain_unit(column, slice * SLICE_UNITS + i));
     if (!aligned) {
       raw.set_unit(SLICE_UNITS, t + SLICE < PIECE ? *stage.plain_unit(column, (slice + 1) * SLICE_UNITS) : stage.spare[index][column]);
-      raw.align(line_shift(job.plain, piece.item, tile.plain_channel + column, 0));
+      raw.align(line_shift(job.plain, piece.item, tile.plain_channel + column, piece.t - piece.column));
       if constexpr (SLICE < PIECE) sync_threads(1, HELPERS);  // that unit is the next slice's first, about to be rewritten
     }
     if constexpr (Plain::TAKES_PROLOGUE)
@@ -86,7 +86,7 @@ DEVICE void prepare_plain(Shared& shared, Stage& stage, const Job& job, const Ti
 }
 
 DEVICE T& box_element(Stage& stage, const Job& job, const Tile& tile, const Piece& piece, int index, int tap_box, int channel, int position) {
-  const int shift = line_shift(job.shifted, piece.item, tile.shifted_channel, piece.box_start(tap_box));
+  const int shift = line_shift(job.shifted, piece.item, tile.shifted_channel, piece.box_position(job.n, tap_box));
   return ((T*)stage.box(index, tap_box))[box_offset(channel, position) + (shift + box_skew(job.shifted, channel, position)) % UNIT];
 }
 
@@ -107,7 +107,7 @@ DEVICE void write_padding(Stage& stage, const Job& job, const Tile& tile, Cursor
 #pragma unroll 1
   for (int tap_box = 0; tap_box < TAP_BOXES; ++tap_box) {
     const int start = piece.box_start(tap_box), span = (piece.count - 1) * STRIDE + BOX_WINDOW;
-    const int before = min(max(-start, 0), span), inside = min(max(job.n.shifted_length - start, 0), span) - before;
+    const int before = min(max(-start, 0), span), inside = min(max(piece.real_width(job.n, tap_box) - start, 0), span) - before;
 #pragma unroll 1
     for (u32 i = thread; i < (span - inside) * TILE_CHANNELS; i += PIECE_THREADS) {
       const int channel = i % TILE_CHANNELS, nth = i / TILE_CHANNELS, position = nth < before ? nth : nth + inside;
@@ -123,10 +123,10 @@ DEVICE void write_padding(Stage& stage, const Job& job, const Tile& tile, Cursor
 // share the channels round-robin. Returns the nth channel that this tile sums, counted within the tile, or -1.
 DEVICE int summed_channel(const Tile& tile, int nth) {
   const int channel = nth * COLUMN_TILES + tile.column_tile;
-  return channel < tile.channels && (tile.first_member + channel) * KERNEL_SIZE >= tile.first_row ? channel : -1;
+  return channel < tile.channels && (tile.first_member + channel) * KERNEL_AREA >= tile.first_row ? channel : -1;
 }
 
-// Each piece sums its first box up to where the next piece's starts. A row's last piece sums the rest of the row.
+// Each piece sums its first box up to where the next piece's starts. A row's last piece sums the rest of the row. Needs ONE_ROW.
 DEVICE void sum_shifted(Shared& shared, Stage& stage, const Job& job, const Tile& tile, Cursor chunk, int index, u32 thread) {
   constexpr int WAYS = TRANSPOSED && HAS_BIAS ? BIAS_WAYS / PIECES : 1;  // threads for one line of one piece
   const Piece piece(job.n, chunk, index);
@@ -165,7 +165,7 @@ DEVICE void put_biases(Shared& shared, const Job& job, const Tile& tile, u32 thr
 }
 
 DEVICE void prepare_chunks(Shared& shared, const Job& job, u32 thread) {
-  constexpr bool PADDED = PADDING > 0 || RIGHT_PADDING > 0;
+  constexpr bool PADDED = PADDING > 0 || RIGHT_PADDING > 0 || TOP_PADDING > 0 || BOTTOM_PADDING > 0;
   u32 step = 0;
   for_each_tile<Tile>(job.n, [&](const Tile& tile) {
     if constexpr (HAS_BIAS) {

@@ -74,7 +74,7 @@ def _plain_traffic(tiling: PatchTiling, plane: Plane, patch: Patch, slots: float
 
 def _box_traffic(tiling: PatchTiling, patch: Patch, share: float) -> Traffic:
     """`share` is how much of a full patch the average one has."""
-    layer, box, is_x = tiling.layer, tiling.box, not tiling.layer.transposed
+    box, is_x = tiling.box, not tiling.layer.transposed
     width = min(8 * tiling.tile_octets, tiling.features.count)
     elements = share * patch.items * box.phases * box.slots(patch.rows, patch.columns) * width
     if tiling.knobs.unfold:

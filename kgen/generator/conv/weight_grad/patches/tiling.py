@@ -1,12 +1,11 @@
 """What the knobs of the kernel over patches lead to: its tiles, its shared memory and its registers."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from kgen.generator.conv.weight_grad.base import SplitStrategy
 from kgen.generator.conv.weight_grad.patches.shapes import Features, make_box, unfolded_features
-from kgen.generator.conv.weight_grad.tensor_cores import launch_registers, registers_left, tf32_terms
+from kgen.generator.conv.weight_grad.tensor_cores import channels_touched, launch_registers, registers_left, tf32_terms
 from kgen.generator.sizes import ceil_div, round_up
 from kgen.generator.targets import Target
 from kgen.problems import Problem
@@ -59,7 +58,7 @@ class PatchTiling(SplitStrategy[PatchKnobs]):
         self.row_tiles = ceil_div(octets * taps, room)
         whole = ceil_div(octets, self.row_tiles) * taps  # with these, no octet is in two tiles
         self.tile_bands = whole if whole <= room else room
-        self.tile_octets = min((self.tile_bands + taps - math.gcd(self.tile_bands, taps) - 1) // taps + 1, octets)
+        self.tile_octets = min(channels_touched(self.tile_bands, taps), octets)
         self.column_tiles = ceil_div(self.plain_channels, knobs.columns)
         self.tiles = self.layer.groups * self.row_tiles * self.column_tiles
 
