@@ -23,10 +23,6 @@ template <int STAGES, int TURNS = 1> struct alignas(128) Ring {
   // For a buffer whose consumers fence for themselves.
   DEVICE void publish_unfenced(u32 step) { arrive(filled + step % STAGES); }
   DEVICE void await_full(u32 step) { barrier_wait(filled + step % STAGES, step / STAGES % 2); }
-  // The same two, but the consumers run the proxy fence. It is a memory barrier, so in a producer it could wait for the
-  // copies of later steps.
-  DEVICE void publish_unfenced(u32 step) { arrive(filled + step % STAGES); }
-  DEVICE void await_full_and_fence(u32 step) { await_full(step), fence_async_proxy(); }
   // For a buffer that wgmma alone has read, or that ordinary stores or copy_async will fill again.
   DEVICE void release(u32 step) { arrive(emptied + step % STAGES); }
   // For a buffer that ordinary loads or load_matrices have read, and that a bulk copy will fill again. Without the

@@ -80,8 +80,8 @@ DEVICE void multiply_chunks(Shared& shared, const Job& job, int warp) {
 #pragma unroll 1
     for (Cursor chunk = tile.first_chunk(job.n); is_real(job.n, chunk); chunk = next_chunk(job.n, chunk), ++done) {
       const int steps = Patch(job.n, chunk).steps;
-      if constexpr (WGMMA) shared.ring.await_full_and_fence(done);
-      else shared.ring.await_full(done);
+      shared.ring.await_full(done);
+      if constexpr (WGMMA) fence_async_proxy();  // in a helper, this memory barrier could wait for later chunks' copies
       accumulate(acc, [&](Accumulators& sums) { add_chunk(sums, gatherer, shared.stages[done % STAGES], steps); });
       shared.ring.release(done);
     }
