@@ -247,6 +247,15 @@ template <class E> DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) 
   else KGEN_MMA("m16n8k8", "tf32");
 #undef KGEN_MMA
 }
+// The same over 16 bytes of f16 or bf16.
+template <class E> DEVICE void mma_half_depth(float* d, u32 a0, u32 a1, u32 b) {
+#define KGEN_MMA(type)                                                                                                 \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a0), "r"(a1), "r"(b))
+  if constexpr (is_same<E, f16>) KGEN_MMA("f16");
+  else KGEN_MMA("bf16");
+#undef KGEN_MMA
+}
 
 // ---- Tensor cores, four warps at a time (sm_90a). The product itself is in wgmma.jinja.
 

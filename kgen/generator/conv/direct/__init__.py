@@ -1,8 +1,9 @@
-"""Convolutions and their input gradients on the float32 units."""
+"""Convolutions and their input gradients of thin layers, nearly all on the float32 units."""
 
 from typing import Any
 
 from kgen.generator.conv.direct.across import Across
+from kgen.generator.conv.direct.banded import Banded
 from kgen.generator.conv.direct.channels import Channels
 from kgen.generator.conv.direct.frames import Frames
 from kgen.generator.conv.direct.gather import Gather
@@ -11,4 +12,4 @@ from kgen.generator.conv.direct.stream import Stream
 from kgen.generator.conv.direct.window import Window
 from kgen.generator.strategy import Strategy
 
-STRATEGIES: tuple[type[Strategy[Any]], ...] = (Gather, Window, Stream, Across, Frames, Channels, Planes)
+STRATEGIES: tuple[type[Strategy[Any]], ...] = (Gather, Window, Stream, Across, Frames, Channels, Planes, Banded)

@@ -1,4 +1,4 @@
-"""Thin layers on contiguous planes: tiles go through shared memory as they lie, and threads walk down strips of them."""
+"""Thin layers on contiguous planes: threads walk down strips of a tile in shared memory."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -30,7 +30,7 @@ class PlanesKnobs:
 
 @dataclass(frozen=True)
 class Region:
-    """A tile in shared memory, counted in elements. Its pitches equal the tensor's modulo 16 bytes: see lib/boxes.cuh."""
+    """A tile in shared memory. Its pitches count elements, and equal the tensor's modulo 16 bytes (lib/boxes.cuh)."""
 
     row_pitch: int
     plane_pitch: int

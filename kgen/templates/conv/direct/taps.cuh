@@ -17,6 +17,7 @@ template <int TAPS, int AXIS_STRIDE, int AXIS_DILATION, int AXIS_PADDING> struct
   DEVICE static constexpr int distance(int k) { return offset(k) - least_offset(); }
 };
 
+using VerticalTaps = Taps<KERNEL_HEIGHT, STRIDE_H, DILATION_H, TOP_PADDING>;
 // Along a row.
 using RowTaps = Taps<KERNEL_SIZE, STRIDE, DILATION, PADDING>;
 [[maybe_unused]] constexpr int IN_STEP = RowTaps::IN_STEP, OUT_STEP = RowTaps::OUT_STEP;

@@ -6,7 +6,6 @@
 // At a stride of 1, a dilated layer is several undilated ones that interleave, and a thread stays within one of them:
 // its columns and steps are a dilation apart. conv/direct/walk.jinja has the constants.
 
-using VerticalTaps = Taps<KERNEL_HEIGHT, STRIDE_H, DILATION_H, TOP_PADDING>;
 constexpr int STEP_INPUTS = VerticalTaps::IN_STEP, STEP_OUTPUTS = VerticalTaps::OUT_STEP;  // rows
 constexpr int RUN_OUTPUTS = RUN * OUT_STEP;
 
