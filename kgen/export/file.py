@@ -43,7 +43,8 @@ def render(
     if strategy is None:
         raise ExportError(f"there is no such kernel for {problem} on {target.name}")
     op, operands, schedule = OPS[problem.layer.op], problem.operands(shape), print_schedule(strategy)
-    general, exact = (compact(strategy.source(Call(shape), is_exact), target) for is_exact in (False, config.exact))
+    # The exact sizes are not pruned: both variants share the general code, which may name any of them.
+    general, exact = compact(strategy.source(Call(shape), False), target), strategy.source(Call(shape), config.exact)
     before, after = _SIZES.split(general.replace('extern "C" ', ""))
     defaults = {name: repr(value) for name, value in args.items()}
     defaults |= {"device": "None", "dtype": "LAYER_DTYPE"} if op.has_weights else {}

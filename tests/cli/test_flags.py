@@ -33,6 +33,15 @@ def test_causal_padding_and_an_output_layout():
     assert (problem.layer.row.padding, problem.output_layout) == ((2, 0), "channels_last")
 
 
+def test_a_2d_convolutions_other_layouts_follow_the_inputs():
+    def layouts(**flags):
+        problem = LayerFlags("conv2d", "2x4x8x8", out_channels="4", kernel_size="3x1", **flags).entry().problem
+        return problem.layout, problem.output_layout, problem.weight_layout
+
+    assert layouts(layout="channels_last") == ("channels_last",) * 3
+    assert layouts(layout="channels_last", weight_layout="contiguous") == (*["channels_last"] * 2, "contiguous")
+
+
 @pytest.mark.parametrize(
     ("line", "named"),
     [
@@ -51,6 +60,8 @@ def test_causal_padding_and_an_output_layout():
         (f"tune {CONV} --ceil-mode", "--ceil-mode"),
         (f"tune {CONV} --dtype float64", "--dtype"),
         (f"tune {CONV} --layout nhwc", "--layout"),
+        (f"tune {CONV} --weight-layout channels_last", "--weight-layout"),
+        ("tune conv2d --input 1x1x20000x20000 --out-channels 4 --kernel-size 3", "--input"),
         (f"tune {CONV} --gpu TPU", "--gpu"),
         (f"tune {CONV} --budget nan", "--budget"),
         (f"tune {CONV} --budget soon", "--budget"),

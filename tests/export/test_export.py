@@ -123,6 +123,22 @@ def test_it_builds_and_runs_on_the_gpu(load):
     assert_matches_pytorch(load(exact_export(backend_for(torch.device("cuda")).target)).ModelNew(), "cuda")
 
 
+@pytest.mark.parametrize("op", ["conv2d", "conv_transpose2d"])
+def test_a_channels_last_2d_convolution_holds_its_weight_so(load, op):
+    args = {"in_channels": 4, "out_channels": 6, "kernel_size": (3, 2), "stride": (1, 2), "padding": (1, 0)}
+    problem = Problem(make_layer(op, args), layout="channels_last")
+    model = load(export_layer(problem, (2, 4, 9, 9), H100), emulated=True).ModelNew()
+    reference = getattr(torch.nn, OPS[op].module)(**args)
+    reference.load_state_dict({name: small_integers(*each.shape) for name, each in reference.state_dict().items()})
+    model.load_state_dict(reference.state_dict())
+    assert model.weight.is_contiguous(memory_format=torch.channels_last)
+    for x in (small_integers(3, 4, 5, 12), small_integers(4, 7, 3)):
+        assert model(x).equal(reference(x)) and model(x).stride(-3) == 1
+    if op == "conv_transpose2d":
+        with pytest.raises(ValueError, match="output_size"):
+            model(x, output_size=[8, 6])
+
+
 def test_a_pool_keeps_its_layout_and_gives_indices(load):
     args = {"kernel_size": (3, 2), "stride": 2, "ceil_mode": True, "return_indices": True}
     problem = Problem(make_layer("max_pool2d", args), "bfloat16", "channels_last")
