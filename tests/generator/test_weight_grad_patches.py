@@ -38,6 +38,7 @@ PATHS = {
     "a contiguous stem": (gradient(3, 16, 7, stride=2, padding=3), patches(16, 2, unfold=1, helpers=256)),
     "bias between windows": (gradient(8, 3, 3, "bfloat16", op=UP, stride=4, output_padding=3), patches(8, unfold=1)),
     "mixed layouts": (replace(gradient(16, 16, 3, padding=1), output_layout=LAST, weight_layout=LAST), patches(16)),
+    "a patch embedding": (gradient(1, 16, 16, "bfloat16", stride=(2, 16)), patches(16, 2, unfold=1)),
     "one axis": (gradient(16, 16, 5, "bfloat16", LAST, "conv1d", stride=2, padding=3), patches(16, width=64)),
 }
 

@@ -64,13 +64,16 @@ class PatchTiling(SplitStrategy[PatchKnobs]):
 
     def _lay_out_box(self) -> None:
         """The steps are padded so that the consumers' loads meet no bank twice."""
-        slots, width = self.box.phases * self.box.phase_slots, 8 * self.tile_octets
-        if self.half or self.shifted_interleaved or self.knobs.unfold:
-            self.slot_step, self.feature_step = (self.tile_octets | 1) * 8, 1
-            self.box_elements = slots * self.slot_step
+        slots, octets = self.box.phases * self.box.phase_slots, self.tile_octets
+        across = self.shifted_interleaved or self.knobs.unfold
+        if across and not (self.half and octets == 2):
+            self.slot_step, self.feature_step, self.octet_step = (octets | 1) * 8, 1, 8
+        elif self.half:
+            self.slot_step, self.feature_step, self.octet_step = 8, 1, 8 * (round_up(slots + 4, 8) - 4)
         else:
             self.slot_step, self.feature_step = 1, round_up(slots + 4, 8) - 4
-            self.box_elements = width * self.feature_step
+            self.octet_step = 8 * self.feature_step
+        self.box_elements = max(slots * self.slot_step, octets * self.octet_step)
 
     def _share_memory(self) -> None:
         knobs, size = self.knobs, self.problem.item_size

@@ -95,5 +95,6 @@ constexpr u32 ZEROS_PLACE = STAGES * sizeof(Stage);
 
 // An element's offset in a box. `feature` counts from the tile's first.
 DEVICE u32 box_offset(u32 row_phase, u32 column_phase, u32 slot, u32 feature) {
-  return ((row_phase * PHASES_W + column_phase) * PHASE_SLOTS + slot) * SLOT_STEP + feature * FEATURE_STEP;
+  return ((row_phase * PHASES_W + column_phase) * PHASE_SLOTS + slot) * SLOT_STEP +
+         (OCTET_STEP == 8 * FEATURE_STEP ? feature * FEATURE_STEP : feature / 8 * OCTET_STEP + feature % 8);
 }

@@ -125,6 +125,6 @@ struct BoxPanel {
     return origin;
   }
 
-  static constexpr int SLOT_PERIOD = PHASES_W, FEATURE_PERIOD = 1;
+  static constexpr int SLOT_PERIOD = PHASES_W, FEATURE_PERIOD = OCTET_STEP == 8 * FEATURE_STEP ? 1 : 8;
   static DEVICE u32 offset(int row_phase, u32 slot, u32 feature) { return box_offset(row_phase, slot % PHASES_W, slot / PHASES_W, feature); }
 };
