@@ -169,7 +169,7 @@ def _avg_pool_backward(op: Op, reason: str, original: Handler, dy: Tensor, x: Te
 def pool_shortcut(plan: PoolPlan) -> Kernel | None:
     """What a forward pass has come to, if that is one launch. It takes x first, and gives y alone."""
     prepared = plan.passes.get("forward")
-    return prepared.shortcut(1) if prepared and not plan._copy_strides else None
+    return prepared.shortcut(1) if prepared and not plan.copy_strides else None
 
 
 def _avg_pool_shortcut(op: Op, _: Kernel, x: Tensor, *args: Any) -> Kernel | None:
@@ -182,7 +182,7 @@ def _mean_shortcut(op: Op, original: Kernel, x: Tensor, *args: Any) -> Kernel | 
 
 
 def _max_pool_shortcut(op: Op, _: Kernel, x: Tensor, *window: Any) -> Kernel | None:
-    return None if x.requires_grad and torch.is_grad_enabled() else pool_shortcut(max_pool._plan(op, x, window, False))
+    return None if x.requires_grad and torch.is_grad_enabled() else pool_shortcut(max_pool.plan_of(op, x, window, False))
 
 
 def in_scope(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -27,7 +27,7 @@ _NO_OFFSETS = Reason("only PyTorch's 64-bit indices were saved for it, as when t
 _offsets: WeakKeyDictionary[torch.UntypedStorage, tuple[object, Tensor]] = WeakKeyDictionary()
 
 
-def _plan(op: Op, x: Tensor, window: Args, return_indices: bool) -> PoolPlan:
+def plan_of(op: Op, x: Tensor, window: Args, return_indices: bool) -> PoolPlan:
     args = (*window, *_DEFAULTS[len(window) :], return_indices)
     return pool_plan(op.name, args, x.shape, x.stride(), x.dtype, x.device)
 
@@ -57,7 +57,7 @@ def without_indices(op: Op, reason: str, original: Callable[..., Tensor], x: Ten
     # A checkpoint's hooks must see the tensors that PyTorch saves, as either of them may recompute the other's pass.
     if training and private.saved_tensor_hooks(True) is not None:
         return original(x, *window)
-    plan, pass_ = _plan(op, x, window, False), op.training_passes[0] if training else "forward"
+    plan, pass_ = plan_of(op, x, window, False), op.training_passes[0] if training else "forward"
     if training and not reason and plan.trains_on_kernels() and not is_dry_run():
         if op.rank == 1:  # the same nodes as PyTorch's, for those who hook them
             return _max_pool_of_rows(x, plan)
@@ -110,7 +110,7 @@ def _gradient_through_pytorch(plan: PoolPlan, dy: Tensor, x: Tensor, offsets: Te
 
 def with_indices(op: Op, reason: str, original: Callable[..., Any], x: Tensor, *window: Any) -> Any:
     """`aten::max_pool2d_with_indices`. In training it also writes offsets, which its gradient reads instead."""
-    plan = _plan(op, x, window, True)
+    plan = plan_of(op, x, window, True)
     pass_ = op.training_passes[0] if x.requires_grad and is_grad_enabled() else "forward"
     if reason or not plan.has_passes:
         return plan.leave(reason, (pass_,), lambda: original(x, *window))
@@ -126,7 +126,7 @@ def with_indices(op: Op, reason: str, original: Callable[..., Any], x: Tensor, *
 def gradient(op: Op, reason: str, original: Callable[..., Tensor], dy: Tensor, x: Tensor, *rest: Any) -> Tensor:
     """`aten::max_pool2d_with_indices_backward`."""
     *window, indices = rest
-    plan = _plan(op, x, tuple(window), False)
+    plan = plan_of(op, x, tuple(window), False)
 
     def pytorch() -> Tensor:
         return original(dy, x, *rest)

@@ -80,8 +80,8 @@ class PoolPlan(CallPlan):
     def forward(self, x: Tensor, pass_: str, pytorch: Callable[[], Results] | None = None) -> Results:
         """The output, the indices or None, and the offsets or None."""
         prepared = self.passes.get(pass_) or self.prepared(pass_)
-        if self._copy_strides and not (pytorch and prepared.fallback_reason):
-            x = layouts.with_strides(x, self._copy_strides)
+        if self.copy_strides and not (pytorch and prepared.fallback_reason):
+            x = layouts.with_strides(x, self.copy_strides)
         return prepared.run(x, pytorch=pytorch)
 
     def takes_gradient(self, dy: Tensor) -> bool:
@@ -134,9 +134,9 @@ class PoolPlan(CallPlan):
             may_turn = is_mean or layer.layouts("forward", "channels_last", None)[1] == "contiguous"
             if may_turn and layouts.same_order(shape, strides, last):
                 self._layout, dense = "channels_last", last
-        self._copy_strides = None if layouts.same_order(shape, strides, dense) else dense
+        self.copy_strides = None if layouts.same_order(shape, strides, dense) else dense
         settings = self.layer_plan.settings
-        if is_mean and self._copy_strides and not (settings.strict or settings.deterministic):
+        if is_mean and self.copy_strides and not (settings.strict or settings.deterministic):
             self.fallback_reason = self.fallback_reason or _MEAN_NEEDS_NO_COPY
         if isinstance(layer, Pool) and layer.kernel_size == self.shape[2:]:  # as in max_pool1d(x, x.shape[2])
             self._limit_windows(self.shape[1], layer.kernel_size)
