@@ -151,6 +151,23 @@ def random_pool(random):
     return make_layer(op, args), (random.randint(1, 3), random.choice([1, 2, 3, 8, 13, 16]), *sizes)
 
 
+def random_overlapping_gradient(random, fused=False):
+    """Of a contiguous 2D max pool whose windows are several strides long."""
+    kernel_size = [random.choice([2, 5, 5, 9, 13, 17]) for _ in range(2)]
+    args = {
+        "kernel_size": kernel_size,
+        "stride": [random.choice([1, 1, 1, 2, 3]) for _ in range(2)],
+        "padding": [random.choice([0, kernel // 2, random.randint(0, kernel // 2)]) for kernel in kernel_size],
+        "ceil_mode": random.random() < 0.3,
+    }
+    layer = make_layer("max_pool2d", args)
+    sizes = [least + random.choice([random.randint(0, 20), random.randint(0, 150)]) for least in layer.least_sizes]
+    sizes[1] += -sizes[1] % random.choice([1, 4])
+    problem = Problem(layer, random.choice(DTYPES), pass_="grad_input")
+    problem = replace(problem, fusion=random_fusion(random, problem)) if fused else problem
+    return problem, (random.randint(1, 2), random.choice([1, 3, 13]), *sizes)
+
+
 def random_adaptive_pool(random):
     """Its windows are whole planes, whole rows, even, overlapping, or smaller than one input."""
     op = random.choice(ADAPTIVE_OPS)
@@ -225,6 +242,8 @@ def random_case(random, strategy, target, fused=None, planar=None):
     for _ in range(2000):
         if kind.planar and (random.random() < 0.5 if planar is None else planar):
             problem, shape = random_planar_call(random, fused)
+        elif strategy == "pool_grad_scatter":
+            problem, shape = random_overlapping_gradient(random, fused)
         elif strategy.startswith("adaptive"):
             problem, shape = random_adaptive_call(random, fused)
         else:

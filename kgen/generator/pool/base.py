@@ -90,6 +90,11 @@ def is_pool(problem: Problem) -> bool:
     return problem.layer.family == "pool"
 
 
+def overlap_space(target: Target) -> tuple[int, ...]:
+    """The values of the knob that lets a kernel start, and find its work, while the kernel before it ends."""
+    return (0, 1) if target.capability >= 90 else (0,)
+
+
 def vector_widths(problem: Problem) -> tuple[int, ...]:
     return tuple(width for width in (1, 2, 4, 8) if width * problem.item_size <= 16)
 

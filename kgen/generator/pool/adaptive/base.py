@@ -52,10 +52,6 @@ def adaptive_layer(problem: Problem, gradient: bool) -> AdaptivePool | None:
     return problem.layer if is_wanted and isinstance(problem.layer, AdaptivePool) else None
 
 
-def overlap_space(target: Target) -> tuple[int, ...]:
-    return (0, 1) if target.capability >= 90 else (0,)
-
-
 class AdaptiveStrategy(FusingStrategy[Knobs]):
     def __init__(self, problem: Problem, target: Target, knobs: Knobs) -> None:
         super().__init__(problem, target, knobs)
@@ -67,5 +63,4 @@ class AdaptiveStrategy(FusingStrategy[Knobs]):
         return str(self.problem).replace(label(self.layer), f"{op_of(self.layer).module} to any size")
 
     def launch(self, blocks: int, threads: int, shared_bytes: int = 0) -> Launch:
-        """With the `overlap` knob, its blocks start and find their work while the kernel before it ends."""
         return Launch(self.name, blocks, threads, shared_bytes, overlaps=bool(vars(self.knobs)["overlap"]))

@@ -11,11 +11,10 @@ from kgen.generator.pool.adaptive.base import (
     AdaptiveStrategy,
     WindowSizes,
     adaptive_layer,
-    overlap_space,
     ratios,
     window_sizes,
 )
-from kgen.generator.pool.base import MOST_FUSED_INSTRUCTIONS, vector_widths
+from kgen.generator.pool.base import MOST_FUSED_INSTRUCTIONS, overlap_space, vector_widths
 from kgen.generator.pool.cost import BlockWork, launch_cost
 from kgen.generator.pool.extents import extents
 from kgen.generator.pool.io import operand_words

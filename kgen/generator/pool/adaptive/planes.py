@@ -11,11 +11,10 @@ from kgen.generator.pool.adaptive.base import (
     adaptive_layer,
     bits_for,
     largest_window,
-    overlap_space,
     window_sizes,
 )
 from kgen.generator.pool.adaptive.teams import Teams, TeamSizes, TeamStrategy
-from kgen.generator.pool.base import MOST_FUSED_INSTRUCTIONS
+from kgen.generator.pool.base import MOST_FUSED_INSTRUCTIONS, overlap_space
 from kgen.generator.pool.cost import BlockWork
 from kgen.generator.pool.extents import Extents, extents
 from kgen.generator.sizes import Divisor, ceil_div, even_size, round_up

@@ -10,10 +10,9 @@ from kgen.generator.pool.adaptive.base import (
     AdaptiveStrategy,
     WindowSizes,
     adaptive_layer,
-    overlap_space,
     window_sizes,
 )
-from kgen.generator.pool.base import MOST_FUSED_INSTRUCTIONS
+from kgen.generator.pool.base import MOST_FUSED_INSTRUCTIONS, overlap_space
 from kgen.generator.pool.cost import BlockWork, launch_cost
 from kgen.generator.pool.extents import extents
 from kgen.generator.sizes import Divisor, Long, ceil_div

@@ -11,11 +11,10 @@ from kgen.generator.pool.adaptive.base import (
     adaptive_layer,
     bits_for,
     largest_window,
-    overlap_space,
     window_sizes,
 )
 from kgen.generator.pool.adaptive.teams import Teams, TeamSizes, TeamStrategy
-from kgen.generator.pool.base import MOST_FUSED_INSTRUCTIONS, vector_widths
+from kgen.generator.pool.base import MOST_FUSED_INSTRUCTIONS, overlap_space, vector_widths
 from kgen.generator.pool.cost import BlockWork
 from kgen.generator.pool.extents import extents
 from kgen.generator.pool.io import operand_words
