@@ -5,7 +5,7 @@ import json
 import torch
 import torch.nn.functional as F
 
-POOLS = [f"{kind}_pool{rank}d" for kind in ("avg", "max") for rank in (1, 2, 3)]
+POOLS = [f"{kind}_pool{rank}d" for kind in ("avg", "max", "adaptive_avg", "adaptive_max") for rank in (1, 2, 3)]
 
 
 def input_strides(shape, rank):
@@ -27,8 +27,9 @@ def input_strides(shape, rank):
 def cases():
     for op in POOLS:
         rank = int(op[-2])
+        sizes = ((4, [2]), (4, [1]), (1, [2])) if "adaptive" in op else ((4, [2]), (2, [2]), (1, [1]))
         for lead in ([2, 4], [1, 4], [2, 1], [4]):
-            for size, args in ((4, [2]), (2, [2]), (1, [1])):
+            for size, args in sizes:
                 shape = [*lead, *[size] * rank]
                 for strides in input_strides(shape, rank):
                     yield {"op": op, "shape": shape, "strides": strides, "args": args}
