@@ -2,10 +2,9 @@
 
 from typing import Any
 
+from kgen.generator.conv.weight_grad import thin
 from kgen.generator.conv.weight_grad.patches.strategy import Patches
-from kgen.generator.conv.weight_grad.rolling import Rolling
-from kgen.generator.conv.weight_grad.sliding import Sliding
 from kgen.generator.conv.weight_grad.tensor import Tensor
 from kgen.generator.strategy import Strategy
 
-STRATEGIES: tuple[type[Strategy[Any]], ...] = (Tensor, Patches, Sliding, Rolling)
+STRATEGIES: tuple[type[Strategy[Any]], ...] = (Tensor, Patches, *thin.STRATEGIES)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from kgen.generator.conv.forward import row_conv
 from kgen.generator.conv.weight_grad.base import RATES, SplitSizes, SplitStrategy, is_weight_grad, side_planes
+from kgen.generator.conv.weight_grad.limits import MAX_STEP
 from kgen.generator.formula import cheapest, least, most
 from kgen.generator.sizes import Divisor, ceil_div, even_size
 from kgen.generator.strategy import Knobs
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem
 
-MAX_STEP = 256  # the largest stride and dilation, so that rows and columns past a plane's end fit in 32 bits
 MASK_BITS = 63  # the most rows or columns that a mask has a bit for
 TURNS = (1, 2, 3, 4, 8)  # the numbers of strips for each walker that the height of a band is tried for
 

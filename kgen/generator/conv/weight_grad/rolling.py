@@ -15,6 +15,7 @@ from kgen.generator.conv.weight_grad.base import (
     side_channels,
     side_planes,
 )
+from kgen.generator.conv.weight_grad.limits import resident_blocks
 from kgen.generator.fitted import fitted
 from kgen.generator.formula import most, where
 from kgen.generator.sizes import ceil_div, round_up
@@ -22,7 +23,6 @@ from kgen.generator.strategy import Cost, Launch, Schedule, Space
 from kgen.generator.targets import Ceilings, Target
 from kgen.problems import Call, Problem, Shape
 
-MAX_REGISTERS = 255
 MAX_PRODUCTS = 2000  # in the unrolled loop
 MAX_HALO = 16  # lanes of a warp that only supply windows
 MAX_GROUP_PAIRS = 256  # of a plain and a shifted channel, unless one side has a single channel
@@ -86,7 +86,7 @@ class Rolling(BandStrategy[RollingKnobs]):
         self.products = knobs.channels * knobs.tap_rows * layer.kernel_size * knobs.run  # in a step
         self.shared_bytes = 4 * (self.team_sums + 1) * (self.threads if across else self.threads // 32)
         self.registers = round_up(self._registers(), 8)
-        self.resident = target.blocks_per_sm(self.threads, self.shared_bytes, self.registers)
+        self.resident = resident_blocks(target, ceil_div(self.threads, 32), self.shared_bytes, self.registers)
 
     def _registers(self) -> int:
         knobs, prologue = self.knobs, self.io.prologue
@@ -132,7 +132,6 @@ class Rolling(BandStrategy[RollingKnobs]):
     def legal(self) -> bool:
         return (
             32 <= self.threads <= 512
-            and self.registers <= MAX_REGISTERS
             and self.resident > 0
             and self.products * self.depth <= MAX_PRODUCTS
             and max(self.window, self.knobs.run * self.layer.stride) <= MASK_BITS
