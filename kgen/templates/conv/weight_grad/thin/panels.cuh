@@ -1,8 +1,8 @@
 #pragma once
-// How wgrad_diagonals holds one channel of each side in shared memory. A patch is ROWS x COLUMNS plain positions in each of
+// How wgrad_diagonals holds one channel of each side in shared memory. A panel is ROWS x COLUMNS plain positions in each of
 // ITEMS batch items, and the shifted positions that they meet. Needs stages.cuh and the constants of diagonals.cu.jinja.
 
-// A patch's shifted columns start at a whole unit, which is this far before the first tap's column.
+// A panel's shifted columns start at a whole unit, which is this far before the first tap's column.
 constexpr int LEAD = (UNIT - PADDING % UNIT) % UNIT;
 constexpr int BLOCK_TAP_ROWS = TAP_WARPS * TAP_ROWS, TAP_REACH = LEAD + (TAPS - 1) * DILATION;
 
@@ -11,20 +11,20 @@ struct Corner {
   int plain_channel, shifted_channel, tap_row, tap;
 };
 
-// Where a patch starts. The cursor's item counts sets of ITEMS batch items.
-struct Patch {
+// Where a panel starts. The cursor's item counts sets of ITEMS batch items.
+struct Panel {
   int item, row, column, shifted_row, shifted_column;
 
-  DEVICE Patch(const Sizes& n, const Corner& corner, Cursor at) : item(at.item * ITEMS) {
-    const int band = at.piece / n.row_patches;
-    row = band * ROWS, column = (at.piece - band * n.row_patches) * COLUMNS;
+  DEVICE Panel(const Sizes& n, const Corner& corner, Cursor at) : item(at.item * ITEMS) {
+    const int band = at.piece / n.row_panels;
+    row = band * ROWS, column = (at.piece - band * n.row_panels) * COLUMNS;
     shifted_row = row * STRIDE_H + corner.tap_row * DILATION_H - TOP_PADDING;
     shifted_column = column * STRIDE + corner.tap * DILATION - PADDING - LEAD;
   }
 };
 
-// One side of a patch. A row's pitch is an odd number of units, so that a matrix load meets no bank twice.
-template <class Source> struct PatchSide {
+// One side of a panel. A row's pitch is an odd number of units, so that a matrix load meets no bank twice.
+template <class Source> struct PanelSide {
   static constexpr bool SHIFTED = Source::IS_SHIFTED;
   static constexpr int HEIGHT = SHIFTED ? (ROWS - 1) * STRIDE_H + (BLOCK_TAP_ROWS - 1) * DILATION_H + 1 : ROWS;
   static constexpr int UNITS = SHIFTED ? ((COLUMNS - 1) * STRIDE + TAP_REACH) / UNIT + 1 : COLUMNS / UNIT;
@@ -33,9 +33,9 @@ template <class Source> struct PatchSide {
   uint4 units[ITEMS * HEIGHT * PITCH];
 
   // Columns outside the plane become zeros. Rows outside it, and items past the batch, are left out.
-  DEVICE void fetch(const Source& side, const Tensors& io, const Corner& corner, const Patch& patch) {
-    const Place start = {patch.item, SHIFTED ? corner.shifted_channel : corner.plain_channel, SHIFTED ? patch.shifted_column : patch.column};
-    const int top = SHIFTED ? patch.shifted_row : patch.row;
+  DEVICE void fetch(const Source& side, const Tensors& io, const Corner& corner, const Panel& panel) {
+    const Place start = {panel.item, SHIFTED ? corner.shifted_channel : corner.plain_channel, SHIFTED ? panel.shifted_column : panel.column};
+    const int top = SHIFTED ? panel.shifted_row : panel.row;
     if constexpr (MAY_COPY) {
       const u32 offsets = misalignment<16>(side.data) | side.low_offset(1, 0, 0) | side.low_offset(0, 1, 0) | side.width();
       if (offsets % 8 == 0) return copy<8>(side, start, top);
@@ -82,13 +82,13 @@ template <class Source> struct PatchSide {
     });
   }
 };
-using PlainPatch = PatchSide<Plain>;
-using ShiftedPatch = PatchSide<Shifted>;
+using PlainPanel = PanelSide<Plain>;
+using ShiftedPanel = PanelSide<Shifted>;
 
 struct Stages {
-  uint4 zeros[ShiftedPatch::PITCH + PlainPatch::PITCH];  // stands for each row that is not real
+  uint4 zeros[ShiftedPanel::PITCH + PlainPanel::PITCH];  // stands for each row that is not real
   struct {
-    ShiftedPatch shifted;
-    PlainPatch plain;
+    ShiftedPanel shifted;
+    PlainPanel plain;
   } at[STAGES];
 };

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kgen.generator.conv.forward import row_conv
-from kgen.generator.conv.weight_grad.limits import MAX_MMAS, MAX_STEP, UNIT, resident_blocks
 from kgen.generator.conv.weight_grad.base import (
     RATES,
     Plane,
@@ -18,7 +17,8 @@ from kgen.generator.conv.weight_grad.base import (
     side_channels,
     side_planes,
 )
-from kgen.generator.conv.weight_grad.tensor_cost import MAX_STEPS
+from kgen.generator.conv.weight_grad.tensor_cores import MAX_STEPS
+from kgen.generator.conv.weight_grad.thin.limits import MAX_MMAS, MAX_STEP, UNIT, resident_blocks
 from kgen.generator.fitted import fitted
 from kgen.generator.formula import least, most, where
 from kgen.generator.sizes import Divisor, ceil_div, even_size, round_up
@@ -37,14 +37,14 @@ class DiagonalsRates:
 
     product: float = 6.5  # of one scheduler's tensor core
     lone_warp: float = 3  # for each instruction, where no other warp hides it
-    each_patch: float = 130  # instructions around a patch's copies and products
+    each_panel: float = 130  # instructions around a panel's copies and products
     each_slice: float = 45  # instructions, likewise
     copy: float = 18  # instructions for a unit
     loaded_unit: float = 90  # instructions for a unit that passes through registers
     gathered_element: float = 1.2  # for an element of a channels-last side
     start: float = 1500
     diagonal: float = 12  # to add up one product's diagonals
-    halo: float = 0.3  # the share of what two patches read that costs as much as a read from memory
+    halo: float = 0.3  # the share of what two panels read that costs as much as a read from memory
 
 
 DIAGONALS = fitted(DiagonalsRates)
@@ -52,12 +52,12 @@ DIAGONALS = fitted(DiagonalsRates)
 
 @dataclass(frozen=True)
 class DiagonalsSizes(SplitSizes):
-    row_patches: Divisor  # side by side in a plane
+    row_panels: Divisor  # side by side in a plane
 
 
 @dataclass(frozen=True)
 class DiagonalsKnobs:
-    rows: int  # a patch's plain rows, columns and batch items
+    rows: int  # a panel's plain rows, columns and batch items
     columns: int
     items: int
     tap_rows: int  # a warp's part of the filter
@@ -73,7 +73,7 @@ def _fitting(sizes: tuple[int, ...], size: int, count: int) -> list[int]:
 
 class Diagonals(SplitStrategy[DiagonalsKnobs]):
     name = "wgrad_diagonals"
-    template = "conv/weight_grad/diagonals.cu.jinja"
+    template = "conv/weight_grad/thin/diagonals.cu.jinja"
     knobs_type = DiagonalsKnobs
     sizes_type = DiagonalsSizes
     planar = True
@@ -93,9 +93,9 @@ class Diagonals(SplitStrategy[DiagonalsKnobs]):
         self.units = knobs.columns // UNIT, ((knobs.columns - 1) * layer.stride + reach) // UNIT + 1
         self.products = knobs.tap_rows * self.units[0] * self.distances / 2  # in a slice
         pitches = self.units[0] | 1, self.units[1] + 1 | 1
-        patch = knobs.items * (self.heights[0] * pitches[0] + self.heights[1] * pitches[1])
+        panel = knobs.items * (self.heights[0] * pitches[0] + self.heights[1] * pitches[1])
         final = 4 * self.warps * (knobs.tap_rows * knobs.taps + 128 * self.distances)
-        self.shared_bytes = max(16 * (knobs.stages * patch + sum(pitches)), final)
+        self.shared_bytes = max(16 * (knobs.stages * panel + sum(pitches)), final)
         fused = 16 * (self.io.has_prologue + len(self.io.prologue.streams))
         self.registers = round_up(knobs.tap_rows * (4 * self.distances + 5) + 2 * self.units[0] + fused + 44, 8)
         self.resident = resident_blocks(target, self.warps, self.shared_bytes, self.registers)
@@ -125,8 +125,8 @@ class Diagonals(SplitStrategy[DiagonalsKnobs]):
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[DiagonalsKnobs]:
         space, layer = cls.space(problem, target), row_conv(problem)
         plain, _ = side_planes(layer, shape)
-        patches = itertools.product(_fitting(space["rows"], plain.height, 2), _fitting(space["columns"], plain.width, 2))
-        for (rows, columns), tap_rows, taps in itertools.product(patches, space["tap_rows"][-3:], space["taps"][-2:]):
+        panels = itertools.product(_fitting(space["rows"], plain.height, 2), _fitting(space["columns"], plain.width, 2))
+        for (rows, columns), tap_rows, taps in itertools.product(panels, space["tap_rows"][-3:], space["taps"][-2:]):
             tap_warps = ceil_div(layer.vertical.kernel_size, tap_rows)
             for warps, slices in itertools.product((4, 8), (1, 4, 8) if rows == 1 else (4, 8)):
                 ways = 1 << max(min(warps // tap_warps, slices), 1).bit_length() - 1
@@ -143,30 +143,30 @@ class Diagonals(SplitStrategy[DiagonalsKnobs]):
             and self.split_blocks < 2**31 // self.max_splits
         )
 
-    def _patches(self, call: Call) -> tuple[int, int, int]:
+    def _panels(self, call: Call) -> tuple[int, int, int]:
         """Side by side, in a plane, and in the batch."""
         plain, _ = side_planes(self.layer, call.shape)
         in_row = ceil_div(plain.width, self.knobs.columns)
         in_plane = in_row * ceil_div(plain.height, self.knobs.rows)
         return in_row, in_plane, in_plane * ceil_div(call.shape[0], self.knobs.items)
 
-    def _splits(self, patches: int) -> int:
-        steps = patches * ceil_div(self.slices, self.knobs.ways) * ceil_div(self.units[0], 2)  # of one sum
+    def _splits(self, panels: int) -> int:
+        steps = panels * ceil_div(self.slices, self.knobs.ways) * ceil_div(self.units[0], 2)  # of one sum
         accurate = ceil_div(steps, MAX_STEPS[self.problem.dtype])
         room = self.resident * self.target.sms // self.split_blocks
-        splits = least(most(room, accurate), self.max_splits, patches)
-        patch_us = max(clocks_to_us(self.slices * self.products * DIAGONALS.product), RATES.round_trip_us / 2)
-        saved = (patches - ceil_div(patches, splits)) * patch_us
-        return where((saved > self.finish_us(splits)) | (accurate > 1), even_size(patches, splits), 1)
+        splits = least(most(room, accurate), self.max_splits, panels)
+        panel_us = max(clocks_to_us(self.slices * self.products * DIAGONALS.product), RATES.round_trip_us / 2)
+        saved = (panels - ceil_div(panels, splits)) * panel_us
+        return where((saved > self.finish_us(splits)) | (accurate > 1), even_size(panels, splits), 1)
 
     def schedule(self, call: Call) -> Schedule:
-        in_row, in_plane, patches = self._patches(call)
-        splits = self._splits(patches)
+        in_row, in_plane, panels = self._panels(call)
+        splits = self._splits(panels)
         launch = Launch("correlate", self.split_blocks * splits, 32 * self.warps, self.shared_bytes)
-        return self.split_schedule(call, in_plane, splits, launch, row_patches=in_row)
+        return self.split_schedule(call, in_plane, splits, launch, row_panels=in_row)
 
     def _fetch(self, side: int, plane: Plane) -> tuple[float, float, float]:
-        """For the plain side (0) or the shifted (1): a warp's instructions, its waits for loads, and the block's L1 clocks."""
+        """A warp's instructions, its waits for loads, and the block's L1 clocks. Side 0 is the plain one."""
         layer, threads = self.layer, 32 * self.warps
         passes = ceil_div(self.knobs.items * self.heights[side], threads // self.units[side])
         is_x, interleaved = side != layer.transposed, (self.plain_interleaved, self.shifted_interleaved)[side]
@@ -182,10 +182,10 @@ class Diagonals(SplitStrategy[DiagonalsKnobs]):
     def cost(self, call: Call) -> Cost:
         knobs, layer = self.knobs, self.layer
         planes = plain, shifted = side_planes(layer, call.shape)
-        in_row, in_plane, patches = self._patches(call)
-        splits = self._splits(patches)
+        in_row, in_plane, panels = self._panels(call)
+        splits = self._splits(panels)
         blocks = ceil_div(self.split_blocks * splits, self.target.sms)  # on the busiest multiprocessor
-        rounds, turns, warps = ceil_div(patches, splits), ceil_div(blocks, self.resident), blocks * self.warps
+        rounds, turns, warps = ceil_div(panels, splits), ceil_div(blocks, self.resident), blocks * self.warps
         fetching, waits, accesses = map(sum, zip(*(self._fetch(*each) for each in enumerate(planes)), strict=True))
         real = min((shifted.width + UNIT) / (self.units[1] * UNIT), 1)  # of the shifted units
         products = self.products * ceil_div(plain.width, UNIT) / (in_row * self.units[0]) * (1 + real) / 2
@@ -195,7 +195,7 @@ class Diagonals(SplitStrategy[DiagonalsKnobs]):
         each_slice = DIAGONALS.each_slice + 8 * knobs.tap_rows + self.products + loads + 5 * cut
         compute = rounds * overlapped(
             ceil_div(warps, 4) * slices * products * DIAGONALS.product,
-            max(warps / 4, DIAGONALS.lone_warp * turns) * (DIAGONALS.each_patch + fetching + slices * each_slice),
+            max(warps / 4, DIAGONALS.lone_warp * turns) * (DIAGONALS.each_panel + fetching + slices * each_slice),
             warps * slices * loads * 4 * layer.vertical.stride + blocks * accesses,
         )
         rows_read = self.heights[1] / (knobs.rows * layer.vertical.stride) if in_plane > in_row else 1

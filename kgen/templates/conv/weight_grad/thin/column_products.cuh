@@ -2,7 +2,7 @@
 // What one warp of wgrad_diagonals sums. For each row of the filter, it multiplies 16 shifted columns by 8 plain ones, over a
 // slice of 16 rows. Entry (m, n) of a product belongs to the tap at a distance of m - n * STRIDE, plus the distance between the
 // two operands' first columns. Products whose operands are the same number of units apart therefore share their sums.
-// Needs patches.cuh.
+// Needs panels.cuh.
 
 class ColumnProducts {
  public:
@@ -10,16 +10,16 @@ class ColumnProducts {
   static constexpr int SPREAD_FLOATS = DISTANCES * 128;
 
  private:
-  static constexpr int PLAIN_UNITS = PlainPatch::UNITS;
+  static constexpr int PLAIN_UNITS = PlainPanel::UNITS;
   float sums[TAP_ROWS][DISTANCES][4] = {}, bias[4] = {};
   int tap_warp;
 
-  // Row k of the patch's ITEMS x ROWS plain rows.
+  // Row k of the panel's ITEMS x ROWS plain rows.
   struct Row {
     int item, row;
     bool real;
-    DEVICE Row(const Sizes& n, const Patch& patch, u32 k)
-        : item(k / ROWS), row(k % ROWS), real(item < ITEMS && patch.item + item < n.batch && patch.row + row < n.plain_height) {}
+    DEVICE Row(const Sizes& n, const Panel& panel, u32 k)
+        : item(k / ROWS), row(k % ROWS), real(item < ITEMS && panel.item + item < n.batch && panel.row + row < n.plain_height) {}
   };
 
   // The plain side is zero past its last column, but 0 * NaN is NaN. A unit that the edge cuts keeps only its real columns.
@@ -45,23 +45,23 @@ class ColumnProducts {
   DEVICE explicit ColumnProducts(int tap_warp) : tap_warp(tap_warp) {}
 
   // Rows that are not real read `zeros` on both sides.
-  DEVICE void add(const PlainPatch& plain, const ShiftedPatch& shifted, const uint4* zeros, const Shifted& side, const Patch& patch, int slice) {
+  DEVICE void add(const PlainPanel& plain, const ShiftedPanel& shifted, const uint4* zeros, const Shifted& side, const Panel& panel, int slice) {
     const Sizes& n = side.n;
     const int lane = threadIdx.x % 32;
-    const Row for_plain(n, patch, 16 * slice + lane % 16), for_shifted(n, patch, 16 * slice + lane / 16 * 8 + lane % 8);
-    const uint4* plain_row = for_plain.real ? plain.units + (16 * slice + lane % 16) * PlainPatch::PITCH : zeros;
+    const Row for_plain(n, panel, 16 * slice + lane % 16), for_shifted(n, panel, 16 * slice + lane / 16 * 8 + lane % 8);
+    const uint4* plain_row = for_plain.real ? plain.units + (16 * slice + lane % 16) * PlainPanel::PITCH : zeros;
     const uint4* shifted_rows[TAP_ROWS];
     bool any_real = HAS_BIAS && !TRANSPOSED && for_shifted.real;
 #pragma unroll
     for (int i = 0; i < TAP_ROWS; ++i) {
       const int row = for_shifted.row * STRIDE_H + (tap_warp * TAP_ROWS + i) * DILATION_H;
-      const bool real = for_shifted.real && side.source_row(patch.shifted_row + row) >= 0;
-      shifted_rows[i] = opaque_shared((real ? shifted.units + (for_shifted.item * ShiftedPatch::HEIGHT + row) * ShiftedPatch::PITCH : zeros) + lane / 8 % 2);
+      const bool real = for_shifted.real && side.source_row(panel.shifted_row + row) >= 0;
+      shifted_rows[i] = opaque_shared((real ? shifted.units + (for_shifted.item * ShiftedPanel::HEIGHT + row) * ShiftedPanel::PITCH : zeros) + lane / 8 % 2);
       any_real |= real;
     }
     if (!__any_sync(~0u, any_real)) return;
 
-    const int columns = min(n.plain_width - patch.column, COLUMNS), whole_units = columns / UNIT;
+    const int columns = min(n.plain_width - panel.column, COLUMNS), whole_units = columns / UNIT;
     u32 b[(PLAIN_UNITS + 1) / 2][4];
 #pragma unroll
     for (int unit = 0; unit < PLAIN_UNITS; unit += 2) load_matrices<true>(b[unit / 2], plain_row + unit + (unit + 1 < PLAIN_UNITS ? lane / 16 : 0));
@@ -71,8 +71,8 @@ class ColumnProducts {
         if (unit % TAP_WARPS == tap_warp && unit < whole_units) add_columns(bias, b[unit / 2][unit % 2 * 2], b[unit / 2][unit % 2 * 2 + 1]);
     }
 #pragma unroll
-    for (int first = 0; first < ShiftedPatch::UNITS; first += 2) {
-      const int column = patch.shifted_column + first * UNIT;
+    for (int first = 0; first < ShiftedPanel::UNITS; first += 2) {
+      const int column = panel.shifted_column + first * UNIT;
       if (PADDING_MODE == Pad::zeros && (column <= -16 || column >= n.shifted_width)) continue;
       u32 a[TAP_ROWS][4];
 #pragma unroll

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kgen.generator.conv.forward import row_conv
-from kgen.generator.conv.weight_grad.bands import MASK_BITS, BandSizes, BandStrategy, Walk, walks_in_bands
 from kgen.generator.conv.weight_grad.base import (
     RATES,
     clocks_to_us,
@@ -15,7 +14,8 @@ from kgen.generator.conv.weight_grad.base import (
     side_channels,
     side_planes,
 )
-from kgen.generator.conv.weight_grad.limits import resident_blocks
+from kgen.generator.conv.weight_grad.thin.bands import MASK_BITS, BandSizes, BandStrategy, Walk, walks_in_bands
+from kgen.generator.conv.weight_grad.thin.limits import resident_blocks
 from kgen.generator.fitted import fitted
 from kgen.generator.formula import most, where
 from kgen.generator.sizes import ceil_div, round_up
@@ -66,7 +66,7 @@ class RollingKnobs:
 
 class Rolling(BandStrategy[RollingKnobs]):
     name = "wgrad_rolling"
-    template = "conv/weight_grad/rolling.cu.jinja"
+    template = "conv/weight_grad/thin/rolling.cu.jinja"
     knobs_type = RollingKnobs
     sizes_type = RollingSizes
 

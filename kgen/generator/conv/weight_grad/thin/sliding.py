@@ -61,7 +61,7 @@ class SlidingKnobs:
 
 class Sliding(SplitStrategy[SlidingKnobs]):
     name = "wgrad_sliding"
-    template = "conv/weight_grad/sliding.cu.jinja"
+    template = "conv/weight_grad/thin/sliding.cu.jinja"
     knobs_type = SlidingKnobs
     sizes_type = SlidingSizes
     planar = True

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cache
 
 from kgen.generator.conv.forward import row_conv
-from kgen.generator.conv.weight_grad.bands import BandSizes, BandStrategy, Walk, walks_in_bands
 from kgen.generator.conv.weight_grad.base import (
     RATES,
     clocks_to_us,
@@ -16,8 +15,9 @@ from kgen.generator.conv.weight_grad.base import (
     side_channels,
     side_planes,
 )
-from kgen.generator.conv.weight_grad.tensor_cost import MAX_STEPS
-from kgen.generator.conv.weight_grad.limits import MAX_MMAS, UNIT, resident_blocks
+from kgen.generator.conv.weight_grad.tensor_cores import MAX_STEPS
+from kgen.generator.conv.weight_grad.thin.bands import BandSizes, BandStrategy, Walk, walks_in_bands
+from kgen.generator.conv.weight_grad.thin.limits import MAX_MMAS, UNIT, resident_blocks
 from kgen.generator.fitted import fitted
 from kgen.generator.formula import most
 from kgen.generator.sizes import ceil_div, even_size, round_up
@@ -78,7 +78,7 @@ def _block_groups(groups: int, plain: int, shifted: int) -> tuple[int, ...]:
 
 class Channels(BandStrategy[ChannelsKnobs]):
     name = "wgrad_channels"
-    template = "conv/weight_grad/channels.cu.jinja"
+    template = "conv/weight_grad/thin/channels.cu.jinja"
     knobs_type = ChannelsKnobs
     sizes_type = BandSizes
 

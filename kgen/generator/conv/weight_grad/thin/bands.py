@@ -1,4 +1,4 @@
-"""What the strategies that walk down bands of rows share: see conv/weight_grad/band.cuh."""
+"""What the strategies that walk down bands of rows share: see conv/weight_grad/thin/band.cuh."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kgen.generator.conv.forward import row_conv
 from kgen.generator.conv.weight_grad.base import RATES, SplitSizes, SplitStrategy, is_weight_grad, side_planes
-from kgen.generator.conv.weight_grad.limits import MAX_STEP
+from kgen.generator.conv.weight_grad.thin.limits import MAX_STEP
 from kgen.generator.formula import cheapest, least, most
 from kgen.generator.sizes import Divisor, ceil_div, even_size
 from kgen.generator.strategy import Knobs
