@@ -30,6 +30,8 @@ LAYERS = {
     "Conv1d": ((64, 64, 3), (1, 64, 64)),
     "Conv1d depthwise": ((64, 64, 3, 1, 0, 1, 64), (1, 64, 64)),
     "ConvTranspose1d": ((64, 64, 4, 2), (1, 64, 64)),
+    "Conv2d": ((64, 64, 3, 1, 1), (1, 64, 8, 8)),
+    "Conv2d depthwise": ((64, 64, 3, 1, 1, 1, 64), (1, 64, 8, 8)),
     "AvgPool1d": ((2,), (1, 64, 64)),
     "MaxPool2d": ((3, 1, 1), (1, 8, 16, 16)),
 }
@@ -66,7 +68,7 @@ def passed(side):
     """Microseconds for calls that kgen passes on to PyTorch or never sees."""
     image, row = torch.randn(1, 8, 16, 16, device=DEVICE), torch.randn(1, 8, 16, device=DEVICE).double()
     runs = {
-        "Conv2d": partial(torch.nn.Conv2d(8, 8, 3).to(DEVICE), image),
+        "Conv3d": partial(torch.nn.Conv3d(8, 8, 1).to(DEVICE), image[:, :, None]),
         "Conv1d float64": partial(torch.nn.Conv1d(8, 8, 3).to(DEVICE).double(), row),
         "AvgPool1d float64": partial(torch.nn.AvgPool1d(2), row),
         "MaxPool2d float64": partial(torch.nn.MaxPool2d(2), image.double()),
@@ -79,7 +81,7 @@ def passed(side):
 def calls(side):
     """Microseconds for a call under inference_mode, and for forward plus backward."""
     runs = {name: partial(*build(name, side)) for name in LAYERS}
-    steps = {f"{name} training": partial(train, *build(name, side)) for name in ("Conv1d", "MaxPool2d")}
+    steps = {f"{name} training": partial(train, *build(name, side)) for name in ("Conv1d", "Conv2d", "MaxPool2d")}
     warm_up([*map(torch.inference_mode(), runs.values()), *steps.values()])
     with torch.inference_mode():
         found = {name: microseconds(run) for name, run in runs.items()}

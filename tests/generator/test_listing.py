@@ -117,3 +117,16 @@ def test_constant_branches_are_resolved(body, expected):
 def test_a_template_parameter_hides_a_constant():
     helper = "template <bool NO> void f() { if constexpr (NO) a(); }"
     assert simplified("f<true>();", helper) == f"{helper} {{ f<true>(); }}"
+
+
+@pytest.mark.parametrize(
+    "use", ["decltype(box)::SIZE", "Box<Box<int>>::SIZE", "(int)::twice(box.mask)", "x ? 0 : ::twice(box.mask)"]
+)
+def test_a_member_or_helper_stays_however_its_use_is_spelled(use):
+    helpers = """
+#include "lib/common.cuh"
+int twice(int value) { return 2 * value; }
+template <class E> struct Box { static constexpr int SIZE = sizeof(E), OTHER = 1; decltype(1 + 1) mask; };"""
+    text = simplified(f"Box<int> box; take({use});", helpers)
+    assert "decltype(1 + 1) mask;" in text
+    assert ("int SIZE" in text, "int twice" in text) == ("SIZE" in use, "twice" in use)

@@ -9,6 +9,7 @@ from itertools import pairwise
 from kgen.generator.listing.tokens import Node, split, texts, walk, words
 
 _MEMBER_ACCESS = (".", "->", "::", "template")
+_NOT_CALLS = ("decltype", "alignas", "sizeof")
 _CALLED_IMPLICITLY = ("begin", "end")
 
 
@@ -78,7 +79,7 @@ def _describe(nodes: list[Node], head: list[Node], struct: str | None) -> Declar
             return Declaration(nodes, names + [part[0].text for part in split(body.items, ",") if part])
         return Declaration(nodes, names, None, body, declarations(body.items, names[0]))
     signature_end = next((at for at, text in enumerate(tokens) if text in ("=", ":", "->", "{")), len(tokens))
-    groups = [at for at in range(1, signature_end) if tokens[at] == "("]
+    groups = [at for at in range(1, signature_end) if tokens[at] == "(" and tokens[at - 1] not in _NOT_CALLS]
     if "operator" in tokens or tokens[0] == "static_assert":
         return Declaration(nodes, [])
     if groups:
@@ -146,9 +147,12 @@ def _mentions(nodes: Sequence[Node]) -> Iterator[tuple[str, bool]]:
     """Each name, and whether it is that of a member."""
     tokens = [Node(""), Node(""), *walk(nodes)]
     for scope, previous, node in zip(tokens, tokens[1:], tokens[2:], strict=False):
-        is_global = previous.text == "::" and (scope.text == "return" or not (scope.is_name or scope.text == ">"))
+        is_scoped = scope.text in (">", ">>") or (scope.is_name and scope.text not in ("return", "else"))
+        is_global = previous.text == "::" and not is_scoped
         for name in words([node]) if node.is_directive else [node.text] * node.is_name:
             yield name, previous.text in _MEMBER_ACCESS and not is_global
+            if is_global and scope.text == ")":  # which may end a cast or a condition, but also a decltype
+                yield name, True
 
 
 def only(found: Sequence[Declaration], used: set[Declaration]) -> list[Node]:
