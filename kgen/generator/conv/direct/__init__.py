@@ -8,8 +8,19 @@ from kgen.generator.conv.direct.channels import Channels
 from kgen.generator.conv.direct.frames import Frames
 from kgen.generator.conv.direct.gather import Gather
 from kgen.generator.conv.direct.planes import Planes
+from kgen.generator.conv.direct.scatter import Scatter
 from kgen.generator.conv.direct.stream import Stream
 from kgen.generator.conv.direct.window import Window
 from kgen.generator.strategy import Strategy
 
-STRATEGIES: tuple[type[Strategy[Any]], ...] = (Gather, Window, Stream, Across, Frames, Channels, Planes, Banded)
+STRATEGIES: tuple[type[Strategy[Any]], ...] = (
+    Gather,
+    Window,
+    Stream,
+    Across,
+    Frames,
+    Channels,
+    Planes,
+    Banded,
+    Scatter,
+)

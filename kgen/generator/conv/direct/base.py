@@ -11,7 +11,7 @@ from kgen.generator.fitted import fitted
 from kgen.generator.sizes import Divisor, ceil_div, round_up
 from kgen.generator.strategy import CLOCKS_PER_US, Cost, Knobs, Launch, Space, Strategy
 from kgen.generator.targets import Ceilings, Target
-from kgen.ops import RowConv
+from kgen.ops import Axis, RowConv
 from kgen.problems import Call, Problem
 
 
@@ -46,6 +46,13 @@ def offset_range(layer: RowConv) -> tuple[int, int]:
     """The least and the greatest offset of a tap."""
     ends = tap_offset(layer, 0), tap_offset(layer, layer.kernel_size - 1)
     return min(ends), max(ends)
+
+
+def span(axis: Axis, transposed: bool) -> int:
+    """Inputs from a column's first to its last."""
+    if not transposed:
+        return axis.window - 1
+    return (axis.window - 1 - axis.padding[0]) // axis.stride - -axis.padding[0] // axis.stride
 
 
 def contiguous_extent(layer: RowConv, sizes: ConvSizes) -> int:

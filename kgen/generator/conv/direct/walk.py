@@ -1,9 +1,10 @@
 """A thread's walk down a strip of a plane, as conv/direct/walk.cuh takes it."""
 
+from kgen.generator.conv.direct.base import span
 from kgen.generator.conv.forward import ConvSizes
 from kgen.generator.formula import least
 from kgen.generator.sizes import ceil_div, round_up
-from kgen.ops import Axis, RowConv
+from kgen.ops import RowConv
 
 MOST_WEIGHTS = 150  # of one thread, all in registers
 MOST_STRIDE = 4
@@ -16,13 +17,6 @@ def can_walk(layer: RowConv) -> bool:
     axes = (layer, layer.vertical)
     fits = all(axis.stride <= MOST_STRIDE and axis.dilation <= MOST_DILATION for axis in axes)
     return fits and layer.group_in * layer.kernel_area <= MOST_WEIGHTS
-
-
-def _span(axis: Axis, transposed: bool) -> int:
-    """Inputs from a column's first to its last."""
-    if not transposed:
-        return axis.window - 1
-    return (axis.window - 1 - axis.padding[0]) // axis.stride - -axis.padding[0] // axis.stride
 
 
 class Walk:
@@ -38,7 +32,7 @@ class Walk:
         )
         self.in_step, self.out_step = (1, layer.stride) if transposed else (layer.stride, 1)
         self.step_inputs, self.step_outputs = (1, vertical.stride) if transposed else (vertical.stride, 1)  # rows
-        self.column_span, self.row_span = _span(layer, transposed), _span(vertical, transposed)
+        self.column_span, self.row_span = span(layer, transposed), span(vertical, transposed)
         self.window = (run - 1) * self.in_step + self.column_span // self.spacing + 1
         self.pending = self.row_span // (self.step_inputs * self.row_spacing)
         self.weights = width * layer.group_in * layer.kernel_area
