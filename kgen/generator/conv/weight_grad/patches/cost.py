@@ -75,7 +75,7 @@ def _plain_traffic(tiling: PatchTiling, plane: Plane, patch: Patch, slots: float
 def _box_traffic(tiling: PatchTiling, patch: Patch, share: float) -> Traffic:
     """`share` is how much of a full patch the average one has."""
     box, is_x = tiling.box, not tiling.layer.transposed
-    width = min(8 * tiling.tile_octets, tiling.features.count)
+    width = min(8 * tiling.tile_octets, tiling.features.total)
     elements = share * patch.items * box.phases * box.slots(patch.rows, patch.columns) * width
     if tiling.knobs.unfold:
         grain = _grain(tiling, is_x, tiling.features.grain)

@@ -18,7 +18,7 @@ PATCH_COST, BOX_SLOT_COST, STRETCH_COST = 12, 0.25, 4
 class Features(NamedTuple):
     """A group's features. The other fields describe the runs of unfolded ones."""
 
-    count: int
+    total: int
     run: int = 1  # features, fillers included
     fillers: int = 0  # before the first real one
     grain: int = 1  # features that one aligned copy can move

@@ -72,7 +72,7 @@ class Patches(PatchTiling):
         space, layer = cls.space(problem, target), row_conv(problem)
         channels, plane = layer.weight_shape[1], side_planes(layer, shape)[0]
         unfold = len(space["unfold"]) > 1 and channels % 8 > 0
-        features = unfolded_features(layer, interleaved_sides(problem)[1], 16 // problem.item_size).count
+        features = unfolded_features(layer, interleaved_sides(problem)[1], 16 // problem.item_size).total
         bands = ceil_div(features, 8) if unfold else ceil_div(channels, 8) * layer.kernel_size
         for warpgroups, repeats, columns in _tiles(space, bands * layer.vertical.kernel_size, tf32_terms(problem)):
             for helpers, blocks in _helpers_and_blocks(warpgroups, repeats * columns // 2 * tf32_terms(problem)):

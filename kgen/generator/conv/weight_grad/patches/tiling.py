@@ -54,7 +54,7 @@ class PatchTiling(SplitStrategy[PatchKnobs]):
         self.features = Features(self.shifted_channels)
         if knobs.unfold:
             self.features = unfolded_features(self.layer, self.shifted_interleaved, self.unit)
-        octets, room = ceil_div(self.features.count, 8), 8 * knobs.warpgroups * knobs.repeats
+        octets, room = ceil_div(self.features.total, 8), 8 * knobs.warpgroups * knobs.repeats
         self.row_tiles = ceil_div(octets * taps, room)
         whole = ceil_div(octets, self.row_tiles) * taps  # with these, no octet is in two tiles
         self.tile_bands = whole if whole <= room else room

@@ -1,4 +1,4 @@
-"""The weight gradient over patches, on each path that its operands can take to shared memory."""
+"""Dense 2D weight gradients, on each path that their operands can take to shared memory."""
 
 from dataclasses import replace
 
@@ -9,6 +9,7 @@ from kgen.check.checker import check, default_backend
 from kgen.generator import H100, Config, plan, ranked_guesses
 from kgen.problems import Call, Problem, make_layer
 from kgen.runtime import compile_cubin
+from tests.generator.test_weight_grad import tensor
 from tests.generator.test_weight_grad_fused import EPILOGUES, affine, masked
 
 FILLS = ("integers", "special")
@@ -39,6 +40,10 @@ PATHS = {
     "bias between windows": (gradient(8, 3, 3, "bfloat16", op=UP, stride=4, output_padding=3), patches(8, unfold=1)),
     "mixed layouts": (replace(gradient(16, 16, 3, padding=1), output_layout=LAST, weight_layout=LAST), patches(16)),
     "a patch embedding": (gradient(1, 16, 16, "bfloat16", stride=(2, 16)), patches(16, 2, unfold=1)),
+    "raw rows": (gradient(19, 40, 3, padding=1), tensor(24, pieces=2)),
+    "raw rows in pairs": (gradient(9, 8, 4, op=UP, stride=2, padding=1, bias=False), tensor(16, pieces=8, paired=1)),
+    "a raw box for each tap": (gradient(9, 8, 2, "float32", dilation=(2, 50), padding=(3, 60)), tensor(8, pieces=2)),
+    "a plane as one row": (gradient(70, 8, 1, op=UP), tensor(72)),
     "one axis": (gradient(16, 16, 5, "bfloat16", LAST, "conv1d", stride=2, padding=3), patches(16, width=64)),
 }
 
@@ -60,6 +65,7 @@ def test_planes_around_a_patch(problem, config):
 
 
 FUSED = ("copied across channels", "float32 rows", "float32 channels", "a stem with fillers", "bias between windows")
+FUSED += ("raw rows",)
 
 
 @pytest.mark.parametrize("fusion", [affine, masked])
