@@ -1,6 +1,7 @@
 """The figures of docs/own-kernels.md.
 
-    python benchmarks/own_kernels.py speed   # on a GPU: the softmax example beside torch.compile, and the host's time
+    python benchmarks/own_kernels.py speed   # on a GPU: the softmax example beside torch.compile
+    python benchmarks/own_kernels.py host    # on a GPU: the host's time for a call
     python benchmarks/own_kernels.py record  # on a GPU: times every config of the matrix product example
     python benchmarks/own_kernels.py race    # on a GPU: the wall time of kgen's search and of Kernel Tuner's
     python benchmarks/own_kernels.py replay  # with no GPU: compares the searches on what those two recorded
@@ -38,6 +39,7 @@ SOFTMAX_INPUTS = (((16384, 512), torch.float32), ((8192, 4096), torch.bfloat16),
 MATRIX = 1024
 # Kernel Tuner's strategies that keep to the legal configs.
 STRATEGIES = ("genetic_algorithm", "bayes_opt", "dual_annealing", "simulated_annealing", "pso", "greedy_ils", "mls")
+GENETIC_S = 12  # Kernel Tuner's time in the race
 MOST_TRIALS = 200  # of a replay. A search that has not come close by then counts as this many.
 
 
@@ -46,7 +48,7 @@ def example(name: str) -> kgen.Kernel:
 
 
 def speed(budget: float) -> dict[str, Any]:
-    softmax, scale = example("softmax"), example("scale")
+    softmax = example("softmax")
     entries = [softmax.entry(torch.empty(shape, dtype=dtype, device="meta")) for shape, dtype in SOFTMAX_INPUTS]
     tune(entries, budget)
     rows = [
@@ -54,14 +56,18 @@ def speed(budget: float) -> dict[str, Any]:
         | {name: getattr(row, name) for name in ("kgen_us", "eager_us", "compile_us", "floor_us", "error")}
         for row in bench(entries, compile=True)
     ]
-    x, batches = torch.randn(1000, device="cuda"), []
+    return {"gpu": torch.cuda.get_device_name(), "softmax": rows}
+
+
+def host() -> dict[str, Any]:
+    scale, x, batches = example("scale"), torch.randn(1000, device="cuda"), []
     for _ in range(21):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(200):
             scale(x, factor=3.0)
         batches.append((time.perf_counter() - start) / 200 * 1e6)
-    return {"gpu": torch.cuda.get_device_name(), "softmax": rows, "host_us": statistics.median(batches)}
+    return {"gpu": torch.cuda.get_device_name(), "host_us": statistics.median(batches)}
 
 
 def matmul_entry() -> Any:
@@ -80,7 +86,7 @@ def race(budget: float) -> dict[str, Any]:
         ]
         for number, trial in enumerate(trials[: max(reached)])
     ]
-    return {"kgen": ours, "kernel_tuner": genetic_search(entry.problem.layer, 2 * budget)}
+    return {"kgen": ours, "kernel_tuner": genetic_search(entry.problem.layer, GENETIC_S)}
 
 
 def genetic_search(layer: Any, seconds: float) -> list[Any]:
@@ -192,12 +198,12 @@ def _reshuffled(table: dict[str, Any], seed: int) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("action", choices=["speed", "record", "race", "replay"])
-    parser.add_argument("--budget", type=float, help="seconds of tuning: 9 for speed, and 6 for race")
+    parser.add_argument("action", choices=["speed", "host", "record", "race", "replay"])
+    parser.add_argument("--budget", type=float, help="seconds of tuning: 9 for speed, and 3 for race")
     parser.add_argument("--seeds", type=int, default=20, help="replays of each search")
     parser.add_argument("--results", type=Path, default=HERE / "results", help="the folder to write to, or to read")
     args = parser.parse_args()
-    paths = {action: args.results / f"own_kernels_{action}.json" for action in ("speed", "record", "race")}
+    paths = {action: args.results / f"own_kernels_{action}.json" for action in ("speed", "host", "record", "race")}
     if args.action == "replay":
         raced = json.loads(paths["race"].read_bytes()) if paths["race"].exists() else {}
         replay(json.loads(paths["record"].read_bytes()), raced, args.seeds)
@@ -206,10 +212,12 @@ def main() -> None:
         os.environ["KGEN_CACHE_DIR"] = folder
         if args.action == "record":
             (result,) = record_tables([matmul_entry()], most=2000)
+        elif args.action == "host":
+            result = host()
         else:
-            result = speed(args.budget or 9) if args.action == "speed" else race(args.budget or 6)
+            result = speed(args.budget or 9) if args.action == "speed" else race(args.budget or 3)
     paths[args.action].write_text(json.dumps(result) + "\n", "utf-8")
-    print(result if args.action == "speed" else f"Wrote {paths[args.action]}.")
+    print(result if args.action in ("speed", "host") else f"Wrote {paths[args.action]}.")
 
 
 if __name__ == "__main__":
