@@ -12,7 +12,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import torch
-from whole_models import CASES
+from whole_models import CASES, PYTORCH_WAYS
 
 import kgen
 import kgen.compile  # registers the backend where kgen is not installed
@@ -33,7 +33,8 @@ class Job:
         self.dtype = torch.float32 if self.trains else getattr(torch, name.split()[-1])
         warnings.simplefilter("error", KernelWarning)  # PyTorch's op must not be timed in a failed kernel's place
         torch.manual_seed(0)
-        self.model = self.case.build().to(device, self.dtype).train(self.trains)
+        self.layout = torch.channels_last if self.case.channels_last else torch.preserve_format
+        self.model = self.case.build().to(device, self.dtype, memory_format=self.layout).train(self.trains)
         self.parameters = list(self.model.parameters())
         self.inputs = self.make_inputs(self.case.tiny_length if tiny else self.case.shape[self.case.length_axis])
         self.call = self.model
@@ -42,9 +43,10 @@ class Job:
     def make_inputs(self, length):
         shape = list(self.case.shape)
         shape[0], shape[self.case.length_axis] = min(shape[0], 2) if self.tiny else shape[0], length
-        layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
+        if self.tiny and len(shape) == 4:
+            shape[3] = length
         made = (torch.randn(shape, device=self.device) for _ in range(self.case.inputs))
-        return [each.to(self.dtype, memory_format=layout) for each in made]
+        return [each.to(self.dtype, memory_format=self.layout) for each in made]
 
     def autocast(self):
         return torch.autocast(self.device, torch.bfloat16) if self.trains else nullcontext()
@@ -61,16 +63,22 @@ class Job:
     def synchronize(self):
         torch.get_device_module(self.device).synchronize()
 
-    def prepare(self):
-        """Compiles. Errors are relative to the same weights in full float32, and eager mode's own are beside them."""
+    def build(self):
+        """Runs the model in float32 and in eager mode. That also loads cuDNN, which is then no part of compiling."""
         exact = copy.deepcopy(self.model).float()
         with tf32_allowed(False):
-            expected = exact(*(each.float() for each in self.inputs))
+            output = exact(*(each.float() for each in self.inputs))
             if self.trains:
-                expected.square().mean().backward()
-        facts = {f"eager_{name}": value for name, value in self.errors(self.run(), expected, exact).items()}
-        torch.backends.cudnn.benchmark = self.case.lengths is None
-        start = time.perf_counter()
+                output.square().mean().backward()
+        self.exact = self.results(output, exact)
+        # cuDNN keeps the first plan that it makes for a layer, so this must come before the first call.
+        torch.backends.cudnn.benchmark = self.way in PYTORCH_WAYS and self.case.lengths is None
+        self.eager = self.results(self.run(), self.model)
+        return errors(self.eager, self.exact, "eager_{}")
+
+    def compile(self):
+        """`cpu_s` counts this process's threads, which include kgen's compilers but not Inductor's workers."""
+        start, cpu_start = time.perf_counter(), time.process_time()
         if self.way in ("compile", "kgen"):
             backend = "kgen" if self.way == "kgen" else "inductor"
             self.call = torch.compile(self.model, backend=backend, dynamic=self.case.lengths is not None)
@@ -81,23 +89,23 @@ class Job:
             self.call = kgen.convert(self.model)
         elif self.way == "enable":
             kgen.enable()
-        output = self.run()
+        results = self.results(self.run(), self.model)
         self.synchronize()
-        facts |= {"first_call_s": round(time.perf_counter() - start, 1)} | self.errors(output, expected, exact)
-        del exact, expected, output
+        facts = {"first_call_s": round(time.perf_counter() - start, 1)}
+        facts |= errors(results, self.exact, "{}") | errors(results, self.eager, "{}_from_eager")
+        del results, self.exact, self.eager
         self.run()
         background.finish()  # kernels for other sizes would compile while it is timed
-        facts["ready_s"] = round(time.perf_counter() - start, 1)
         if self.device == "cuda":
             torch.cuda.empty_cache()  # the other jobs share the GPU
-        return facts
+        return facts | {
+            "ready_s": round(time.perf_counter() - start, 1),
+            "cpu_s": round(time.process_time() - cpu_start),
+        }
 
-    def errors(self, output, expected, exact):
-        errors = {"error": relative_error([output], [expected])}
-        if self.trains:
-            gradients = ([each.grad for each in model.parameters()] for model in (self.model, exact))
-            errors["gradient_error"] = relative_error(*gradients)
-        return errors
+    def results(self, output, model):
+        gradients = {"gradient_error": [each.grad for each in model.parameters()]} if self.trains else {}
+        return {"error": [output.detach()]} | gradients
 
     def wall_seconds(self, calls, inputs=None):
         self.synchronize()
@@ -172,6 +180,10 @@ class Job:
             "other_us": round(times.total() - ours),
             "top": top,
         }
+
+
+def errors(got, expected, name):
+    return {name.format(kind): relative_error(got[kind], expected[kind]) for kind in expected}
 
 
 def relative_error(got, expected):

@@ -30,6 +30,8 @@ def table(labels: dict[str, str]) -> str:
     lines = [HEADER, "|---|---:|---:|---:|---:|---:|\n"]
     for name, label in labels.items():
         found = eager, _, inductor, ours = [times.get((name, way)) for way in WAYS]
+        if not any(found):
+            continue
         cells = [f"{ms:#.3g}" if ms else "" for ms in found]
         gain = f"{min(eager, inductor) / ours:.2f}x" if inductor and ours else ""
         lines.append(f"| {label} | {' | '.join(cells)} | {gain} |\n")

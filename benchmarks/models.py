@@ -10,6 +10,8 @@ package (kgen.aoti_compile_and_package, for inference).
 
 Each model and way has its own process, with empty caches and no shipped winners. All compile at once, and are then
 timed one at a time. So `first_call_s`, which includes compiling, is fair only with more cores than processes.
+Each figure is printed and saved as soon as it is known. `error` and `eager_error` are relative to the same weights in
+float32.
 """
 
 import argparse
@@ -27,9 +29,8 @@ import traceback
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from whole_models import CASES, GROUPS
+from whole_models import CASES, GROUPS, KGEN_WAYS, PYTORCH_WAYS
 
-PYTORCH_WAYS, KGEN_WAYS = ("eager", "compile"), ("enable", "convert", "kgen", "package")
 TURN_SECONDS = 60  # that timing or profiling one job may take
 EXIT_SECONDS = 3
 
@@ -65,32 +66,40 @@ class Worker:
         self.process.start()
         theirs.close()
 
+    def send(self, requests):
+        with contextlib.suppress(OSError):  # `receive` reports that it has ended
+            for request in requests:
+                self.connection.send(request)
+
+    def receive(self, method):
+        """The new facts."""
+        try:
+            facts = self.connection.recv()
+        except (EOFError, OSError):
+            return self.fail(f"its process ended during {method}")
+        self.row |= facts
+        return self.fail(facts["failed"]) if "failed" in facts else facts
+
     def fail(self, reason):
         self.row["failed"] = reason
-        print(f"FAILED {self.row['model']}, {self.row['way']}: {reason}", flush=True)
         self.process.kill()
+        return {"failed": reason}
 
 
-def ask(workers, seconds, *request):
-    """Calls a method of these jobs at once. One that fails or runs out of time is dropped, and the others go on."""
-    waiting = {worker.connection: worker for worker in workers if "failed" not in worker.row}
-    for connection, worker in list(waiting.items()):
-        try:
-            connection.send(request)
-        except OSError:
-            waiting.pop(connection).fail(f"its process ended with {worker.process.exitcode}")
+def ask(workers, seconds, *requests):
+    """Each of these jobs calls these methods in turn, and none waits for another. Yields each worker as it answers.
+
+    One that fails or runs out of time is dropped, and the others go on.
+    """
+    pending = {worker: list(requests) for worker in workers if "failed" not in worker.row}
+    for worker in pending:
+        worker.send(requests)
     deadline = time.monotonic() + seconds
-    while waiting and (ready := wait(list(waiting), max(deadline - time.monotonic(), 0))):
-        for connection in ready:
-            worker = waiting.pop(connection)
-            try:
-                worker.row |= connection.recv()
-            except (EOFError, OSError):
-                worker.row["failed"] = f"its process ended during {request[0]}"
-            if "failed" in worker.row:
-                worker.fail(worker.row["failed"])
-    for worker in waiting.values():
-        worker.fail(f"{request[0]} took more than {seconds} s")
+    while waiting := {each.connection: each for each in pending if pending[each] and "failed" not in each.row}:
+        ready = wait(list(waiting), max(deadline - time.monotonic(), 0))
+        for worker in map(waiting.get, ready or waiting):
+            method = pending[worker].pop(0)[0]
+            yield worker, worker.receive(method) if ready else worker.fail(f"it was in {method} after {seconds} s")
 
 
 def stop(workers):
@@ -104,37 +113,46 @@ def stop(workers):
 
 
 def measure(workers, options):
-    def in_turn(chosen, seconds, *request):
-        for worker in chosen:
-            known = set(worker.row)
-            ask([worker], seconds, *request)
-            if "failed" not in worker.row:
-                show(worker.row, set() if request[0] == "time" else known)
+    start = time.monotonic()
+
+    def together(chosen, seconds, *requests):
+        for worker, facts in ask(chosen, seconds, *requests):
+            show(worker.row, facts, time.monotonic() - start)
             if options.json:
                 options.json.write_text("[\n" + ",\n".join(json.dumps(each.row) for each in workers) + "\n]\n")
 
-    start = time.monotonic()
-    ask(workers, options.timeout, "prepare")
-    print(f"built and compiled in {time.monotonic() - start:.0f} s", flush=True)
-    in_turn(workers, TURN_SECONDS, "time")
+    def in_turn(chosen, seconds, request):
+        for worker in chosen:
+            together([worker], seconds, request)
+
+    together(workers, options.timeout, ("build",), ("compile",))
     ours = [worker for worker in workers if worker.row["way"] in KGEN_WAYS]
+    others = [worker for worker in workers if worker not in ours]
+    in_turn(ours + others, TURN_SECONDS, ("time",))
     if options.tune:
-        in_turn(ours, options.tune + TURN_SECONDS, "tune", options.tune)
+        in_turn(ours, options.tune + TURN_SECONDS, ("tune", options.tune))
     if options.profile:  # last, since the profiler slows every later launch
-        ask(ours or workers, TURN_SECONDS, "start_profiler")
-        in_turn(ours or workers, TURN_SECONDS, "profile", options.profile)
+        profiled = ours + [worker for worker in others if worker.row["way"] == "compile" or not ours]
+        together(profiled, TURN_SECONDS, ("start_profiler",))
+        in_turn(profiled, TURN_SECONDS, ("profile", options.profile))
 
 
-def show(row, known):
-    figures = (f"{key}={value}" for key, value in row.items() if key not in (*known, "model", "way", "top"))
-    print(f"{row['model']:36}{row['way']:8}", *figures, flush=True)
-    for us, launches, name in row.get("top", ()):
-        print(f"{us:12} µs {launches:4} x {name}")
+def show(row, facts, seconds):
+    if figures := [f"{key}={value}" for key, value in facts.items() if key != "top"]:
+        print(f"{seconds:4.0f} s  {row['model']:36}{row['way']:8}", *figures, flush=True)
+    for us, launches, name in facts.get("top", ()):
+        print(f"{us:12} µs {launches:4} x {name}", flush=True)
 
 
 def summarize(rows, baseline):
     """Each way's speed-up over the faster of eager and torch.compile, from this run or else from an earlier one."""
     times = {(row["model"], row["way"]): row["ms"] for row in (*baseline, *rows) if "ms" in row}
+    waits = {(row["model"], row["way"]): row["first_call_s"] for row in rows if "first_call_s" in row}
+    for name, way in waits:
+        if way == "kgen" and (name, "compile") in waits:
+            print(
+                f"{name:36}{way:8} compiles in {waits[name, way]} s, and Inductor in {waits[name, 'compile']} s"
+            )
     for way in KGEN_WAYS:
         gains = {}
         for name in (row["model"] for row in rows if row["way"] == way and "ms" in row):
@@ -165,7 +183,7 @@ def main():
     parser.add_argument("--tune", type=float, metavar="SECONDS", help="then tune each model, and time it again")
     parser.add_argument("--profile", type=int, metavar="COUNT", help="print this many of each model's top kernels")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results")
-    parser.add_argument("--baseline", type=Path, metavar="FILE", help="earlier results, for the ways left out now")
+    parser.add_argument("--baseline", type=Path, metavar="FILE", help="earlier results: PyTorch's are not timed again")
     parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="for building and compiling")
     parser.add_argument("--keep-cache", action="store_true", help="use your kgen cache and the shipped winners")
     parser.add_argument("--binaries", metavar="FOLDER", help="a cache with no winners, to start each job from")
@@ -179,7 +197,8 @@ def main():
     if options.dump:
         return dump(names, options)
     baseline = json.loads(options.baseline.read_text()) if options.baseline else []
-    jobs = [(name, way) for name in dict.fromkeys(names) for way in options.ways]
+    known = {(row["model"], row["way"]) for row in baseline if "ms" in row and row["way"] in PYTORCH_WAYS}
+    jobs = [(name, way) for name in dict.fromkeys(names) for way in options.ways if (name, way) not in known]
     threads = max(len(os.sched_getaffinity(0)) // len(jobs), 1)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         workers = [Worker(*job, options, f"{folder}/{index}", threads) for index, job in enumerate(jobs)]

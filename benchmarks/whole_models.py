@@ -7,9 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 
-import torch
 import torch.nn.functional as F
 from torch import nn
+from written_models import PeriodDiscriminator, vae_decoder
+
+PYTORCH_WAYS, KGEN_WAYS = ("eager", "compile"), ("enable", "convert", "kgen", "package")
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Case:
     inputs: int = 1
     lengths: range | None = None  # each timed call then has a length that no earlier call had
     tiny_length: int = 12  # for trying the script on a CPU
+    channels_last: bool = False
 
 
 def hf(name):
@@ -123,11 +126,12 @@ def residual_leaky_relu(channels, taps):
 
 
 def timm(name):
-    return import_module("timm").create_model(name).to(memory_format=torch.channels_last)
+    return Case(
+        lambda: import_module("timm").create_model(name), (128, 3, 224, 224), tiny_length=32, channels_last=True
+    )
 
 
 _HIFIGAN, _DAC = Case(hifigan, (8, 501, 80), 1, tiny_length=3), Case(dac_decoder, (4, 1024, 431), tiny_length=2)
-_IMAGES = (128, 3, 224, 224)
 
 GROUPS = {
     "audio": {
@@ -162,9 +166,11 @@ GROUPS = {
         "residual_32 bfloat16": Case(lambda: residual_leaky_relu(32, 3), (8, 32, 128256), inputs=2),
     },
     "images": {
-        "convnext_tiny bfloat16": Case(lambda: timm("convnext_tiny"), _IMAGES, tiny_length=32),
-        "mobilenetv2 float16": Case(lambda: timm("mobilenetv2_100"), _IMAGES, tiny_length=32),
-        "resnet50 float16": Case(lambda: timm("resnet50"), _IMAGES, tiny_length=32),
+        "convnext_tiny bfloat16": timm("convnext_tiny"),
+        "mobilenetv2 float16": timm("mobilenetv2_100"),
+        "resnet50 float16": timm("resnet50"),
+        "vae_decoder float16": Case(vae_decoder, (2, 4, 64, 64), tiny_length=2),
+        "period_discriminator train": Case(PeriodDiscriminator, (32, 1, 8192), tiny_length=128),
     },
 }
 CASES = {name: case for group in GROUPS.values() for name, case in group.items()}
