@@ -21,9 +21,9 @@ def find_convolutions(graph: torch.fx.Graph) -> None:
 
 
 def weight_gradient_site(node: Node) -> Site | None:
-    """For a `convolution_backward` node, if kgen would run that pass. The site is not added to the graph."""
+    """For a `convolution_backward` node, if kgen can run that pass. The site is not added to the graph."""
     given = arguments_of(node)
-    return _site(given, "grad_weight", False, [given["input"], given["weight"], given["grad_output"]], node)
+    return _site(given, "grad_weight", False, [given["input"], given["weight"], given["grad_output"]], None)
 
 
 def _take_forward(node: Node) -> None:
@@ -65,7 +65,7 @@ def _bias_gradient(dy: Node, x: Node) -> Node | None:
     return None
 
 
-def _site(given: dict[str, Any], pass_: str, has_bias: bool, tensors: list[Node], result: Node) -> Site | None:
+def _site(given: dict[str, Any], pass_: str, has_bias: bool, tensors: list[Node], result: Node | None) -> Site | None:
     x = given["input"]
     if not all(is_ordinary(each) and fake(each).dtype == fake(x).dtype for each in tensors):
         return None

@@ -61,7 +61,7 @@ def prologue_us(site: Site, input_: Node, prologue: Expression, x_dtype: str) ->
         return 0
     layer, layout = site.layer, site.layout or layout_of(input_)
     fusion = Fusion(prologue, input_dtype=x_dtype if x_dtype != site.dtype else None)
-    if not isinstance(layer, Conv) or layer.family != "dense" or site.pass_ == "grad_weight" or layer.rank == 2:
+    if not isinstance(layer, Conv) or layer.family != "dense" or site.pass_ == "grad_weight":
         return _modelled_prologue_us(site, layout, fusion)
     prologue = at_precision(fusion, site.dtype != "float32" or allows_tf32()).prologue or prologue
     tiles = math.ceil((layer.group_out if site.pass_ == "forward" else layer.group_in) / TILE_CHANNELS)
@@ -70,14 +70,16 @@ def prologue_us(site: Site, input_: Node, prologue: Expression, x_dtype: str) ->
     instructions = prologue.instructions + LOAD_INSTRUCTIONS * loads
     us = tiles * elements(input_) * (instructions + CONVERTING_INSTRUCTIONS) / PROLOGUE_INSTRUCTIONS_PER_US
     has_long_products = site.dtype == "float32" and layer.row.kernel_size >= HIDING_TAPS
-    return us * VISIBLE_SHARE if instructions <= HIDDEN_INSTRUCTIONS or has_long_products else us
+    us *= VISIBLE_SHARE if instructions <= HIDDEN_INSTRUCTIONS or has_long_products else 1
+    # The quickest 2D kernels copy their input asynchronously, which a prologue rules out.
+    return max(us, _modelled_prologue_us(site, layout, fusion)) if site.is_conv2d else us
 
 
 def _modelled_prologue_us(site: Site, layout: str, fusion: Fusion) -> float:
     """Where the time depends on the tiling, the kernel's cost model knows it.
 
     Few of a weight gradient's warps run the prologue, and a pool repeats it where its threads' windows overlap. The
-    quickest depthwise kernels take only some prologues, and the quickest 2D kernels on tensor cores take none.
+    quickest depthwise kernels take only some prologues.
     """
     layer, shape = site.layer, site.example_shape
     keeps_layout = isinstance(layer, Conv) and layer.group_in == 1 and site.pass_ == "forward"

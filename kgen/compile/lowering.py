@@ -134,8 +134,8 @@ def _arrange_weight(weight: Buffer, layout: str) -> tuple[Buffer, Sizes | None]:
     """Also gives the stride of its first axis, if it is expanded or a slice."""
     (weight, strides), sizes = inductor.realize(weight), weight.get_size()
     dense = inductor.dense_strides(sizes, layout)
-    if strides and not _same_strides(sizes, strides, dense) and _same_strides(sizes[1:], strides[1:], dense[1:]):
-        return weight, strides[:1]
+    if strides and _same_strides(sizes[1:], strides[1:], dense[1:]):
+        return weight, None if _same_strides(sizes, strides, dense) else strides[:1]
     return inductor.in_layout(weight, layout), None
 
 

@@ -46,17 +46,22 @@ def is_inlined(node: Node) -> bool:
     )
 
 
-def readers(node: Node, whole: bool = True) -> Iterator[tuple[Node, Kind]]:
-    """The nodes that read a tensor or a view of it. No expression looks through a slice or a reshape."""
+def readers(node: Node, views: tuple[Node, ...] = ()) -> Iterator[tuple[Node, Kind]]:
+    """The nodes that read a tensor or a view of it. No expression looks through a slice or a reshape.
+
+    Inductor looks through a reshape, as a group norm's reduction does. `views` are those on the way to `node`.
+    """
+    whole = all(map(is_rearrangement, views))
+    is_unsliced = all(is_rearrangement(view) or view.target is aten.reshape.default for view in views)
     for user in node.users:
         site = site_of(user)
         if is_view(user):
-            yield from readers(user, whole and is_rearrangement(user))
+            yield from readers(user, (*views, user))
         elif site:
             takes_prologue = site.awaits_fusion and site.takes_prologue and user.args[0] is node
             yield user, "prologue" if whole and takes_prologue else "memory"
         else:
-            yield user, "inductor" if whole and (is_inlined(user) or is_reduction(user)) else "memory"
+            yield user, "inductor" if is_unsliced and (is_inlined(user) or is_reduction(user)) else "memory"
 
 
 def is_in_memory(node: Node) -> bool:

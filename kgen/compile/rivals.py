@@ -5,7 +5,7 @@ from torch.fx import Node
 from kgen.compile import costs
 from kgen.compile.elementwise import is_elementwise
 from kgen.compile.frames import layout_of
-from kgen.compile.nodes import fake
+from kgen.compile.nodes import CAST, fake, only_user
 from kgen.compile.readers import forms_of, is_reduction, readers
 from kgen.compile.sites import Site
 from kgen.generator import PYTORCH
@@ -18,9 +18,10 @@ from kgen.selection.winners import winners_of
 def pytorch_is_quicker(site: Site, x: Node, result: Node) -> bool:
     """Even with a pass for the elementwise work that kgen would fuse, and in each layout that may be planned."""
     assert isinstance(site.layer, Conv)
-    # PyTorch's time holds a pass that adds the bias, and Inductor does the other work in that one.
-    has_pass = site.pass_ == "grad_weight" or site.layer.bias
-    saved_us = 0 if has_pass else fusion_saves_us(result)
+    if site.pass_ == "grad_weight":
+        saved_us = costs.own_pass_us(result) if only_user(result, CAST) else 0
+    else:  # PyTorch's time holds a pass that adds the bias, and Inductor does the other work in that one
+        saved_us = 0 if site.layer.bias else fusion_saves_us(result)
     return all(_loses(site, x, layout, saved_us) for layout in dict.fromkeys((layout_of(x), "channels_last")))
 
 

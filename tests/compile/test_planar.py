@@ -77,6 +77,11 @@ def test_batch_norm_is_one_multiply_add_before_the_activation(device, x, activat
     assert not found.left and each_element[:2] == ["mul", "add"] and "sub" not in each_element
 
 
+def test_a_group_norm_reads_the_narrow_result(device, x):
+    model = nn.Sequential(nn.Conv2d(8, 4, 3), nn.GroupNorm(2, 4)).to(device, torch.bfloat16)
+    assert not rewritten(model, x.bfloat16()).sites[0].fusion
+
+
 def test_a_squeeze_excite_block_leaves_inductor_nothing(device, x):
     def block(x, depthwise, reduce, expand, project):
         y = F.silu(depthwise(x))
