@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kgen.generator.conv.direct.base import DirectStrategy, TiledSizes, Work, points
+from kgen.generator.conv.direct.base import DirectStrategy, TiledSizes, Work, overlap_values, points
 from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
 from kgen.generator.sizes import Divisor, ceil_div, round_up
-from kgen.generator.strategy import CLOCKS_PER_US, Cost, Launch, Schedule, Space, overlapped
+from kgen.generator.strategy import CLOCKS_PER_US, Cost, Schedule, Space, overlapped
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
@@ -22,6 +22,7 @@ class BandedKnobs:
     channels: int  # of a block, with a warp for each
     repeats: int  # a tile has 16 times as many rows
     blocks: int  # and 8 times as many columns
+    overlap: int = 0
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,12 @@ class Banded(DirectStrategy[BandedKnobs]):
         fits = all(axis.stride == 1 and axis.window <= MOST_WINDOW for axis in (layer, layer.vertical))
         if not (fits and layer.group_in == layer.group_out == 1 and layer.kernel_area >= LEAST_TAPS):
             return {}
-        return {"channels": (1, 2, 4, 8, 16), "repeats": (1, 2, 3, 4), "blocks": (1, 2, 3, 4, 5, 6, 7, 8)}
+        return {
+            "channels": (1, 2, 4, 8, 16),
+            "repeats": (1, 2, 3, 4),
+            "blocks": (1, 2, 3, 4, 5, 6, 7, 8),
+            "overlap": overlap_values(problem, target),
+        }
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterable[BandedKnobs]:
@@ -91,7 +97,7 @@ class Banded(DirectStrategy[BandedKnobs]):
         knobs, sizes = self.knobs, conv_sizes(self.problem, call)
         tiles, bands = ceil_div(sizes.out_width, 8 * knobs.blocks), ceil_div(sizes.out_height, 16 * knobs.repeats)
         blocks = sizes.batch * bands * tiles * ceil_div(self.layer.groups, knobs.channels)
-        launch = Launch(self.name, blocks, self.threads, self.shared_bytes)
+        launch = self.launch(blocks, self.threads, self.shared_bytes)
         return Schedule(BandedSizes(**vars(sizes), tiles=tiles, bands=bands), (launch,))
 
     def cost(self, call: Call) -> Cost:

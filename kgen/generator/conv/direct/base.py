@@ -73,8 +73,14 @@ def channel_tiles(count: int, most: int) -> tuple[int, ...]:
     return tuple(sorted(size for size in sizes if size <= most))
 
 
+def overlap_values(problem: Problem, target: Target) -> tuple[int, ...]:
+    """Of the knob `overlap`: whether a 2D layer's launch may start while the one before it ends."""
+    return (0, 1) if target.capability >= 90 and problem.layer.rank == 2 else (0,)
+
+
 def points(space: Space, **chosen: tuple[int, ...]) -> Iterator[dict[str, int]]:
     """Every point of `space`, with some knobs held to those of the chosen values that it has."""
+    chosen = {"overlap": (1,)} | chosen
     axes = [[v for v in values if v in chosen.get(name, values)] or values[-1:] for name, values in space.items()]
     return (dict(zip(space, point, strict=True)) for point in itertools.product(*axes))
 
@@ -105,6 +111,10 @@ class DirectStrategy(Strategy[Knobs]):
         super().__init__(problem, target, knobs)
         self.layer, self.io = forward_layer(problem), conv_io(problem)
         self.planar_layer = problem.layer.rank == 2
+
+    def launch(self, blocks: int, threads: int, shared_bytes: int = 0) -> Launch:
+        """For a strategy that has the knob `overlap`."""
+        return Launch(self.name, blocks, threads, shared_bytes, overlaps=bool(vars(self.knobs)["overlap"]))
 
     def fused_registers(self, outputs: int) -> int:
         """What the prologue and the epilogue add, where the latter works on `outputs` elements at once."""

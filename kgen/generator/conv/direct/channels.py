@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kgen.generator.conv.direct.base import DirectStrategy, TiledSizes, Work, points
+from kgen.generator.conv.direct.base import DirectStrategy, TiledSizes, Work, overlap_values, points
 from kgen.generator.conv.direct.walk import Walk, can_walk
 from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
 from kgen.generator.formula import cheapest, most
 from kgen.generator.sizes import Divisor, Long, ceil_div, even_size
-from kgen.generator.strategy import AddedKnob, Cost, Launch, Schedule, Space
+from kgen.generator.strategy import AddedKnob, Cost, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
@@ -26,6 +26,7 @@ class ChannelsKnobs:
     run: int  # its neighbouring columns in each
     rows: int = 1  # the most steps that it takes down a plane
     ahead: int = 1  # steps whose loads are in flight
+    overlap: int = 0
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Channels(DirectStrategy[ChannelsKnobs]):
     template = "conv/direct/channels.cu.jinja"
     knobs_type = ChannelsKnobs
     sizes_type = ChannelsSizes
-    knob_changes = (AddedKnob("rows", 1), AddedKnob("ahead", 1))
+    knob_changes = (AddedKnob("rows", 1), AddedKnob("ahead", 1), AddedKnob("overlap", 0))
     planar = True
 
     def __init__(self, problem: Problem, target: Target, knobs: ChannelsKnobs) -> None:
@@ -74,7 +75,14 @@ class Channels(DirectStrategy[ChannelsKnobs]):
             if not is_depthwise or layer.window > MOST_WINDOW or layer.stride > MOST_STRIDE:
                 return {}
             runs = (1, 2, 4, 6, 8, 12, 16, 24, 32)
-            return {"threads": (64, 128, 256), "width": widths, "run": runs, "rows": (1,), "ahead": (1,)}
+            return {
+                "threads": (64, 128, 256),
+                "width": widths,
+                "run": runs,
+                "rows": (1,),
+                "ahead": (1,),
+                "overlap": overlap_values(problem, target),
+            }
         if not can_walk(layer) or not (problem.channels_last or layer.in_channels <= MOST_CONTIGUOUS_INPUTS):
             return {}
         # A thread's channels are whole groups, or a part of one.
@@ -89,6 +97,7 @@ class Channels(DirectStrategy[ChannelsKnobs]):
             "run": (1, 2, 3, 4, 5, 6, 7, 8, 14),
             "rows": (1, 4, 8, 16, 32, 64),
             "ahead": (1, 2, 3),
+            "overlap": overlap_values(problem, target),
         }
 
     @classmethod
@@ -112,7 +121,7 @@ class Channels(DirectStrategy[ChannelsKnobs]):
             steps = self._band_steps(walk.steps(sizes), band_units * walk.row_spacing)
             bands = ceil_div(walk.steps(sizes), steps) * walk.row_spacing
         units = band_units * bands
-        launch = Launch(self.name, ceil_div(units, knobs.threads), knobs.threads, self.shared_bytes)
+        launch = self.launch(ceil_div(units, knobs.threads), knobs.threads, self.shared_bytes)
         return Schedule(ChannelsSizes(**vars(sizes), tiles=tiles, units=units, bands=bands, steps=steps), (launch,))
 
     def _band_steps(self, all_steps: int, band_units: int) -> int:

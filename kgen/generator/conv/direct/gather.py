@@ -11,13 +11,14 @@ from kgen.generator.conv.direct.base import (
     depths,
     in_step,
     out_step,
+    overlap_values,
     points,
     tap_offset,
 )
 from kgen.generator.conv.forward import ConvSizes, conv_sizes, forward_layer, is_forward_like
 from kgen.generator.formula import least, most, where
 from kgen.generator.sizes import Divisor, Long, ceil_div, round_up
-from kgen.generator.strategy import Cost, Launch, Schedule, Space
+from kgen.generator.strategy import AddedKnob, Cost, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.ops import MAX_EXTENT, RowConv
 from kgen.problems import Call, Problem, Shape
@@ -35,6 +36,7 @@ class GatherKnobs:
     columns: int  # of one thread
     depth: int  # input channels that a thread loads at once
     spread: int  # sums are split until each multiprocessor has this many blocks; 0 never splits
+    overlap: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Gather(DirectStrategy[GatherKnobs]):
     template = "conv/direct/gather.cu.jinja"
     knobs_type = GatherKnobs
     sizes_type = GatherSizes
+    knob_changes = (AddedKnob("overlap", 0),)
     planar = True
 
     def __init__(self, problem: Problem, target: Target, knobs: GatherKnobs) -> None:
@@ -114,6 +117,7 @@ class Gather(DirectStrategy[GatherKnobs]):
             "columns": (1, 2, 4, 8),
             "depth": depths(layer.group_in, 16 if _is_unrolled(layer) else 1),
             "spread": (0, 1, 2, 4) if splits else (0,),
+            "overlap": overlap_values(problem, target),
         }
 
     @classmethod
@@ -148,7 +152,7 @@ class Gather(DirectStrategy[GatherKnobs]):
             slices = most(least(knobs.threads // most(wanted, least(units, LEAST_LANES)), self.pieces), 1)
             slices = ceil_div(self.pieces, ceil_div(self.pieces, slices))  # as few as take the same turns
             lanes = where(slices > 1, least(knobs.threads // slices, most(wanted, LEAST_LANES)), knobs.threads)
-        launch = Launch(self.name, ceil_div(units, lanes) * self.channel_tiles, knobs.threads, self.shared_bytes)
+        launch = self.launch(ceil_div(units, lanes) * self.channel_tiles, knobs.threads, self.shared_bytes)
         own = GatherSizes(**vars(sizes), span=span, units=units, lanes=lanes, slices=slices, rows=sizes.out_height)
         return Schedule(own, (launch,))
 

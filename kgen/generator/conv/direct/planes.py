@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kgen.generator.conv.direct.base import DirectStrategy, Work, contiguous_extent, points
+from kgen.generator.conv.direct.base import DirectStrategy, Work, contiguous_extent, overlap_values, points
 from kgen.generator.conv.direct.walk import Walk, can_walk
 from kgen.generator.conv.forward import ConvSizes, conv_sizes, forward_layer, is_forward_like
 from kgen.generator.conv.io import conv_io
 from kgen.generator.formula import least, most, where
 from kgen.generator.sizes import Divisor, Long, ceil_div, even_size, round_up
-from kgen.generator.strategy import Cost, Launch, Schedule, Space
+from kgen.generator.strategy import Cost, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import ITEM_SIZE, Call, Problem, Shape
 
@@ -26,6 +26,7 @@ class PlanesKnobs:
     width: int  # output channels of one thread, all in one group
     run: int  # its neighbouring columns in each
     rows: int  # the most steps that it takes down a plane
+    overlap: int = 0
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,7 @@ class Planes(DirectStrategy[PlanesKnobs]):
             "width": tuple(width for width in (1, 2, 3, 4, 8) if layer.group_out % width == 0),
             "run": (1, 2, 3, 4, 5, 7, 9, 11, 14),
             "rows": (1, 2, 4, 7, 8, 14, 16, 28),
+            "overlap": overlap_values(problem, target),
         }
 
     @classmethod
@@ -201,7 +203,7 @@ class Planes(DirectStrategy[PlanesKnobs]):
             channel_tiles=channel_tiles,
         )
         blocks = sizes.batch * channel_tiles * tiles_down * tiles_across
-        return Schedule(own, (Launch(self.name, blocks, self.knobs.threads, shared_bytes),))
+        return Schedule(own, (self.launch(blocks, self.knobs.threads, shared_bytes),))
 
     def _in_channels(self, channels: int) -> int:
         """Of a tile with so many output channels."""

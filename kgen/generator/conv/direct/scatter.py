@@ -3,12 +3,21 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kgen.generator.conv.direct.base import DirectStrategy, TiledSizes, Work, depths, out_step, points, span
+from kgen.generator.conv.direct.base import (
+    DirectStrategy,
+    TiledSizes,
+    Work,
+    depths,
+    out_step,
+    overlap_values,
+    points,
+    span,
+)
 from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
 from kgen.generator.conv.io import conv_io
 from kgen.generator.formula import most, where
 from kgen.generator.sizes import Divisor, ceil_div, even_size, round_up
-from kgen.generator.strategy import Cost, Launch, Schedule, Space
+from kgen.generator.strategy import Cost, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
@@ -23,6 +32,7 @@ class ScatterKnobs:
     threads: int
     vector: int  # neighbouring inputs of one thread
     depth: int  # input channels that it loads at once
+    overlap: int = 0
 
 
 @dataclass(frozen=True)
@@ -69,7 +79,12 @@ class Scatter(DirectStrategy[ScatterKnobs]):
         if not (is_narrowing and uses_all) or layer.padding_mode != "zeros" or conv_io(problem).prologue.streams:
             return {}
         vectors = tuple(vector for vector in (1, 2, 4, 8) if vector * problem.item_size <= 16)
-        return {"threads": (64, 128, 256, 512), "vector": vectors, "depth": depths(layer.group_in, 32)}
+        return {
+            "threads": (64, 128, 256, 512),
+            "vector": vectors,
+            "depth": depths(layer.group_in, 32),
+            "overlap": overlap_values(problem, target),
+        }
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterable[ScatterKnobs]:
@@ -100,7 +115,7 @@ class Scatter(DirectStrategy[ScatterKnobs]):
             **vars(sizes), tiles=tiles, bands=bands, columns=columns, steps=steps, whole_rows=where(is_whole, 1, 0)
         )
         blocks = sizes.batch * self.layer.groups * bands * tiles
-        return Schedule(own, (Launch(self.name, blocks, knobs.threads, self.shared_bytes),))
+        return Schedule(own, (self.launch(blocks, knobs.threads, self.shared_bytes),))
 
     def cost(self, call: Call) -> Cost:
         layer, knobs, size, schedule = self.layer, self.knobs, self.problem.item_size, self.schedule(call)
