@@ -64,12 +64,17 @@ _DROPS_INDICES = {_find(f"nn.functional._adaptive_max_pool{rank}d").__code__ for
 
 
 def caller_drops_indices() -> bool:
-    """For a dispatcher kernel: whether one of those functions made this very call, with nothing in between."""
+    """For a dispatcher kernel: whether one of those functions made this very call, with nothing in between.
+
+    A backend kernel no longer sees that torch.func is active, so this looks at the tensor that the function was given.
+    """
     frame: Any = sys._getframe(1)
     while frame and frame.f_globals.get("__package__") == "kgen.nn":
         frame = frame.f_back
     caller = frame and frame.f_back
-    return bool(caller) and caller.f_code in _DROPS_INDICES and not transforming()
+    if not caller or caller.f_code not in _DROPS_INDICES:
+        return False
+    return is_ordinary(caller.f_locals["input"]) and not transforming()
 
 
 # What Inductor's programs allocate and launch with. The allocators skip the dispatcher, and use the current GPU.

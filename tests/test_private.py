@@ -171,6 +171,7 @@ def test_a_convolution_is_passed_on_with_pytorchs_own_flags(device, monkeypatch,
 
 def test_which_ops_are_composite():
     assert private.has_kernel("aten::max_pool2d", "CompositeImplicitAutograd")
+    assert private.has_kernel("aten::adaptive_avg_pool2d", "CompositeImplicitAutograd")
     assert not private.has_kernel("aten::convolution", "CompositeImplicitAutograd")
 
 

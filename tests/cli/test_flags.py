@@ -27,6 +27,11 @@ def test_a_size_for_each_axis(text):
     assert LayerFlags("max_pool2d", "1x2x8x8", kernel_size=text).entry().problem.layer.kernel_size == (3, 5)
 
 
+@pytest.mark.parametrize(("text", "size"), [("7", (7, 7)), ("None,1", (None, 1)), ("(3, None)", (3, None))])
+def test_an_output_size_may_keep_an_axis(text, size):
+    assert LayerFlags("adaptive_avg_pool2d", "1x2x8x8", output_size=text).entry().problem.layer.output_size == size
+
+
 def test_causal_padding_and_an_output_layout():
     flags = {"out_channels": "4", "kernel_size": "3", "padding": "[[2, 0]]", "output_layout": "channels_last"}
     problem = LayerFlags("conv1d", "2x4x64", **flags).entry().problem

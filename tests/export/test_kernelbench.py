@@ -68,6 +68,17 @@ def test_the_layer_is_called_as_the_problem_calls_it(load, tmp_path):
         ours.body[0](x, [21])
 
 
+def test_an_adaptive_pool_keeps_its_own_output_size(load, tmp_path):
+    """Its call cannot show that the first size is fixed, where that equals the input's."""
+    path, layer = tmp_path / "problem.py", PROBLEM[PROBLEM.index("nn.Conv1d") : PROBLEM.index(")\n\n    def forward")]
+    path.write_text(PROBLEM.replace(layer, "nn.AdaptiveMaxPool2d((5, 2))").replace("4, length", "4, 5, 9"))
+    model, x = (
+        load(export_kernelbench(read_kernelbench(path), H100), emulated=True).ModelNew(3, 4),
+        torch.randn(2, 3, 8, 7),
+    )
+    assert model.body(x).equal(torch.nn.functional.adaptive_max_pool2d(x, (5, 2)))
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [

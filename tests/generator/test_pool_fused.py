@@ -58,6 +58,7 @@ BACKWARD = [
     ("avg_pool3d", STEM, "contiguous", "pool_grad_staged", {"bulk": 0}),
     ("max_pool2d", WIDE, "channels_last", "pool_grad_points", {"vector": 4}),
     ("avg_pool2d", WIDE, "contiguous", "pool_grad_spans", {}),
+    ("max_pool2d", WIDE, "contiguous", "pool_grad_scatter", {}),
     ("avg_pool2d", {"kernel_size": (6, 16)}, "contiguous", "pool_grad_spans", {}),
 ]
 

@@ -35,10 +35,11 @@ def cases(draw, op):
         "groups": st.sampled_from([1, 2]),
         "padding_mode": st.sampled_from(PADDING_MODES if OPS[op].kind == "conv" else ["zeros"] * 9 + ["reflect"]),
         "output_padding": axes(0, 2),
+        "output_size": axes(1, 9) | st.tuples(*[st.sampled_from([2, 3, None] if rank > 1 else [2])] * rank),
         "divisor_override": st.sampled_from([None, 3, -2, 0]),
     }
     names = {name: values.get(name, st.booleans()) for name in OPS[op].arguments}
-    required = {name: names.pop(name) for name in ("in_channels", "out_channels", "kernel_size") if name in names}
+    required = {name: names.pop(name) for name in OPS[op].required}
     args = draw(st.fixed_dictionaries(required, optional=names))
     return args, (draw(st.integers(1, 2)), args.get("in_channels", 2), *draw(st.tuples(*[mostly(1, 8)] * rank)))
 
@@ -77,6 +78,7 @@ def test_gives_pytorchs_output_shape_and_rejects_what_it_rejects(op, data):
     # PyTorch lets these through by accident, and kgen leaves them to it.
     assume(args.get("padding_mode", "zeros") == "zeros" or -1 not in per_axis(args.get("padding")))
     assume(OPS[op].kind != "conv_transpose" or 0 not in per_axis(args.get("dilation")))
+    assume(not OPS[op].kind.startswith("adaptive") or 0 not in shape)  # the mean of nothing is NaN
     assert kgen_shape(op, args, shape) == torch_shape(op, args, shape)
 
 
