@@ -9,7 +9,7 @@ from kgen.nn import layouts
 from kgen.nn.calls import Args
 from kgen.nn.conv_layouts import gradient_layouts, output_layout
 from kgen.nn.live import expect_running_model
-from kgen.nn.observers import observers
+from kgen.nn.observers import is_dry_run, observers
 from kgen.nn.passes import LayerPass, PreparedPass
 from kgen.nn.plans import CallPlan, LayerPlan, arguments_key, call_plans, layer_plans, remember
 from kgen.nn.settings import allows_tf32, precision_key, settings_key
@@ -90,7 +90,10 @@ class ConvPlan(CallPlan):
         if not (pytorch and prepared.fallback_reason):
             x, w = layouts.with_strides(x, self.x_copy) if self.x_copy else x, w.contiguous() if self.copies_w else w
             b = None if b is None else b.contiguous()
-        return prepared.run(x, w, b, pytorch=pytorch and (lambda: (pytorch(),)))[0]
+        y = prepared.run(x, w, b, pytorch=pytorch and (lambda: (pytorch(),)))[0]
+        if observers and is_dry_run():  # on meta or CPU tensors, later layers must still see the layout of a GPU
+            return layouts.with_strides(y, dense_strides(self.output_shape, self.result_layout))
+        return y
 
     def forward_shortcut(self, b: Tensor | None, pytorch: Callable[..., Tensor]) -> Callable[..., Tensor] | None:
         """What `forward` has come to, if that is one step. Both functions take x, w and b first."""

@@ -134,3 +134,13 @@ def test_pytorch_runs_where_it_is_expected_to_be_faster(device, image, launched,
     (row,) = kgen.explain(layer, image).rows
     assert (row.config, row.advice) == (PYTORCH, "run kgen.tune at this size") and "expected to be" in row.why
     assert "__global__" in kgen.source(layer, image)
+
+
+def test_a_dry_run_on_meta_tensors_follows_the_layouts_of_a_gpu():
+    model = nn.Sequential(conv(), nn.BatchNorm2d(6), nn.ReLU(), nn.Conv2d(6, 4, 3)).to("meta", memory_format=LAST)
+    calls = layer_calls(model, torch.empty(2, 4, 9, 9, device="meta"), backward=True)
+    assert [(each.name, each.problem.pass_, each.problem.layout) for each in calls] == [
+        ("0", "forward", "contiguous"),
+        *(("3", pass_, "channels_last") for pass_ in ("forward", "grad_input", "grad_weight")),
+        ("0", "grad_weight", "contiguous"),
+    ]
