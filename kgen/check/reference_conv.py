@@ -207,7 +207,7 @@ def _spread(layer: RowConv, short: Tensor, weight: Tensor, box: Index, windows: 
         for axis, span, size in zip(_axes(layer, box), box, short.shape[2:], strict=True)
     )
     for part in boxes(reaching, windows // len(short)):
-        grouped = _grouped(layer, short[(..., *part)], widen)
+        grouped = _grouped(layer, short[(slice(None), slice(None), *part)], widen)
         products = torch.einsum("gor,ngot->ngrt", weight, grouped).reshape(len(short), channels, -1)
         at, outside = _reach(layer, part, box, "zeros", short.device)
         total.scatter_add_(2, at.masked_fill_(outside, count).expand_as(products), products)

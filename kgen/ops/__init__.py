@@ -2,7 +2,8 @@
 
 from kgen.ops.adaptive_pool import AdaptivePool
 from kgen.ops.arguments import MAX_EXTENT, LayerError, one_of
-from kgen.ops.conv import FLAT, PADDING_MODES, Axis, Conv, RowConv
+from kgen.ops.conv import PADDING_MODES, Conv
+from kgen.ops.conv_geometry import FLAT, Axis, RowConv
 from kgen.ops.fusion import Expression, FusedOperand, Fusion
 from kgen.ops.layer import Layer, Op
 from kgen.ops.operand import DTYPES, ITEM_SIZE, LAYOUTS, Operand, Shape, dense_strides

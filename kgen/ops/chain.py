@@ -9,7 +9,8 @@ from itertools import accumulate
 from typing import Any, Self
 
 from kgen.ops.arguments import LayerError, check_extent, flag, integer, one_of, per_axis
-from kgen.ops.conv import MAX_CONV_BATCH, PADDING_MODES, REDUCED_POSITIONS, TYPICAL_SIZES, Axis, Conv, least_size_to_pad
+from kgen.ops.conv import MAX_CONV_BATCH, PADDING_MODES, REDUCED_POSITIONS, TYPICAL_SIZES, Conv
+from kgen.ops.conv_geometry import Axis, least_size_to_pad
 from kgen.ops.fusion import Expression
 from kgen.ops.layer import Layer, Op
 from kgen.ops.operand import DTYPES, Operand, Shape

@@ -6,7 +6,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
-from kgen.ops.arguments import MAX_EXTENT, LayerError, check_extent, each_axis, flag, integer, one_of, per_axis
+from kgen.ops.arguments import LayerError, check_extent, each_axis, flag, integer, one_of, per_axis
+from kgen.ops.conv_geometry import (
+    FLAT,
+    Axis,
+    Channels,
+    RowConv,
+    build_axis,
+    checked_output_size,
+    least_size,
+    same_padding,
+)
 from kgen.ops.fusion import Fusion
 from kgen.ops.layer import Layer, Op
 from kgen.ops.operand import Operand, Shape
@@ -22,71 +32,6 @@ TYPICAL_PLANES = (
     *((128, 14, 14), (1, 28, 28), (32, 56, 56), (1, 512, 512), (128, 7, 7)),
     *((2, 8, 8), (2, 64, 64), (128, 56, 56), (16, 200, 5), (8, 90, 129)),
 )
-
-
-@dataclass(frozen=True)
-class Axis:
-    """A convolution's geometry along one spatial axis."""
-
-    kernel_size: int
-    stride: int
-    padding: tuple[int, int]  # before and after; a transposed convolution crops this much of its output
-    dilation: int
-    output_padding: int
-
-    @property
-    def window(self) -> int:
-        return self.dilation * (self.kernel_size - 1) + 1
-
-
-FLAT = Axis(1, 1, (0, 0), 1, 0)  # the height of a 1D layer
-
-
-@dataclass(frozen=True)
-class Channels:
-    """The arguments of a convolution that belong to no axis."""
-
-    transposed: bool
-    in_channels: int
-    out_channels: int
-    groups: int
-    bias: bool
-    padding_mode: str
-
-    @property
-    def group_in(self) -> int:
-        return self.in_channels // self.groups
-
-    @property
-    def group_out(self) -> int:
-        return self.out_channels // self.groups
-
-    @property
-    def weight_channels(self) -> tuple[int, int]:
-        """The sizes of the weight's first two axes."""
-        return (self.in_channels, self.group_out) if self.transposed else (self.out_channels, self.group_in)
-
-
-@dataclass(frozen=True)
-class RowConv(Axis, Channels):
-    """A convolution as a kernel that walks along rows sees it: the channels, and the geometry of the last axis."""
-
-    vertical: Axis = FLAT
-
-    @property
-    def kernel_area(self) -> int:
-        return self.vertical.kernel_size * self.kernel_size
-
-    @property
-    def weight_shape(self) -> Shape:
-        """With all of a filter's taps on one axis."""
-        return (*self.weight_channels, self.kernel_area)
-
-    def output_height(self, height: int) -> int:
-        return _output_size(self, self.vertical, height)
-
-    def output_length(self, length: int) -> int:
-        return _output_size(self, self, length)
 
 
 @dataclass(frozen=True)
@@ -107,7 +52,7 @@ class Conv(Channels, Layer):
             raise LayerError("padding", f"must be whole numbers, not {padding!r:.40}")
         output_padding = per_axis("output_padding", args.get("output_padding", 0), op.rank, 0)
         given = zip(*sizes, each_axis("padding", padding, op.rank), output_padding, strict=True)
-        axes = tuple(_build_axis(transposed, *values) for values in given)
+        axes = tuple(build_axis(transposed, *values) for values in given)
         mode = one_of("padding_mode", args.get("padding_mode", "zeros"), PADDING_MODES[: 1 if transposed else None])
         mode = mode if any(any(axis.padding) for axis in axes) else "zeros"
         return cls(
@@ -167,12 +112,12 @@ class Conv(Channels, Layer):
         pairs = tuple(axis.padding for axis in self.axes)
         if all(before == after for before, after in pairs):
             return pairs[0][0] if self.rank == 1 else tuple(before for before, _ in pairs)
-        is_same = all(axis.stride == 1 and axis.padding == _same_padding(axis.window) for axis in self.axes)
+        is_same = all(axis.stride == 1 and axis.padding == same_padding(axis.window) for axis in self.axes)
         return "same" if is_same and not self.transposed else pairs
 
     @property
     def least_sizes(self) -> Shape:
-        return tuple(_least_size(self, axis) for axis in self.axes)
+        return tuple(least_size(self, axis) for axis in self.axes)
 
     def typical_shapes(self) -> list[Shape]:
         def size(axis: Axis, least: int, count: int) -> int:
@@ -189,7 +134,7 @@ class Conv(Channels, Layer):
             raise LayerError("input", f"has {shape[1]} channels, but the layer takes {self.in_channels}")
         if shape[0] > MAX_CONV_BATCH:
             raise LayerError("input", f"has a batch of {shape[0]}, and kgen's limit is {MAX_CONV_BATCH}")
-        sizes = [_checked_output_size(self, axis, size) for axis, size in zip(self.axes, shape[2:], strict=True)]
+        sizes = [checked_output_size(self, axis, size) for axis, size in zip(self.axes, shape[2:], strict=True)]
         check_extent("input", math.prod(sizes))
         if self.rank == 2:
             padded = [size + sum(axis.padding) + axis.window for axis, size in zip(self.axes, shape[2:], strict=True)]
@@ -260,55 +205,3 @@ class Conv(Channels, Layer):
         copied = (sum(axis.padding) - 2 * each for axis, each in zip(self.axes, kept, strict=True))
         sizes = (size + added for size, added in zip(shape[2:], copied, strict=False))
         return replace(self, padding_mode="zeros", axes=axes), (*shape[:2], *sizes)
-
-
-def _same_padding(window: int) -> tuple[int, int]:
-    return (window - 1) // 2, window // 2
-
-
-def _build_axis(
-    transposed: bool, kernel_size: int, stride: int, dilation: int, given: Any, output_padding: int
-) -> Axis:
-    reach = dilation * (kernel_size - 1)
-    check_extent("dilation", reach)
-    if isinstance(given, str) and not transposed:
-        padding = _same_padding(reach + 1) if one_of("padding", given, ("same", "valid")) == "same" else (0, 0)
-        if given == "same" and stride != 1:
-            raise LayerError("padding", "'same' needs a stride of 1")
-    else:
-        before, after = given if isinstance(given, list | tuple) and len(given) == 2 else (given, given)
-        padding = integer("padding", before, 0), integer("padding", after, 0)
-    check_extent("padding", sum(padding))
-    if output_padding >= max(stride, dilation):
-        raise LayerError("output_padding", "must be smaller than the stride or the dilation")
-    return Axis(kernel_size, stride, padding, dilation, output_padding)
-
-
-def _output_size(layer: Channels, axis: Axis, size: int) -> int:
-    if layer.transposed:
-        return (size - 1) * axis.stride + axis.window - sum(axis.padding) + axis.output_padding
-    return (size + sum(axis.padding) - axis.window) // axis.stride + 1
-
-
-def least_size_to_pad(padding: tuple[int, int], mode: str) -> int:
-    return {"reflect": max(padding) + 1, "circular": max(padding)}.get(mode, 1)
-
-
-def _least_size(layer: Channels, axis: Axis) -> int:
-    padding = sum(axis.padding)
-    if layer.transposed:
-        return max((padding - axis.window - axis.output_padding) // axis.stride + 1, 0) + 1
-    return max(axis.window - padding, least_size_to_pad(axis.padding, layer.padding_mode))
-
-
-def _checked_output_size(layer: Channels, axis: Axis, size: int) -> int:
-    most = {"reflect": size - 1, "circular": size}.get(layer.padding_mode, MAX_EXTENT)
-    if max(axis.padding) > most:
-        raise LayerError("padding", f"{layer.padding_mode} padding of a length of {size} can be at most {most}")
-    out = _output_size(layer, axis, size)
-    if out < 1 and layer.transposed:
-        raise LayerError("padding", f"crops the whole output of an input of length {size}")
-    if out < 1:
-        padded = size + sum(axis.padding)
-        raise LayerError("kernel_size", f"a window of {axis.window} is wider than the padded input of {padded}")
-    return out
