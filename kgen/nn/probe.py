@@ -89,10 +89,12 @@ class _Watcher:
         first = private.next_sequence_number()
         with private.profiler_range(f"{CALL_RANGE}{len(self.calls) - 1}"):
             yield
-        if torch.is_grad_enabled() or call.what.endswith("forward_train"):
+        if torch.is_grad_enabled():
             # Its node was made just now or, if it runs below autograd, just before. Each thread counts its own nodes.
             for number in range(first, private.next_sequence_number()) or [first - 1]:
                 self._node_names[number, call.shape] = name
+        elif not self.in_backward:  # a pool's autograd.Function turns gradients off, just after it makes its node
+            self._node_names.setdefault((first - 1, call.shape), name)
 
     def _name(self, call: ObservedCall) -> str:
         node = private.current_autograd_node()

@@ -56,11 +56,12 @@ def test_the_first_of_two_zeros_wins(dtype, layout, strategy, size, knobs):
 @pytest.mark.parametrize(("dtype", "layout", "strategy", "size", "knobs"), EVERY_MERGE)
 def test_teams_from_one_thread_to_several_blocks(op, dtype, layout, strategy, size, knobs):
     problem = pool(op, dtype, layout, "forward_train" if "max" in op else "forward", output_size=size)
-    chosen, kinds = config(problem, strategy, **knobs), set()
+    chosen, backend, kinds = config(problem, strategy, **knobs), default_backend(), set()
     for shape in ((2, 8, 1, 1), (3, 4, 7, 9), (1, 8, 41, 45), (1, 4, 330, 401), (1, 2, 330, 401)):
+        planned = plan(problem, chosen, backend.target, Call(shape))  # not the emulator's few multiprocessors
         for misalign in (0, 1):
-            check(problem, chosen, shape, fills=FILLS[1:] if misalign else FILLS[:3], misalign=misalign)
-        n = sizes_of(problem, chosen, shape)
+            Checker(Operands(problem, shape, backend.device, misalign=misalign)).check(backend.bind(planned), FILLS)
+        n = planned.schedule.sizes
         kinds.add("blocks" if n.splits > 1 else "warps" if n.team_bits > 5 else "lanes" if n.parts > 1 else "thread")
     assert kinds == {"thread", "lanes", "warps", "blocks"}
 
