@@ -24,11 +24,13 @@ ULP = torch.finfo(torch.float32).eps
 # exact, but for their rounding to float32.
 ULPS = {"div": 2, "reciprocal": 2, "sqrt": 2, "rsqrt": 2, "pow": 4, "exp": 2, "expm1": 2, "log": 2, "log1p": 2}
 ULPS |= {"sin": 2, "cos": 2, "sin_squared": 4, "tanh": 2, "erf": 2, "sigmoid": 4, "silu": 4, "gelu": 2, "gelu_tanh": 4}
-ULPS |= {"quick_sin_squared": 8}
+QUICK_WAVES = ("quick_sin", "quick_cos", "quick_sin_squared")
+ULPS |= dict.fromkeys(QUICK_WAVES, 8)
 # These multiply their argument by a factor from 0 to 1, whose absolute error is at most this.
 FACTOR_ERROR = {"silu": 2 * FLOAT32_TINY, "gelu": ULP, "gelu_tanh": ULP}
 # A quick op gives what the accurate one gives for an argument that is off by so much, relatively and absolutely.
-ARGUMENT_ERROR = {"quick_sigmoid": (ULP, 0.0), "quick_silu": (ULP, 0.0), "quick_sin_squared": (2 * ULP, 8 * ULP)}
+ARGUMENT_ERROR = {"quick_sigmoid": (ULP, 0.0), "quick_silu": (ULP, 0.0)}
+ARGUMENT_ERROR |= dict.fromkeys(QUICK_WAVES, (2 * ULP, 8 * ULP))
 LARGEST_QUICK_ANGLE = 2.0**18
 
 _APPROXIMATED = {quick: op for op, quick in QUICK.items()}
@@ -126,7 +128,7 @@ def _blurred(op: str, arg: Interval) -> Interval:
     low, high = (end.double() for end in (arg.low, arg.high))
     sizes = [end.abs().nan_to_num(0, 0) for end in (low, high)]
     down, up = (size * relative + absolute for size in sizes)
-    if op == "quick_sin_squared":  # it may be anything from 0 to 1 for a large angle, to which adding pi adds nothing
+    if op in QUICK_WAVES:  # it may take any of its values for a large angle, to which adding pi adds nothing
         down, up = (
             torch.where(size > LARGEST_QUICK_ANGLE, size / 2, side)
             for size, side in zip(sizes, (down, up), strict=True)

@@ -11,6 +11,7 @@ from kgen.compile.frames import Frame, frame_of_argument, is_rearrangement, rear
 from kgen.compile.nodes import CAST, aten, dtype_name, emit, fake
 from kgen.compile.readers import is_in_memory, is_view
 from kgen.ops import Expression, FusedOperand, LayerError, simplify
+from kgen.ops.elementwise import ELEMENTWISE
 from kgen.ops.fusion import FUSED_DTYPES
 
 MAX_DEPTH = 64  # of the nodes that are followed from a result
@@ -46,6 +47,16 @@ class Chain:
     @property
     def full_sources(self) -> list[Source]:
         return [source for source in self._sources if len(source.frame) == len(self.full)]
+
+    @property
+    def instructions(self) -> int:
+        """Roughly how many its steps take for each element. Nearly every power is a square."""
+        varying, count = {self._sources[source] for source in self.full_sources}, 0
+        for (op, *args), name in self._steps.items():
+            if varying.intersection(args):
+                varying.add(name)
+                count += 1 if op == "pow" else ELEMENTWISE[op].instructions
+        return count
 
     def value(self, node: Node, frame: Frame, depth: int = 0) -> str:
         """Nodes that compute the same get the same name."""

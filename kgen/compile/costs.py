@@ -30,6 +30,7 @@ CONVERTING_INSTRUCTIONS = 2  # to float32 and back
 HIDDEN_INSTRUCTIONS = 3  # a prologue this short is mostly hidden, as is any under the long products of TF32
 HIDING_TAPS, VISIBLE_SHARE = 7, 1 / 3
 LOAD_INSTRUCTIONS = 2  # for an operand that changes along a row
+INDUCTOR_INSTRUCTIONS_PER_US = 1.2e7  # its sine and cosine take twice as many as kgen counts
 LEAST_PROLOGUE_US = 1e-3
 HELD_ROW = 4096  # the longest row that a norm's kernel finds again in registers or in the L1 cache
 QUICK_FULL_OPERANDS = 2  # more of them shrink an epilogue's tile
@@ -47,6 +48,12 @@ def traffic_us(nodes: Iterable[Node]) -> float:
 def own_pass_us(node: Node) -> float:
     """For a kernel to write the tensor, and for its reader to read it back. What the kernel reads is not counted."""
     return LAUNCH_US + 2 * traffic_us([node])
+
+
+def inductor_us(sources: list[Node], instructions: int) -> float:
+    """For its kernels to read these full-size tensors, and to spend that many instructions on each element."""
+    most = max(map(elements, sources), default=0)
+    return max(traffic_us(sources), most * instructions / INDUCTOR_INSTRUCTIONS_PER_US)
 
 
 def holds_its_input(reduction: Node) -> bool:

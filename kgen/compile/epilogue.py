@@ -16,11 +16,12 @@ from torch.fx import Node
 
 from kgen.compile import costs, inductor
 from kgen.compile.chain import Chain, Source, as_operand
+from kgen.compile.elementwise import is_elementwise
 from kgen.compile.frames import long_dims, memory_order, rearranged
 from kgen.compile.nodes import CAST, dtype_name, erase_unused, fake
 from kgen.compile.prologue import plan_prologue
 from kgen.compile.readers import Kind, base_of, is_exposed, is_view, readers
-from kgen.compile.region import region_after
+from kgen.compile.region import follows_later_layer, region_after
 from kgen.compile.sites import Site, items, result, site_of
 from kgen.ops import Expression, LayerError
 from kgen.ops.fusion import MAX_RESULTS
@@ -41,6 +42,15 @@ class _Region:
         self.tensors = [each for each in self.frames if not is_view(each)]
         outside = {each: [pair for pair in readers(each) if pair[0] not in self.frames] for each in self.tensors}
         self.readers: dict[Node, list[tuple[Node, Kind]]] = {each: found for each, found in outside.items() if found}
+        # Elementwise readers that a later layer's epilogue will compute, with reads of its own.
+        self.deferred = {
+            reader
+            for found in self.readers.values()
+            for reader, kind in found
+            if kind == "inductor"
+            and is_elementwise(reader)
+            and any(each not in self.frames and follows_later_layer(each, node) for each in reader.all_input_nodes)
+        }
 
     def chain(self, stops: Sequence[Node] = (), follows_operands: bool = True) -> Chain:
         return Chain(self.full, {self.output, *stops}, self.frames, follows_operands)
@@ -113,18 +123,22 @@ class _Region:
         operands = [source.node for source in own.full_sources if source.node is not self.output]
         price = costs.epilogue_us(operands, [each[0] for each in cut])
         rest = self.chain(written)  # all that Inductor computes from the results, in kernels that share their reads
+        later = self.chain(written)  # and all that later layers compute from them
         for node, found in self.readers.items():
             if node in written:
                 price += costs.traffic_us([node]) * sum(kind != "inductor" for _, kind in found)
-                if any(kind == "inductor" for _, kind in found):
-                    rest.value(node, self.frames[node])
+                for reader, kind in found:
+                    if kind == "inductor":
+                        (later if reader in self.deferred else rest).value(node, self.frames[node])
             else:
-                price += LEFT_NODE_US + self._price_of_computing(node, written, rest)
-        needed = [source.node for source in rest.full_sources]
-        return math.inf if self.output in needed and self.output not in written else price + costs.traffic_us(needed)
+                price += LEFT_NODE_US + self._price_of_computing(node, written, rest, later)
+        needed, read_later = ([source.node for source in chain.full_sources] for chain in (rest, later))
+        if self.output in needed + read_later and self.output not in written:
+            return math.inf
+        return price + costs.inductor_us(needed, rest.instructions) + costs.traffic_us(read_later)
 
-    def _price_of_computing(self, node: Node, written: list[Node], rest: Chain) -> float:
-        """For a tensor that the kernel does not write. Adds what Inductor must compute to `rest`."""
+    def _price_of_computing(self, node: Node, written: list[Node], rest: Chain, later: Chain) -> float:
+        """For a tensor that the kernel does not write. Adds what Inductor and later layers must compute."""
         found, price = self.readers[node], 0.0
         is_stored = any(kind == "memory" for _, kind in found)
         for reader, kind in found:
@@ -136,9 +150,9 @@ class _Region:
                     price += min(plan.us, costs.traffic_us(plan.full_size) + costs.own_pass_us(node))
                     continue
                 is_stored = True
-            rest.value(node, self.frames[node])
-        reads = costs.traffic_us([node]) * max(sum(kind != "inductor" for _, kind in found) - 1, 0)
-        return costs.own_pass_us(node) + reads if is_stored else price
+            (later if reader in self.deferred and not is_stored else rest).value(node, self.frames[node])
+        reads = sum(kind != "inductor" or reader in self.deferred for reader, kind in found)
+        return costs.own_pass_us(node) + costs.traffic_us([node]) * max(reads - 1, 0) if is_stored else price
 
 
 def fuse_epilogue(node: Node, site: Site, barrier: Node) -> None:

@@ -44,12 +44,12 @@ def _frame_within(node: Node, frames: dict[Node, Frame], site: Node) -> Frame | 
             continue
         if depends_on(operand, site):  # as a norm's mean does: the kernel would need its own result
             return None
-        if len(frame_of_argument(node, frame, operand)) == len(frame) and _follows_later_layer(operand, site):
+        if len(frame_of_argument(node, frame, operand)) == len(frame) and follows_later_layer(operand, site):
             return None
     return frame
 
 
-def _follows_later_layer(operand: Node, site: Node) -> bool:
+def follows_later_layer(operand: Node, site: Node) -> bool:
     """Where two layers' results meet, the later layer does the work, and reads what the earlier one wrote."""
     pending, seen, rank = [operand], set(), len(long_dims(operand))
     while pending:

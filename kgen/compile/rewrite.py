@@ -27,6 +27,7 @@ from kgen.compile.recompute import split_off_statistics
 from kgen.compile.saved import save_inputs_unpadded
 from kgen.compile.sites import replace, sites_in
 from kgen.compile.sizes import detach_sizes
+from kgen.compile.summed_gradients import prepare_summed_gradients
 from kgen.compile.weight_gradients import fuse_result_casts, join_norm_gradients
 from kgen.compile.weights import derive_weights, share_packing
 
@@ -94,6 +95,8 @@ def rewrite(graph: torch.fx.Graph) -> None:
             fuse_bias_cast(node, site)
             fuse_prologue(node, site)
             site.awaits_fusion = False
+            if site.pass_ == "grad_input":
+                prepare_summed_gradients(node, site, barrier)
             fuse_epilogue(node, site, barrier)
     for node, site in sites:
         if site.can_fuse and node < barrier and may_fuse and split_off_statistics(node, site):

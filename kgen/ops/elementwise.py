@@ -43,7 +43,9 @@ ELEMENTWISE = {
     "silu": Elementwise(1, "{0} * sigmoid({0})", 10),
     "gelu": Elementwise(1, "{0} * normal_cdf({0})", 12),
     "gelu_tanh": Elementwise(1, "gelu_tanh({0})", 13),
-    # kgen.ops.precision says where these three take the place of the accurate ones.
+    # kgen.ops.precision says where these take the place of the accurate ones.
+    "quick_sin": Elementwise(1, "quick_sine_near_zero({0})", 4),
+    "quick_cos": Elementwise(1, "quick_cosine({0})", 3),
     "quick_sin_squared": Elementwise(1, "quick_sine_squared({0})", 4),
     "quick_sigmoid": Elementwise(1, "quick_sigmoid({0})", 6),
     "quick_silu": Elementwise(1, "{0} * quick_sigmoid({0})", 7),

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from kgen.ops.fusion import Expression, Fusion
 
-QUICK = {"sigmoid": "quick_sigmoid", "silu": "quick_silu", "sin_squared": "quick_sin_squared"}
+QUICK = {op: f"quick_{op}" for op in ("sigmoid", "silu", "sin_squared", "sin", "cos")}
 _ACCURATE = {quick: op for op, quick in QUICK.items()}
 
 
@@ -20,15 +20,43 @@ def at_precision(fusion: Fusion, coarse: bool) -> Fusion:
 
 
 def _swapped(expression: Expression, coarse: bool) -> Expression:
-    steps, follows_x = [], {"x"}
-    for index, (given, *args) in enumerate(expression.steps):
-        op, name = _ACCURATE.get(given, given), f"v{index}"
-        if follows_x.intersection(args):  # only such a value meets the layer's rounding
-            follows_x.add(name)
-            if coarse and op in QUICK and (op != "sin_squared" or _is_snake(expression, name, args[0])):
-                op = QUICK[op]
-        steps.append((op, *args))
+    accurate = replace(expression, steps=tuple((_ACCURATE.get(op, op), *args) for op, *args in expression.steps))
+    steps = (
+        (QUICK[op] if coarse and op in QUICK and _may_be_quick(accurate, index) else op, *args)
+        for index, (op, *args) in enumerate(accurate.steps)
+    )
     return replace(expression, steps=tuple(steps))
+
+
+def _may_be_quick(expression: Expression, index: int) -> bool:
+    (op, argument), name = expression.steps[index], f"v{index}"
+    if op in ("sin", "cos"):
+        return _is_snakes_derivative(expression, name, argument)
+    # Only a value that follows from x meets the layer's rounding.
+    return name in _following(expression, "x") and (op != "sin_squared" or _is_snake(expression, name, argument))
+
+
+def _following(expression: Expression, value: str) -> set[str]:
+    """The value, and all that are computed from it."""
+    found = {value}
+    for index, (_, *args) in enumerate(expression.steps):
+        if found.intersection(args):
+            found.add(f"v{index}")
+    return found
+
+
+def _is_snakes_derivative(expression: Expression, wave: str, angle: str) -> bool:
+    """Whether it is the sine or the cosine of a scaled, saved activation, both of which only go into x's results.
+
+    The angle is then a rounded product, whose error is of the order of the approximation's.
+    """
+    steps = {f"v{index}": step for index, step in enumerate(expression.steps)}
+    has_both = {("sin", angle), ("cos", angle)} <= set(expression.steps)
+    op, *factors = steps.get(angle, ("",))
+    follows_x = _following(expression, "x")
+    is_saved = any(expression.axes_of.get(factor) == "ncl" and factor not in follows_x for factor in factors)
+    results = _following(expression, wave).intersection(value for value, _ in expression.results)
+    return has_both and op == "mul" and is_saved and results <= follows_x
 
 
 def _is_snake(expression: Expression, square: str, angle: str) -> bool:

@@ -45,6 +45,12 @@ def simplify(expression: Expression) -> Expression:
     for name, step in reversed(program.steps.items()):
         if name in needed:
             needed.update(step[1:])
+    sines = {step[1]: name for name, step in program.steps.items() if step[0] == "sin" and name in needed}
+    earlier = set()
+    for name, (op, angle, *_) in program.steps.items():
+        if op == "sin_squared" and (sine := sines.get(angle, "")) in earlier:  # the sine is computed anyway
+            program.steps[name] = ("mul", sine, sine)
+        earlier.add(name)
     kept = {name: f"v{index}" for index, name in enumerate(name for name in program.steps if name in needed)}
     if len(kept) > MAX_STEPS:  # a power may become two steps
         return expression

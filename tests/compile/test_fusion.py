@@ -210,6 +210,23 @@ def test_masks_and_accumulated_gradients_go_into_the_gradient_kernels(device, x)
     assert graphs.left == []
 
 
+@pytest.mark.parametrize("autocast", [True, False])
+def test_the_gradient_of_snakes_alpha_is_one_sum(device, autocast):
+    def block(x, alpha, first, second):
+        y = first(x)
+        return second(y + (alpha + 1e-9).reciprocal() * torch.sin(alpha * y).pow(2))
+
+    model = Model(block, *(nn.Conv1d(16, 16, 3, device=device) for _ in range(2)))
+    x, alpha = torch.randn(2, 16, 30, device=device), (torch.rand(1, 16, 1, device=device) + 0.5).requires_grad_()
+    with torch.autocast(device, torch.bfloat16, enabled=autocast), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(costs, "ALLOCATION_US", 0)  # as if the tensors were large
+        found = rewritten(model, x, alpha, backward=True)
+    (gradient,) = [site for site in found.sites if site.pass_ == "grad_input"]
+    assert found.left.count("sum") == 1 and not {"sin", "cos"} & set(found.left)
+    assert [dtype for _, dtype in gradient.fusion.epilogue.results] == [gradient.dtype] * 2
+    assert "sin_squared" not in steps(gradient.fusion.epilogue)
+
+
 def test_the_bias_gradient_that_inductor_splits_off_is_taken_back(device, x):
     def gradients(x, dy, w):
         geometry = ([1], [1], [1], False, [0], 1)

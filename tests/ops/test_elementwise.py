@@ -76,6 +76,12 @@ def test_the_quick_snake_keeps_far_more_bits_than_float16_for_arguments_of_any_s
     assert ((got - (x + x.sin().square())).abs() <= x.abs() * 2.0**-17)[finite].all()
 
 
+def test_the_quick_sine_of_a_small_angle_keeps_more_bits_than_float16(device):
+    args = (torch.rand(3, 2**12) * 40 - 40).exp2()
+    (got,), exact = run_on_rows(device, [scalar_statement("quick_sin")], args), args[0].double().sin()
+    assert ((got - exact).abs() <= exact * 2.0**-14).all()
+
+
 def test_a_power_is_accurate_for_results_of_any_size(device):
     bases = torch.cat([torch.rand(2**14) * 2, (1 + torch.randn(2**14) * 0.01), torch.randn(2**15).mul(20).exp()])
     exponents = (torch.rand(len(bases)) * 290 - 155) / bases.log2()
@@ -116,7 +122,7 @@ def test_the_interval_of_a_point_is_narrow(op):
     args = torch.rand(ELEMENTWISE[op].arity, 1000) * 3 + 0.1
     allowed = intervals.apply(op, *map(intervals.exactly, args))
     assert not allowed.may_be_nan.any()
-    absolute = 6e-6 if op == "quick_sin_squared" else 0  # the one op whose error is not relative
+    absolute = 6e-6 if op in intervals.QUICK_WAVES else 0  # their error is not relative
     torch.testing.assert_close(allowed.low, allowed.high, rtol=2e-6, atol=absolute)
 
 

@@ -34,3 +34,18 @@ def test_full_float32_stays_accurate_whatever_the_problem_was_before():
 )
 def test_a_squared_sine_that_is_not_snake_stays_accurate(steps):
     assert quick_ops(Problem(LAYER, "bfloat16", fusion=Fusion(epilogue=expression(steps, "c")))) == []
+
+
+@pytest.mark.parametrize(
+    ("steps", "axes", "is_quick"),
+    [
+        ("mul a0 a1; sin v0; cos v0; mul v1 v2; mul x v3", "ncl", True),
+        ("mul a0 a1; sin v0; cos v0; mul v1 v2; mul x v3", "l", False),  # a rotary embedding's angles are large
+        ("sin a1; cos a1; mul v0 v1; mul x v2", "ncl", False),
+        ("mul a0 a1; sin v0; mul x v1", "ncl", False),
+        ("mul a0 a1; sin v0; cos v0; mul v1 v2", "ncl", False),
+    ],
+)
+def test_only_snakes_derivative_takes_the_quick_sine_and_cosine(steps, axes, is_quick):
+    problem = Problem(LAYER, "bfloat16", fusion=Fusion(epilogue=expression(steps, "c", axes)))
+    assert quick_ops(problem) == ["quick_sin", "quick_cos"] * is_quick

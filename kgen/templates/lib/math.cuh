@@ -38,6 +38,9 @@ DEVICE float sigmoid(float v) { return quick_reciprocal(1.0f + expf(-v)); }
 
 // For results that are rounded to 11 bits or fewer.
 DEVICE float quick_sigmoid(float v) { return quick_reciprocal(1.0f + quick_exp2(v * -1.442695f)); }
+// A small angle is its own sine to 14 bits, which the approximation's absolute error would not leave it.
+DEVICE float quick_sine_near_zero(float v) { return fabsf(v) < 0x1p-6f ? v : quick_sine(v); }
+DEVICE float quick_cosine(float v) { return quick_sine(v + 1.5707964f); }
 DEVICE float quick_sine_squared(float v) {
   const float sine = quick_sine(v);
   return sine * sine;
