@@ -170,7 +170,7 @@ class Selector:
         return self._decision(Choice(default_config(self.problem, self.target, shape), "default"), shape, pytorch_wins)
 
     def _decision(self, kernel: Choice, shape: Shape, pytorch_wins: list[tuple[Shape, Choice]]) -> _Decision:
-        """cuDNN is near the floor on some 2D layers. A winner that was timed beside it may overrule the estimates."""
+        """cuDNN is near the floor on some 2D layers. A winner that was timed beside it corrects the estimates."""
         problem, winner = self.problem, kernel.winner
         if not problem.is_conv2d or problem.fusion or kernel.origin in ("tuned", "shipped"):
             return _Decision(kernel, pytorch_wins)
@@ -179,7 +179,9 @@ class Selector:
             return predicted_us(problem, kernel.config, self.target, size) / pytorch_us(problem, size, self.target)
 
         most = LEAD_OVER_PYTORCH
-        if winner and winner.config != PYTORCH and winner.time_us and winner.torch_us:
+        if winner and winner.config == PYTORCH:
+            most *= min(share(winner.shape), 1)
+        elif winner and winner.time_us and winner.torch_us:
             # Its peer may have been a matrix product, which is quicker than the op that it is known to have beaten.
             most = max(most, share(winner.shape) * max(winner.torch_us / winner.time_us, 1))
         return _Decision(kernel, pytorch_wins, share(shape) > most)

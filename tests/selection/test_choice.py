@@ -225,3 +225,14 @@ def test_a_measured_lead_overrules_the_estimate_as_far_as_it_reaches(rate_pytorc
     save(default_config(POINTWISE, H100, PLANES), PLANES, 10.0, POINTWISE, torch_us=15.0)
     origins = [choose(POINTWISE, (batch, *PLANES[1:]), H100).origin for batch in (32, 48, 128)]
     assert origins == ["tuned", "nearby", "expected"]
+
+
+def test_a_measured_loss_overrules_the_estimate_until_that_improves(rate_pytorch):
+    rate_pytorch(lambda batch: 1.5 if batch >= 16 else 3.0)
+    save(PYTORCH, PLANES, 10.0, POINTWISE, runner_up=default_config(POINTWISE, H100, PLANES))
+    choices = [choose(POINTWISE, (batch, *PLANES[1:]), H100) for batch in (32, 16, 8)]
+    assert [(each.origin, each.config == PYTORCH) for each in choices] == [
+        ("tuned", True),
+        ("expected", True),
+        ("nearby", False),
+    ]
