@@ -6,6 +6,7 @@ from kgen.generator.conv.direct.across import Across
 from kgen.generator.conv.direct.banded import Banded
 from kgen.generator.conv.direct.channels import Channels
 from kgen.generator.conv.direct.frames import Frames
+from kgen.generator.conv.direct.funnel import Funnel
 from kgen.generator.conv.direct.gather import Gather
 from kgen.generator.conv.direct.planes import Planes
 from kgen.generator.conv.direct.scatter import Scatter
@@ -23,4 +24,5 @@ STRATEGIES: tuple[type[Strategy[Any]], ...] = (
     Planes,
     Banded,
     Scatter,
+    Funnel,
 )
