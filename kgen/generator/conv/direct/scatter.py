@@ -19,11 +19,12 @@ from kgen.generator.formula import most, where
 from kgen.generator.sizes import Divisor, ceil_div, even_size, round_up
 from kgen.generator.strategy import Cost, Schedule, Space
 from kgen.generator.targets import Target
+from kgen.ops import RowConv
 from kgen.problems import Call, Problem, Shape
 
 LEAST_INPUTS = 4  # channels of a group
-MOST_PRODUCTS = 64  # of one input
-MOST_PHASES = 16
+MOST_PRODUCTS = 64  # of one input, in one block
+MOST_PHASES = 32  # of one block
 MOST_UNROLLED_PRODUCTS = 1024
 
 
@@ -44,6 +45,16 @@ class ScatterSizes(TiledSizes):
     whole_rows: int
 
 
+def _row_shares(layer: RowConv) -> int:
+    """The blocks that share a filter's rows: one for each vertical phase, if one block cannot hold all the products."""
+    can_share = layer.transposed and layer.vertical.dilation == 1
+    return layer.vertical.stride if can_share and layer.group_out * layer.kernel_area > MOST_PRODUCTS else 1
+
+
+def _products(layer: RowConv) -> int:
+    return layer.group_out * layer.kernel_size * ceil_div(layer.vertical.kernel_size, _row_shares(layer))
+
+
 class Scatter(DirectStrategy[ScatterKnobs]):
     name = "direct_scatter"
     template = "conv/direct/scatter.cu.jinja"
@@ -54,15 +65,16 @@ class Scatter(DirectStrategy[ScatterKnobs]):
     def __init__(self, problem: Problem, target: Target, knobs: ScatterKnobs) -> None:
         super().__init__(problem, target, knobs)
         layer = self.layer
-        self.products = layer.group_out * layer.kernel_area
+        self.products, self.row_shares = _products(layer), _row_shares(layer)
+        self.filter_rows = ceil_div(layer.vertical.kernel_size, self.row_shares)
         self.column_span, self.row_span = span(layer, layer.transposed), span(layer.vertical, layer.transposed)
         self.step_outputs = layer.vertical.stride
         # A tile of parts of rows has enough of them that its overlap with the next one down is small.
         self.part_rows = 1 << (8 * self.row_span - 1).bit_length() if self.row_span else 1
         self.row_threads = knobs.threads // self.part_rows
         self.part_width = (self.row_threads - 1) * knobs.vector + 1  # inputs, wherever the first one lies in its vector
-        self.shared_bytes = 4 * (
-            layer.group_in * round_up(self.products, 4) + self.products * knobs.threads * knobs.vector
+        self.shared_bytes = 4 * max(
+            layer.group_in * round_up(self.products, 4), self.products * knobs.threads * knobs.vector
         )
         loaded = knobs.depth * ceil_div(knobs.vector * problem.item_size, 4)
         self.registers = 28 + self.products * knobs.vector + loaded + min(self.products, 16) + self.fused_registers(1)
@@ -73,14 +85,16 @@ class Scatter(DirectStrategy[ScatterKnobs]):
         if not is_forward_like(problem) or problem.layer.rank != 2 or problem.channels_last:
             return {}
         layer = forward_layer(problem)
-        is_narrowing = layer.group_in >= LEAST_INPUTS and layer.group_out * layer.kernel_area <= MOST_PRODUCTS
+        is_narrowing = layer.group_in >= LEAST_INPUTS and _products(layer) <= MOST_PRODUCTS
         # A strided convolution would use only some of the products.
-        uses_all = layer.stride * layer.vertical.stride <= (MOST_PHASES if layer.transposed else 1)
+        uses_all = layer.stride * layer.vertical.stride // _row_shares(layer) <= (
+            MOST_PHASES if layer.transposed else 1
+        )
         if not (is_narrowing and uses_all) or layer.padding_mode != "zeros" or conv_io(problem).prologue.streams:
             return {}
         vectors = tuple(vector for vector in (1, 2, 4, 8) if vector * problem.item_size <= 16)
         return {
-            "threads": (64, 128, 256, 512),
+            "threads": (64, 128, 192, 256, 320, 384, 512),
             "vector": vectors,
             "depth": depths(layer.group_in, 32),
             "overlap": overlap_values(problem, target),
@@ -89,14 +103,17 @@ class Scatter(DirectStrategy[ScatterKnobs]):
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterable[ScatterKnobs]:
         space = cls.space(problem, target)
-        return (ScatterKnobs(**point) for point in points(space, threads=(128, 256), depth=space["depth"][-4:]))
+        return (
+            ScatterKnobs(**point)
+            for point in points(space, threads=(128, 192, 256, 320, 384), depth=space["depth"][-4:])
+        )
 
     def legal(self) -> bool:
         knobs = self.knobs
         return (
             self.part_width > self.column_span
             and self.products * knobs.vector * knobs.depth <= MOST_UNROLLED_PRODUCTS
-            and self.registers <= min(200, 65536 // knobs.threads)
+            and self.registers <= min(208, 65536 // knobs.threads)
             and self.shared_bytes <= self.target.shared_bytes
         )
 
@@ -114,7 +131,7 @@ class Scatter(DirectStrategy[ScatterKnobs]):
         own = ScatterSizes(
             **vars(sizes), tiles=tiles, bands=bands, columns=columns, steps=steps, whole_rows=where(is_whole, 1, 0)
         )
-        blocks = sizes.batch * self.layer.groups * bands * tiles
+        blocks = sizes.batch * self.layer.groups * self.row_shares * bands * tiles
         return Schedule(own, (self.launch(blocks, knobs.threads, self.shared_bytes),))
 
     def cost(self, call: Call) -> Cost:
@@ -126,17 +143,18 @@ class Scatter(DirectStrategy[ScatterKnobs]):
         busy = min(round_up(inputs, 32 * knobs.vector) / (knobs.threads * knobs.vector), 1)
         is_aligned = (sizes.x_pitch if sizes.whole_rows else sizes.width) % knobs.vector == 0
         loads = 1 if is_aligned else knobs.vector
-        channel = knobs.vector * (self.products + (size == 2)) + self.products / 4 + 2 * loads + 2
+        products = layer.group_out * layer.kernel_area / self.row_shares  # on average
+        channel = knobs.vector * (products + (size == 2)) + products / 4 + 2 * loads + 2
         finishes = layer.group_out * ceil_div(sizes.steps * sizes.columns, knobs.threads)
-        phases = out_step(layer) * self.step_outputs
+        phases = out_step(layer) * self.step_outputs // self.row_shares
         staged_weights = layer.group_in * self.products / knobs.threads
         work = Work(
             instructions=100
             + 12 * staged_weights
             + busy * layer.group_in * channel
-            + finishes * (20 + 4 * layer.kernel_area + 8 * phases),
+            + finishes * (20 + 4 * layer.kernel_area / self.row_shares + 8 * phases),
             accesses=busy * layer.group_in * (loads * max(knobs.vector * size / 4, 1) + self.products / 4)
-            + finishes * (2 * layer.kernel_area + 2 * phases),
+            + finishes * (2 * layer.kernel_area / self.row_shares + 2 * phases),
             round_trips=1 + staged_weights / 8 + layer.group_in / knobs.depth,
             flight_bytes=busy * 32 * knobs.depth * knobs.vector * size,
             registers=self.registers,
