@@ -79,16 +79,16 @@ class Job:
     def compile(self):
         """`cpu_s` counts this process's threads, which include kgen's compilers but not Inductor's workers."""
         start, cpu_start = time.perf_counter(), time.process_time()
-        if self.way in ("compile", "kgen"):
-            backend = "kgen" if self.way == "kgen" else "inductor"
+        if self.way in ("enable", "both"):
+            kgen.enable()
+        if self.way in ("compile", "kgen", "both"):
+            backend = "inductor" if self.way == "compile" else "kgen"
             self.call = torch.compile(self.model, backend=backend, dynamic=self.case.lengths is not None)
         elif self.way == "package":
             program = torch.export.export(self.model, tuple(self.inputs))
             self.call = kgen.aoti_load_package(kgen.aoti_compile_and_package(program))
         elif self.way == "convert":
             self.call = kgen.convert(self.model)
-        elif self.way == "enable":
-            kgen.enable()
         results = self.results(self.run(), self.model)
         self.synchronize()
         facts = {"first_call_s": round(time.perf_counter() - start, 1)}

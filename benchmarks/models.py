@@ -5,8 +5,8 @@
     python benchmarks/models.py audio train --dump layers.json     # their layers, for `kgen tune --file`; needs no GPU
 
 A model is named by its group in whole_models.py, by its name, or by the first word of that. The ways are eager,
-compile (torch.compile), enable (kgen.enable), convert (kgen.convert), kgen (torch.compile with kgen's backend) and
-package (kgen.aoti_compile_and_package, for inference).
+compile (torch.compile), enable (kgen.enable), convert (kgen.convert), kgen (torch.compile with kgen's backend),
+both (that and enable) and package (kgen.aoti_compile_and_package, for inference).
 
 Each model and way has its own process, with empty caches and no shipped winners. All compile at once, and are then
 timed one at a time. So `first_call_s`, which includes compiling, is fair only with more cores than processes.
@@ -150,9 +150,7 @@ def summarize(rows, baseline):
     waits = {(row["model"], row["way"]): row["first_call_s"] for row in rows if "first_call_s" in row}
     for name, way in waits:
         if way == "kgen" and (name, "compile") in waits:
-            print(
-                f"{name:36}{way:8} compiles in {waits[name, way]} s, and Inductor in {waits[name, 'compile']} s"
-            )
+            print(f"{name:36}{way:8} compiles in {waits[name, way]} s, and Inductor in {waits[name, 'compile']} s")
     for way in KGEN_WAYS:
         gains = {}
         for name in (row["model"] for row in rows if row["way"] == way and "ms" in row):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from written_models import PeriodDiscriminator, vae_decoder
 
-PYTORCH_WAYS, KGEN_WAYS = ("eager", "compile"), ("enable", "convert", "kgen", "package")
+PYTORCH_WAYS, KGEN_WAYS = ("eager", "compile"), ("enable", "convert", "kgen", "both", "package")
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,7 @@ class CompiledLayer:
         # Where PyTorch won the plain layer, it would still need a pass of its own for each fused op.
         self._allows_pytorch = not self._problem.fusion
         self._dynamic, self._awaits_kernels = dynamic, dynamic and example_shape is not None
-        self._loads_ahead = self._preloads = self._awaits_kernels and self.device.type == "cuda"
+        self._preloads = self._awaits_kernels and self.device.type == "cuda"
         if example_shape is not None:
             compile_ahead(self._problem, tuple(example_shape), self.device, dynamic)
 
@@ -121,23 +121,23 @@ class CompiledLayer:
         prepared = self._prepare(call)
         if prepared.fallback_reason or not (choice := prepared.choice):
             return prepared, None
-        packed_call = Call(call.shape, call.x_strides, call.weight_stride, packed=1)
+        packed_call = Call(call.shape, call.x_strides, call.weight_stride, packed=1)  # quicker than `replace`
         if choice.config.exact:
             if choice.winner and (choice.winner.time_us or 0) > LONG_EXACT_US:
                 return prepared, None
             choice = choice.for_call(packed_call)
-        try:
-            layout = self._packed_layouts[choice.config]
-        except KeyError:
-            for config in {choice.config, *(self._layer_pass.general_configs() if self._loads_ahead else ())}:
-                self._packed_layouts[config] = self._load_packed(config, packed_call)
-            layout = self._packed_layouts[choice.config]
+        layout = self._packed_layout(choice.config, packed_call)
         return PreparedPass(self._layer_pass, packed_call, None, choice, "") if layout else prepared, layout
 
-    def _load_packed(self, config: Config, call: Call) -> PackedWeights | None:
-        layout = packed_weights(self._layer_pass.problem, config, backend_for(self.device).plan_target)
-        # A kernel that fails to load leaves the work to PyTorch, which needs the real weights.
-        return None if layout and isinstance(self._layer_pass.load(config, call), str) else layout
+    def _packed_layout(self, config: Config, call: Call) -> PackedWeights | None:
+        """How the config takes packed weights, if it does. The first use loads its kernel for them."""
+        try:
+            return self._packed_layouts[config]
+        except KeyError:
+            layout = packed_weights(self._layer_pass.problem, config, backend_for(self.device).plan_target)
+            # A kernel that fails to load leaves the work to PyTorch, which needs the real weights.
+            has_failed = layout and isinstance(self._layer_pass.load(config, call), str)
+            return self._packed_layouts.setdefault(config, None if has_failed else layout)
 
     def _prepare(self, call: Call) -> PreparedPass:
         prepared = self._layer_pass.prepare(call, allow_pytorch=self._allows_pytorch)
@@ -145,6 +145,7 @@ class CompiledLayer:
             self._preloads = False  # loading takes milliseconds, which would otherwise fall on some later size
             for config in self._layer_pass.general_configs():
                 self._layer_pass.load(config, call)
+                self._packed_layout(config, replace(call, packed=1))
         return prepared
 
     def _call(self, sizes: Sizes) -> Call | None:

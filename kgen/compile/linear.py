@@ -85,4 +85,4 @@ def _weight_of(transposed: Node) -> Node | None:
         return None
     weight = transposed.all_input_nodes[0]
     parameter = weight.all_input_nodes[0] if weight.target is CAST else weight
-    return weight if parameter.op == "placeholder" else None
+    return weight if parameter.op in ("placeholder", "get_attr") else None

@@ -12,3 +12,9 @@ def fresh_graphs():
     with torch._inductor.config.patch(caches_off), tf32_allowed(False):
         yield
     torch.compiler.reset()
+
+
+@pytest.fixture
+def every_layer_is_kgens(device, monkeypatch):
+    """No estimate leaves one to PyTorch."""
+    monkeypatch.setenv("KGEN_STRICT", "1")

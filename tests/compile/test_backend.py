@@ -97,6 +97,21 @@ def test_a_converted_model_is_fused_too(device, x):
 
 
 @torch.no_grad()
+def test_enable_takes_the_layers_that_a_graph_break_leaves_outside(device, x):
+    model = Model(
+        lambda x, first, second: torch.compiler.disable(second)(first(x)),
+        *small_model(device)[:1],
+        nn.Conv1d(4, 2, 1, device=device),
+    )
+    expected, function = model(x), compiled(model, fullgraph=False)
+    kgen.enable()
+    with observed_calls() as calls:
+        got = function(x)
+    assert [(call.problem.layer.out_channels, call.fallback_reason) for call in calls] == [(4, ""), (2, "")]
+    torch.testing.assert_close(got, expected)
+
+
+@torch.no_grad()
 def test_results_have_eager_modes_strides_and_share_no_memory(device, x):
     def copies(x, layer):
         y = layer(x)

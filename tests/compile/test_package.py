@@ -67,6 +67,22 @@ def test_a_new_process_runs_any_size_with_no_compiler_and_no_cache(device, tmp_p
     assert not (tmp_path / "cache").exists()
 
 
+@torch.no_grad()
+@pytest.mark.usefixtures("every_layer_is_kgens")
+def test_an_image_model_serves_planes_of_any_size(device, tmp_path):
+    layers = nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.SiLU()
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1)).to(device).eval()
+    inputs = [torch.randn(2, 3, *plane, device=device) for plane in ((12, 15), (21, 8))]
+    program = torch.export.export(
+        model, (inputs[0],), dynamic_shapes=(dict.fromkeys((2, 3), torch.export.Dim.DYNAMIC),)
+    )
+    packaged = kgen.aoti_load_package(kgen.aoti_compile_and_package(program, package_path=tmp_path / "model.pt2"))
+    for x in inputs:
+        with observed_calls() as calls:
+            assert_as_accurate_as_eager(packaged, model, x)
+        assert [call.fallback_reason for call in calls] == [""] * 3
+
+
 def test_other_files_are_refused(tmp_path):
     with zipfile.ZipFile(path := tmp_path / "model.pt2", "w") as archive:
         archive.writestr("model/version", "6")

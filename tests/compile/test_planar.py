@@ -137,6 +137,18 @@ def test_training_saves_channels_last_tensors_and_gives_gradients_their_paramete
     assert all(each.is_contiguous() for each in gradients)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("backward", [False, True])
+def test_cuda_graphs_replay_it(backward):
+    model = bottleneck("cuda").eval()
+    function = torch.compile(model, backend="kgen", fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        with observed_calls() as calls:
+            assert_as_accurate_as_eager(function, model, torch.randn(2, 8, 9, 10, device="cuda"), backward=backward)
+    assert not calls  # a replay runs no Python
+
+
 def test_an_op_that_reads_strides_still_sees_eager_modes(device, x):
     def model(x, first, second, third):
         y = second(F.group_norm(first(x), 2)).relu()

@@ -11,10 +11,7 @@ from tests.compile.programs import Program
 from tests.compile.support import assert_as_accurate_as_eager, observed_calls, results_of, rewritten
 from tests.support import SCALE
 
-
-@pytest.fixture(autouse=True)
-def every_layer_is_kgens(device, monkeypatch):
-    monkeypatch.setenv("KGEN_STRICT", "1")
+pytestmark = pytest.mark.usefixtures("every_layer_is_kgens")
 
 
 def program_for(seed, device, backward, **options):
