@@ -52,6 +52,10 @@ def banded(channels, repeats=1, blocks=2, overlap=0):
     return Config.of("direct_banded", locals())
 
 
+def large(channels, repeats=1, blocks=2, overlap=0):
+    return Config.of("direct_large", locals())
+
+
 def stream(vectors=1, spread=8, threads=64, overlap=0):
     return Config.of("direct_stream", locals())
 
@@ -100,6 +104,8 @@ TILES = {
         (16, 16),
     ),
     "banded, transposed and dilated": (transposed(2, 2, 5, dilation=(3, 2), groups=2), banded(2, 3), (16, 8)),
+    "large, 31 taps": (depthwise(2, 31, "float32", padding=15), large(1, repeats=2, blocks=1), (32, 8)),
+    "large, vectors": (transposed(12, 12, (3, 13), "float32", LAST, dilation=2, groups=12), large(8), (16, 8)),
     "stream, runs across rows": (layer(1, 20, 3, "bfloat16", stride=2, padding=1), stream(), (4, 6)),
     "scatter": (transposed(8, 1, 3, "bfloat16", stride=2, padding=1), scatter(8, 4), (8, 56)),
     "scatter, shared filter rows": (transposed(4, 1, (11, 8), "float32", stride=(7, 5)), scatter(2, 4), (8, 14)),

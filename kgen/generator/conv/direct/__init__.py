@@ -3,11 +3,11 @@
 from typing import Any
 
 from kgen.generator.conv.direct.across import Across
-from kgen.generator.conv.direct.banded import Banded
 from kgen.generator.conv.direct.channels import Channels
 from kgen.generator.conv.direct.frames import Frames
 from kgen.generator.conv.direct.funnel import Funnel
 from kgen.generator.conv.direct.gather import Gather
+from kgen.generator.conv.direct.large import Banded, Large
 from kgen.generator.conv.direct.planes import Planes
 from kgen.generator.conv.direct.scatter import Scatter
 from kgen.generator.conv.direct.stream import Stream
@@ -23,6 +23,7 @@ STRATEGIES: tuple[type[Strategy[Any]], ...] = (
     Channels,
     Planes,
     Banded,
+    Large,
     Scatter,
     Funnel,
 )

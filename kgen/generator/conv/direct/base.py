@@ -9,7 +9,7 @@ from kgen.generator.conv.forward import ConvSizes, forward_layer
 from kgen.generator.conv.io import conv_io
 from kgen.generator.fitted import fitted
 from kgen.generator.sizes import Divisor, ceil_div, round_up
-from kgen.generator.strategy import CLOCKS_PER_US, Cost, Knobs, Launch, Space, Strategy
+from kgen.generator.strategy import CLOCKS_PER_US, Cost, Knobs, Launch, Space, Strategy, overlapped
 from kgen.generator.targets import Ceilings, Target
 from kgen.ops import Axis, RowConv
 from kgen.problems import Call, Problem
@@ -21,6 +21,7 @@ class DirectRates:
     block_start_us: float = 0.02
     lone_warp_clocks: float = 1.6  # for each instruction
     access_clocks: float = 0.5
+    product_clocks: float = 6.2  # of one mma, on a quarter of a multiprocessor
     sm_bytes_per_clock: float = 40  # the most that one multiprocessor moves
     full_flight_bytes: float = 16 * 1024  # of loads in flight on each multiprocessor, to keep the memory busy
 
@@ -102,6 +103,7 @@ class Work:
     inputs: float  # elements of one thread that go through the prologue
     outputs: float  # and through the epilogue
     stores_along_rows: bool = True  # whether neighbouring lanes store neighbouring positions
+    tensor_products: float = 0  # of mma
 
 
 class DirectStrategy(Strategy[Knobs]):
@@ -159,6 +161,8 @@ class DirectStrategy(Strategy[Knobs]):
             nbytes / launch.blocks * blocks / RATES.sm_bytes_per_clock / CLOCKS_PER_US,
         )
         issue = ceil_div(blocks * warps, 4) * work.instructions * (0.9 + 1.4 / (resident * warps))
+        if work.tensor_products:
+            issue = overlapped(issue, ceil_div(blocks * warps, 4) * work.tensor_products * RATES.product_clocks)
         lesser, greater = sorted((issue, blocks * warps * work.accesses * RATES.access_clocks))
         compute = (greater + 0.3 * lesser) / CLOCKS_PER_US
         # A warp's own time counts only as far as other warps do not fill it.

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kgen.generator.conv.direct.banded import PRODUCT_CLOCKS
 from kgen.generator.conv.direct.base import (
     DirectStrategy,
     TiledSizes,
@@ -18,7 +17,7 @@ from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_li
 from kgen.generator.conv.io import conv_io
 from kgen.generator.formula import most
 from kgen.generator.sizes import Divisor, Long, ceil_div
-from kgen.generator.strategy import CLOCKS_PER_US, Cost, Schedule, Space, overlapped
+from kgen.generator.strategy import Cost, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
@@ -131,9 +130,7 @@ class Funnel(DirectStrategy[FunnelKnobs]):
             inputs=0,
             outputs=sizes.steps * outputs,
             stores_along_rows=False,
+            tensor_products=steps * self.products,
         )
         overlap = steps / sizes.steps * 16 * knobs.tiles / self.columns - 1  # read again, mostly from L2
-        cost = self.launch_cost(call, launch, work, traffic=1.05 + 0.3 * overlap)
-        warps = ceil_div(ceil_div(launch.blocks, self.target.sms) * knobs.warps, 4)
-        tensor = warps * steps * self.products * PRODUCT_CLOCKS / CLOCKS_PER_US
-        return Cost(cost.memory, overlapped(cost.compute, tensor), cost.latency)
+        return self.launch_cost(call, launch, work, traffic=1.05 + 0.3 * overlap)

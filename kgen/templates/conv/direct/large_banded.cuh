@@ -1,0 +1,113 @@
+#pragma once
+#include "conv/direct/large_output.cuh"
+// The products of direct_banded. One row of a filter acts on a row of inputs as a banded Toeplitz matrix, so a tile of
+// outputs is a sum of matrix products, one for each row of the filter.
+
+// A filter's table has a row of TABLE_PITCH entries for each of its rows, after MARGIN zeros. Entry j of a row holds
+// the weights at distances j and j + 1 from the start of the window, or zeros where there is no tap.
+constexpr int MARGIN = 7, TABLE_PITCH = 8 * BAND, TABLE_ENTRIES = KERNEL_HEIGHT * TABLE_PITCH + MARGIN;
+
+// A warp loads its own channel's table into registers, and writes it later, so that its loads overlap those of the tile.
+struct FilterTable {
+  static constexpr int TURNS = (TABLE_ENTRIES + 31) / 32;
+  u32 weights[TURNS + 1];
+
+  DEVICE FilterTable(const T* w, const Sizes& n, int channel) {
+    const T* filter = filter_of(w, n, channel, 0, 0);
+#pragma unroll
+    for (int i = 0; i < TURNS; ++i) {
+      const u32 entry = 32 * i + threadIdx.x % 32 - MARGIN, row = entry / TABLE_PITCH, distance = entry % TABLE_PITCH;
+      const int tap = row * KERNEL_SIZE + distance / DILATION;
+      const bool is_tap = row < KERNEL_HEIGHT && distance % DILATION == 0 && distance / DILATION < KERNEL_SIZE;
+      load_or_zero(is_tap, weights + i, (const u16*)filter + (TRANSPOSED ? KERNEL_AREA - 1 - tap : tap));
+    }
+    weights[TURNS] = 0;
+  }
+
+  DEVICE void write() const {
+    const int lane = threadIdx.x % 32;
+    u32* table = table_of(threadIdx.x / 32) + lane;
+#pragma unroll
+    for (int i = 0; i < TURNS; ++i) {
+      const u32 next = __shfl_sync(~0u, lane == 0 ? weights[i + 1] : weights[i], (lane + 1) % 32);
+      if (32 * i + lane < TABLE_ENTRIES) table[32 * i] = weights[i] | next << 16;
+    }
+  }
+};
+
+constexpr int IN_PAIRS = (IN_BLOCKS + 1) / 2;
+using RowInputs = u32[IN_PAIRS][4];
+
+// Where a lane starts to read in a row of the tile, and in one of the table.
+DEVICE int lane_input_word() { return threadIdx.x % 32 / 16 * 4; }
+DEVICE int lane_table_entry() { return MARGIN + threadIdx.x % 4 * 2 - threadIdx.x % 32 / 4; }
+
+DEVICE void read_row(RowInputs& inputs, const u32* row) {
+#pragma unroll
+  for (int pair = 0; pair < IN_PAIRS; ++pair) load_matrices(inputs[pair], row + 8 * pair);
+}
+
+// Adds one row of the filter. Input block b + d meets output block b through block d of the band.
+DEVICE void add_filter_row(float (&sums)[BLOCKS][4], const RowInputs& inputs, const u32* table) {
+  u32 band[BAND];
+#pragma unroll
+  for (int d = 0; d < BAND; ++d) band[d] = table[8 * d];
+#pragma unroll
+  for (int turn = 0; turn <= BAND / 2; ++turn)
+#pragma unroll
+    for (int b = 0; b < BLOCKS; ++b) {
+      const int d = 2 * turn - b % 2;  // of the pair's first block
+      const bool has_first = d >= 0 && d < BAND, has_second = d + 1 < BAND;
+      if (!has_first && !has_second) continue;
+      const u32(&pair)[4] = inputs[b / 2 + turn];
+      if (has_first && has_second) mma<T>(sums[b], pair, band[d], band[d + 1]);
+      else if (has_first) mma_half_depth<T>(sums[b], pair[0], pair[1], band[d]);
+      else mma_half_depth<T>(sums[b], pair[2], pair[3], band[d + 1]);
+    }
+}
+
+// One output, straight from the definition.
+DEVICE float plain_sum(const Tensors& io, const Sizes& n, int item, int channel, int out_row, int out_column) {
+  const T* filter = filter_of(io.w, n, channel, 0, 0);
+  float sum = bias_of(io, channel);
+#pragma unroll 1
+  for (int filter_row = 0; filter_row < KERNEL_HEIGHT; ++filter_row) {
+    const int row = source_row(out_row + VerticalTaps::offset(filter_row), n.height);
+    if (row < 0) continue;
+    const InputRow input = InputRow::at(io, {item, channel, row * n.width});
+    const X* at = io.x + input_offset(n, item, channel, row * n.width) + out_column * position_pitch(n);
+#pragma unroll 2
+    for (int k = 0; k < KERNEL_SIZE; ++k)
+      sum = fmaf(to_float(load(filter + filter_row * KERNEL_SIZE + k)), to_float(input.read(io, n, at, out_column, tap_offset(k))), sum);
+  }
+  return sum;
+}
+
+// An infinity or a NaN times one of the band's zeros is a NaN, in an output whose window may not hold it. So a warp
+// sums each output that is not finite again, without those zeros.
+DEVICE void redo_outputs_that_are_not_finite(const Tensors& io, const Sizes& n, const Corner& corner, int channel) {
+#pragma unroll 1
+  for (int i = threadIdx.x % 32; i < OUT_ROWS * OUT_COLUMNS; i += 32) {
+    const int row = i / OUT_COLUMNS, column = i % OUT_COLUMNS;
+    Staged* sum = output_at(threadIdx.x / 32, row, column);
+    if (corner.row + row < n.out_height && corner.column + column < n.out_width && to_float(*sum) * 0.0f != 0.0f)
+      *sum = from_float<Staged>(plain_sum(io, n, corner.item, channel, corner.row + row, corner.column + column));
+  }
+}
+
+// Puts the warp's sums where its inputs were.
+DEVICE void stage_sums(const Sums& sums, const Tensors& io, const Sizes& n, const Corner& corner, int channel) {
+  const int lane = threadIdx.x % 32;
+  Staged* first = output_at(threadIdx.x / 32, lane / 4 * REPEATS, lane % 4 * 2);
+  float zeros[2] = {};
+#pragma unroll
+  for (int i = 0; i < REPEATS * BLOCKS * 2; ++i) {
+    const int half = i % 2, b = i / 2 % BLOCKS, repeat = i / 2 / BLOCKS;
+    const float* pair = sums[repeat][b] + 2 * half;
+    zeros[0] = fmaf(pair[0], 0.0f, zeros[0]), zeros[1] = fmaf(pair[1], 0.0f, zeros[1]);
+    Run<Staged, 2>::rounded(pair).write(first + (16 * repeat + 8 * half) * OUT_PITCH + 8 * b);
+  }
+  if (__all_sync(~0u, zeros[0] + zeros[1] == 0.0f)) return;
+  __syncwarp();
+  redo_outputs_that_are_not_finite(io, n, corner, channel);
+}
