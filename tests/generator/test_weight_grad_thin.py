@@ -64,6 +64,7 @@ TILES = {
         channels(8, 5, 4, columns=8),
         (8, 8),
     ),
+    "a wide filter": (gradient(8, 9, layout=LAST, padding=4), channels(8, 9, 9), (6, 16)),
     "channels, transposed": (
         gradient(16, 4, "bfloat16", LAST, UP, group=(2, 1), stride=2, output_padding=1),
         channels(8, 4, 4, columns=8),

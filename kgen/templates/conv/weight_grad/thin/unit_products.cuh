@@ -63,6 +63,7 @@ class UnitProducts {
   DEVICE void add(const Stage& stage, const Sizes& n, const Round& round) {
     const int lane = threadIdx.x % 32;
     const auto real_steps = round.band.real_steps(round.step);
+    const auto real_shifted = round.band.real_shifted_rows(round.step);
     if (round.step == 0) shifted_offset = shifted_position(n, round);
     const uint4 *plain = stage.plain + plain_offset, *shifted = stage.shifted + shifted_offset;
     // Two taps of the shifted side: one at `offset`, and one `gap` further on.
@@ -91,6 +92,8 @@ class UnitProducts {
           if (line == 0) taps[PAIRS][0] = last_column[0], taps[PAIRS][2] = last_column[1];
           if (line == ShiftedLines::COUNT - 1) last_column[0] = taps[PAIRS][1], last_column[1] = taps[PAIRS][3];
         }
+        // A row of zero padding adds nothing. To skip it pays only for a wide filter, as it takes more predicates.
+        const auto wanted = PAIRS < 4 || bit_of(real_shifted, i * ROW_STRIDE + phase) ? real_steps : 0;
         // In this order, neighbouring products have different predicates, and the compiler makes no branches of them.
 #pragma unroll
         for (int pair = 0; pair < PAIRS + HAS_ODD_COLUMN; ++pair)
@@ -99,7 +102,7 @@ class UnitProducts {
             const int earlier = HISTORY + i - tap_row / ROW_STRIDE;
             float* sums = pair < PAIRS ? row_pairs[tap_row][pair] : column_pairs[tap_row / 2];
             if (pair < PAIRS || tap_row % 2 || tap_row == TAP_ROWS - 1)
-              mma_if<T>(bit_of(real_steps, earlier), sums, taps[pair], plain_rows[earlier][0], plain_rows[earlier][1]);
+              mma_if<T>(bit_of(pair < PAIRS ? wanted : real_steps, earlier), sums, taps[pair], plain_rows[earlier][0], plain_rows[earlier][1]);
           }
       }
     }
