@@ -4,6 +4,7 @@ The choice is made before fusion, whose costs depend on it. The nodes' fake valu
 some ops, such as `as_strided`, take their meaning from those.
 """
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,12 +14,13 @@ from torch.fx import Node
 from kgen.compile import costs, inductor
 from kgen.compile.frames import layout_of
 from kgen.compile.layout_groups import Group, PlanarPass, find_groups, is_saved_freely, planar_passes
-from kgen.compile.nodes import example_shape, fake
-from kgen.compile.readers import is_inlined
-from kgen.compile.sites import items, sites_in
+from kgen.compile.nodes import aten, example_shape, fake
+from kgen.compile.readers import is_inlined, is_view
+from kgen.compile.sites import items, site_of, sites_in
 from kgen.ops import LAYOUTS, Conv
 
 Plan = Mapping[Group, str]
+_SLICES = (aten.slice.Tensor, aten.select.int, aten.split.Tensor, aten.split_with_sizes.default)
 
 
 def plan_layouts(graph: torch.fx.Graph) -> None:
@@ -41,14 +43,15 @@ def plan_layouts(graph: torch.fx.Graph) -> None:
 
 def enforce_layouts(graph: torch.fx.Graph) -> None:
     """Runs after fusion. Without it, Inductor would go back to eager mode's layouts."""
-    for each in planar_passes(graph):
+    passes = [each for each in planar_passes(graph) if each.site.layout]
+    for each in passes:
         if each.is_pytorchs:
             _steer_pytorchs_layer(each)
             continue
         read = each.ends if each.site.pass_ == "grad_weight" else each.ends[:1]
         for index, layout in enumerate((each.site.layout, each.site.wanted_layout)[: len(read)]):
             tensor: Any = each.node.args[index]
-            if layout and is_inlined(tensor) and layout_of(tensor) != layout:
+            if is_inlined(tensor) and layout_of(tensor) != layout:
                 # For all its readers, since the first view of it would settle its strides.
                 pin = _pinned(tensor, layout, fake(tensor))
                 tensor.replace_all_uses_with(pin, lambda user, pin=pin: user is not pin)  # type: ignore[misc]
@@ -57,6 +60,8 @@ def enforce_layouts(graph: torch.fx.Graph) -> None:
     for index, node in enumerate(inductor.outputs_of(output)):
         if index in wanted and layout_of(node) != wanted[index]:
             inductor.set_output(output, index, _pinned(node, wanted[index], _in_layout(node, wanted[index])))
+        elif passes and isinstance(node, Node) and is_view(node):
+            _keep_view_strides(node)
 
 
 @inductor.lowering
@@ -97,10 +102,20 @@ def _layouts(each: PlanarPass, plan: Plan, groups: Mapping[Node, Group]) -> tupl
 def _steer_pytorchs_layer(each: PlanarPass) -> None:
     """Inductor gives a convolution the strides of its fake input."""
     x, y = each.ends
-    if each.site.layout and layout_of(x) != each.site.layout:
+    if layout_of(x) != each.site.layout:
         after = _pinned(y, each.site.layout, fake(y))  # so that no later fake value changes
         y.replace_all_uses_with(after, lambda user: user is not after)
         y.update_arg(0, _pinned(x, each.site.layout, _in_layout(x, each.site.layout)))
+
+
+def _keep_view_strides(view: Node) -> None:
+    """Inductor keeps only the order of a returned view's strides. A slice's gaps stay if its base's layout does."""
+    is_sliced = view.target in _SLICES
+    while is_view(base := view.all_input_nodes[0]):
+        view, is_sliced = base, is_sliced or base.target in _SLICES
+    writer = base.all_input_nodes[0] if base.target is operator.getitem else base
+    if (site_of(writer) or writer.target is kgen_laid_out) and fake(base).ndim == 4 and is_sliced:
+        view.replace_input_with(base, _pinned(base, layout_of(base), fake(base)))
 
 
 def _weight_gradient_layouts(graph: torch.fx.Graph) -> dict[int, str]:

@@ -102,6 +102,8 @@ class Program:
             self.names[name] = eval(text, self.names)
         except (RuntimeError, IndexError, ValueError):
             self.names[name] = None
+        if self.names[name] is not None and not (self.names[name].abs() < 1e3).all():  # gradients could overflow
+            self.names[name] = None
         same_channels = "chunk" not in text or self.names[x].shape[1] % 2 == 0
         if self.names[name] is None or min(self.names[name].shape[2:]) < 6 - self.rank or not same_channels:
             del self.arguments[known:]

@@ -121,7 +121,7 @@ def test_a_channels_last_model_stays_so_at_any_size(device):
     model = bottleneck(device).eval().to(memory_format=LAST)
     function = torch.compile(model, backend="kgen", fullgraph=True, dynamic=True)
     with torch._dynamo.config.patch(error_on_recompile=True):
-        for shape in (2, 8, 11, 13), (3, 8, 14, 9):
+        for shape in (2, 8, 11, 13), (3, 8, 15, 9):
             with observed_calls() as calls:
                 assert_as_accurate_as_eager(function, model, torch.randn(shape, device=device).to(memory_format=LAST))
             assert layouts(call for call in calls if call.problem.is_conv2d) == [("ch", "ch")] * 4
@@ -155,6 +155,18 @@ def test_an_op_that_reads_strides_still_sees_eager_modes(device, x):
         return third(y) + y.as_strided((4, 1, 1), (7, 1, 1))
 
     run_compiled(Model(model, nn.Conv2d(8, 4, 1), nn.Conv2d(4, 4, 3), nn.Conv2d(4, 4, 1)).to(device), x)
+
+
+def test_a_returned_slice_keeps_its_strides(device, x):
+    def model(x, first, second, third):
+        y = second(first(x))
+        return y[..., ::2], third(y), third(y.relu())
+
+    model = Model(model, nn.Conv2d(8, 4, 1), nn.Conv2d(4, 4, 3), nn.Conv2d(4, 4, 1)).to(device)
+    with torch.no_grad(), observed_calls() as calls:
+        got = torch.compile(model, backend="kgen", fullgraph=True)(x)
+        torch.testing.assert_close(got, model(x), check_stride=True)
+    assert calls[1].problem.output_layout == "channels_last"
 
 
 def test_pytorch_keeps_a_layer_that_it_wins_and_follows_the_plan(device, x, times):
