@@ -1,6 +1,6 @@
 """The default kernels against the tuned ones and eager PyTorch, on layers that the cost model was not fitted to.
 
-    python benchmarks/untuned.py [--backward] [--budget SECONDS] [--cache DIR]
+    python benchmarks/untuned.py [--file LIST] [--backward] [--budget SECONDS] [--cache DIR]
 
 It needs a GPU. The cache starts empty, and shipped winners are off.
 """
@@ -34,11 +34,12 @@ def times(result: Result) -> tuple[float, float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--file", type=Path, default=HELD_OUT, help="for 2D layers: workloads/images_held_out.json")
     parser.add_argument("--backward", action="store_true", help="the passes of training")
     parser.add_argument("--budget", type=float, help="seconds of tuning, for all the layers together")
     parser.add_argument("--cache", help="a new folder in which to keep the trials")
     args = parser.parse_args()
-    entries = read_layers(HELD_OUT)
+    entries = read_layers(args.file)
     if args.backward:
         entries = [each for entry in entries for each in entry.training_passes()]
     with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,10 @@
 import itertools
+import json
 import math
+import random
+import statistics
 
+from benchmarks.search import CLOSE, HERE, searched
 from kgen.generator import Config
 from kgen.tuner.search import Search
 
@@ -53,3 +57,13 @@ def test_a_space_of_one_config_that_fails_ends():
     assert search.ask() == only
     search.tell(only, math.inf)
     assert search.ask() is None and search.ranking() == []
+
+
+def test_with_no_cost_model_it_needs_fewer_trials_than_kernel_tuners_best_strategy():
+    table, counts = json.loads((HERE / "results/own_kernels_record.json").read_bytes()), []
+    for seed in range(12):
+        shuffled = enumerate(random.Random(seed).sample(table["rows"], len(table["rows"])))
+        rows = [[name, knobs, place < 256, *rest] for place, (name, knobs, _, *rest) in shuffled]
+        times = searched(table | {"rows": rows}, seed, in_flight=1)
+        counts.append(next(count for count, time in enumerate(times, 1) if time <= CLOSE * min(times)))
+    assert statistics.mean(counts) < 35

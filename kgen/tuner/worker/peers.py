@@ -81,7 +81,7 @@ def _windows(problem: Problem, x: Tensor) -> Tensor:
     """A view of `x` by batch and output position, and then by a patch's axes in the order of the weight's memory."""
     assert isinstance(problem.layer, Conv)
     steps = [axis.stride for axis in problem.layer.axes]
-    x = x[(..., *(slice(size - size % step) for size, step in zip(x.shape[2:], steps, strict=True)))]
+    x = x[tuple(slice(size - size % step) for size, step in zip(x.shape, [1, 1, *steps], strict=True))]
     for dim, step in enumerate(steps, 2):
         x = x.unflatten(dim, (-1, step)).movedim(dim + 1, -1)  # `unfold` would do, but its gradient is slow
     return x.movedim(1, -1 if problem.weight_layout == "channels_last" else 1 + problem.layer.rank)
