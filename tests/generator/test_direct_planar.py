@@ -48,11 +48,11 @@ def planes(run, rows, width=1, threads=32, overlap=0):
     return Config.of("direct_planes", locals())
 
 
-def banded(channels, repeats=1, blocks=2, overlap=0):
+def banded(channels, repeats=1, blocks=2, turns=1, copies=0, overlap=0):
     return Config.of("direct_banded", locals())
 
 
-def large(channels, repeats=1, blocks=2, overlap=0):
+def large(channels, repeats=1, blocks=2, turns=1, copies=0, overlap=0):
     return Config.of("direct_large", locals())
 
 
@@ -96,15 +96,15 @@ TILES = {
     "planes, a late epilogue": (fused(depthwise(3, 3, padding=1), epilogue=RESIDUAL), planes(1, 2), (4, 32)),
     "planes, transposed groups": (transposed(4, 6, 4, stride=2, padding=1, groups=2), planes(3, 4, width=3), (4, 12)),
     "planes, tiles of padding alone": (depthwise(2, 3, padding=(9, 70)), planes(1, 1), (3, 3)),
-    "banded, 31 taps": (depthwise(2, 31, padding=15), banded(1, repeats=2, blocks=3), (32, 24)),
-    "banded, vectors": (depthwise(24, 7, "bfloat16", LAST, padding=3), banded(16, blocks=1), (16, 8)),
+    "banded, 31 taps": (depthwise(2, 31, padding=15), banded(1, repeats=2, blocks=3, copies=1), (32, 24)),
+    "banded, vectors": (depthwise(24, 7, "bfloat16", LAST, padding=3), banded(16, blocks=1, turns=4), (16, 8)),
     "banded, fused": (
         fused(depthwise(3, (3, 9), padding=(2, 4), padding_mode="circular"), prologue=SHIFTED, epilogue=RESIDUAL),
         banded(2),
         (16, 16),
     ),
     "banded, transposed and dilated": (transposed(2, 2, 5, dilation=(3, 2), groups=2), banded(2, 3), (16, 8)),
-    "large, 31 taps": (depthwise(2, 31, "float32", padding=15), large(1, repeats=2, blocks=1), (32, 8)),
+    "large, 31 taps": (depthwise(2, 31, "float32", padding=15), large(2, repeats=2, blocks=1, turns=2, copies=1), (32, 8)),
     "large, vectors": (transposed(12, 12, (3, 13), "float32", LAST, dilation=2, groups=12), large(8), (16, 8)),
     "stream, runs across rows": (layer(1, 20, 3, "bfloat16", stride=2, padding=1), stream(), (4, 6)),
     "scatter": (transposed(8, 1, 3, "bfloat16", stride=2, padding=1), scatter(8, 4), (8, 56)),

@@ -1,12 +1,14 @@
 """Depthwise layers with large filters, from padded tiles in shared memory: 16-bit types use the tensor cores."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from kgen.generator.conv.direct.base import DirectStrategy, TiledSizes, Work, overlap_values, points
+from kgen.generator.conv.direct.base import DirectStrategy, TiledSizes, Work, offset_range, overlap_values, points
 from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
+from kgen.generator.conv.io import conv_io
 from kgen.generator.sizes import Divisor, ceil_div, round_up
 from kgen.generator.strategy import Cost, Schedule, Space
 from kgen.generator.targets import Target
@@ -22,9 +24,11 @@ HALF_DEPTH_SHARE = 0.68  # the time of mma_half_depth, over that of mma
 
 @dataclass(frozen=True)
 class LargeKnobs:
-    channels: int  # of a block, with a warp for each
+    channels: int  # of a block
+    turns: int  # channels of one warp
     repeats: int  # a tile has 16 times as many rows
     blocks: int  # and 8 times as many columns
+    copies: int  # whether contiguous rows come by asynchronous copies
     overlap: int = 0
 
 
@@ -56,8 +60,10 @@ class LargeFilter(DirectStrategy[LargeKnobs]):
     def __init__(self, problem: Problem, target: Target, knobs: LargeKnobs) -> None:
         super().__init__(problem, target, knobs)
         layer, size = self.layer, self.item_size
-        self.threads = 32 * knobs.channels
-        self.band = ceil_div(layer.window + 7, 8)
+        self.warps = max(knobs.channels // knobs.turns, 1)
+        self.threads = 32 * self.warps
+        self.skew = offset_range(layer)[0] % (16 // size) * knobs.copies
+        self.band = ceil_div(self.skew + layer.window + 7, 8)
         self.in_rows, self.in_blocks = 16 * knobs.repeats + layer.vertical.window - 1, knobs.blocks + self.band - 1
         self.steps = layer.vertical.window + knobs.repeats - 1
         self.products = products = self.plan_products()
@@ -70,10 +76,12 @@ class LargeFilter(DirectStrategy[LargeKnobs]):
         input_bytes = 4 * round_up(self.in_rows, knobs.repeats) * self.in_pitch + 16
         self.tile_bytes = max(input_bytes, 16 * knobs.repeats * self.out_pitch * (4 if self.io.has_epilogue else size))
         self.room_bytes = round_up(self.tile_bytes + 4 * products.table_entries, 16) | 16
-        self.shared_bytes = knobs.channels * self.room_bytes + 64
+        self.shared_bytes = knobs.channels * self.room_bytes + 128
 
         multiplying = 16 + 4 * knobs.repeats * knobs.blocks + products.registers
-        self.registers = max(multiplying, 52 + products.table_entries // 32 + self.fused_registers(16 // size))
+        self.registers = max(
+            multiplying, 52 + knobs.turns * products.table_entries // 32 + self.fused_registers(16 // size)
+        )
         self.least_blocks = self.resident_blocks(self.threads, self.shared_bytes, self.registers + 4)
 
     @abstractmethod
@@ -87,22 +95,27 @@ class LargeFilter(DirectStrategy[LargeKnobs]):
         fits = all(axis.stride == 1 and axis.window <= MOST_WINDOW for axis in (layer, layer.vertical))
         if not (fits and layer.group_in == layer.group_out == 1 and layer.kernel_area >= LEAST_TAPS):
             return {}
+        can_copy = not (problem.channels_last or conv_io(problem).has_prologue) and layer.padding_mode == "zeros"
         return {
-            "channels": (1, 2, 4, 8, 16),
+            "channels": (1, 2, 4, 8, 16, 32),
+            "turns": (1, 2, 4, 8),
             "repeats": (1, 2, 3, 4),
             "blocks": (1, 2, 3, 4, 5, 6, 7, 8),
+            "copies": (0, 1) if can_copy else (0,),
             "overlap": overlap_values(problem, target),
         }
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterable[LargeKnobs]:
-        channels = (4, 8, 16) if "channels_last" in (problem.layout, problem.output_layout) else (1, 4)
-        chosen = points(cls.space(problem, target), channels=channels, repeats=(1, 2, 4), blocks=(1, 2, 4, 7, 8))
+        is_last = "channels_last" in (problem.layout, problem.output_layout)
+        teams = {"channels": (8, 16, 32), "turns": (1, 2, 4)} if is_last else {"channels": (1, 4), "turns": (1,)}
+        chosen = points(cls.space(problem, target), repeats=(1, 2, 4), blocks=(1, 2, 4, 7, 8), **teams)
         return (LargeKnobs(**point) for point in chosen)
 
     def legal(self) -> bool:
         return (
-            self.products.table_entries <= MOST_TABLE_ENTRIES
+            self.knobs.turns <= self.knobs.channels
+            and self.knobs.turns * self.products.table_entries <= MOST_TABLE_ENTRIES
             and self.registers <= min(232, 65536 // self.threads)
             and self.shared_bytes <= self.target.shared_bytes
         )
@@ -128,17 +141,23 @@ class LargeFilter(DirectStrategy[LargeKnobs]):
         # A channels-last access takes a cache line for each position.
         lines = inputs * (32 / knobs.channels if self.problem.channels_last else 2)
         lines += outputs * (32 / knobs.channels if io.out_channels_last else 2)
-        staging = inputs * (1 + 14 / in_vector) + outputs * (2 + 16 / out_vector) + products.table_entries / 2
+        in_wait = inputs / (10 * in_vector if in_vector > 1 or io.has_prologue else 32)
+        row_vector = math.gcd(16 // self.item_size, sizes.width)
+        if knobs.copies and row_vector * self.item_size >= 4:
+            in_vector, in_wait, lines = row_vector, 0, lines - inputs * 1.5
+        if not io.out_channels_last:
+            out_vector = math.gcd(16 // self.item_size, sizes.out_width)
+        staging = inputs * (1 + 14 / in_vector) + outputs * (1 + 16 / out_vector) + products.table_entries / 2
         work = Work(
-            instructions=150 + staging + 8 * knobs.repeats * knobs.blocks + products.instructions,
-            accesses=2 * (lines + inputs + outputs + products.accesses),
-            round_trips=1 + inputs / (10 * in_vector if in_vector > 1 or io.has_prologue else 32),
+            instructions=150 + knobs.turns * (staging + 8 * knobs.repeats * knobs.blocks + products.instructions),
+            accesses=2 * knobs.turns * (lines + inputs + outputs + products.accesses),
+            round_trips=1 + knobs.turns * in_wait,
             flight_bytes=32 * min(inputs, 32),
             registers=self.registers,
-            inputs=inputs,
-            outputs=outputs,
+            inputs=knobs.turns * inputs,
+            outputs=knobs.turns * outputs,
             stores_along_rows=False,
-            tensor_products=products.tensor_products,
+            tensor_products=knobs.turns * products.tensor_products,
         )
         is_last = self.problem.channels_last or io.out_channels_last
         unused = max(32 / (knobs.channels * self.item_size) - 1, 0) * is_last  # of each sector
@@ -177,7 +196,11 @@ class Large(LargeFilter):
 
     def plan_products(self) -> Products:
         layer, knobs = self.layer, self.knobs
-        window, row, rows = 4 * knobs.blocks + layer.window, round_up(layer.kernel_size, 4), layer.vertical.kernel_size
+        window, row, rows = (
+            4 * knobs.blocks + self.skew + layer.window,
+            round_up(layer.kernel_size, 4),
+            layer.vertical.kernel_size,
+        )
         input_loads, weight_loads = self.steps * window / 4, knobs.repeats * rows * row / 4
         return Products(
             table_entries=rows * row,

@@ -4,19 +4,19 @@
 // outputs is a sum of matrix products, one for each row of the filter.
 
 // A filter's table has a row of TABLE_PITCH entries for each of its rows, after MARGIN zeros. Entry j of a row holds
-// the weights at distances j and j + 1 from the start of the window, or zeros where there is no tap.
+// the weights at distances j and j + 1 from the left of the tile, or zeros where there is no tap.
 constexpr int MARGIN = 7, TABLE_PITCH = 8 * BAND, TABLE_ENTRIES = KERNEL_HEIGHT * TABLE_PITCH + MARGIN;
 
-// A warp loads its own channel's table into registers, and writes it later, so that its loads overlap those of the tile.
+// A warp loads a channel's table into registers, and writes it later, so that its loads overlap those of the tile.
 struct FilterTable {
   static constexpr int TURNS = (TABLE_ENTRIES + 31) / 32;
   u32 weights[TURNS + 1];
 
-  DEVICE FilterTable(const T* w, const Sizes& n, int channel) {
+  DEVICE void load(const T* w, const Sizes& n, int channel) {
     const T* filter = filter_of(w, n, channel, 0, 0);
 #pragma unroll
     for (int i = 0; i < TURNS; ++i) {
-      const u32 entry = 32 * i + threadIdx.x % 32 - MARGIN, row = entry / TABLE_PITCH, distance = entry % TABLE_PITCH;
+      const u32 entry = 32 * i + threadIdx.x % 32 - MARGIN, row = entry / TABLE_PITCH, distance = entry % TABLE_PITCH - SKEW;
       const int tap = row * KERNEL_SIZE + distance / DILATION;
       const bool is_tap = row < KERNEL_HEIGHT && distance % DILATION == 0 && distance / DILATION < KERNEL_SIZE;
       load_or_zero(is_tap, weights + i, (const u16*)filter + (TRANSPOSED ? KERNEL_AREA - 1 - tap : tap));
@@ -24,9 +24,9 @@ struct FilterTable {
     weights[TURNS] = 0;
   }
 
-  DEVICE void write() const {
+  DEVICE void write(int own) const {
     const int lane = threadIdx.x % 32;
-    u32* table = table_of(threadIdx.x / 32) + lane;
+    u32* table = table_of(own) + lane;
 #pragma unroll
     for (int i = 0; i < TURNS; ++i) {
       const u32 next = __shfl_sync(~0u, lane == 0 ? weights[i + 1] : weights[i], (lane + 1) % 32);
@@ -85,20 +85,20 @@ DEVICE float plain_sum(const Tensors& io, const Sizes& n, int item, int channel,
 
 // An infinity or a NaN times one of the band's zeros is a NaN, in an output whose window may not hold it. So a warp
 // sums each output that is not finite again, without those zeros.
-DEVICE void redo_outputs_that_are_not_finite(const Tensors& io, const Sizes& n, const Corner& corner, int channel) {
+DEVICE void redo_outputs_that_are_not_finite(const Tensors& io, const Sizes& n, const Corner& corner, int own) {
 #pragma unroll 1
   for (int i = threadIdx.x % 32; i < OUT_ROWS * OUT_COLUMNS; i += 32) {
     const int row = i / OUT_COLUMNS, column = i % OUT_COLUMNS;
-    Staged* sum = output_at(threadIdx.x / 32, row, column);
+    Staged* sum = output_at(own, row, column);
     if (corner.row + row < n.out_height && corner.column + column < n.out_width && to_float(*sum) * 0.0f != 0.0f)
-      *sum = from_float<Staged>(plain_sum(io, n, corner.item, channel, corner.row + row, corner.column + column));
+      *sum = from_float<Staged>(plain_sum(io, n, corner.item, corner.real_channel(own), corner.row + row, corner.column + column));
   }
 }
 
 // Puts the warp's sums where its inputs were.
-DEVICE void stage_sums(const Sums& sums, const Tensors& io, const Sizes& n, const Corner& corner, int channel) {
+DEVICE void stage_sums(const Sums& sums, const Tensors& io, const Sizes& n, const Corner& corner, int own) {
   const int lane = threadIdx.x % 32;
-  Staged* first = output_at(threadIdx.x / 32, lane / 4 * REPEATS, lane % 4 * 2);
+  Staged* first = opaque_shared(output_at(own, lane / 4 * REPEATS, lane % 4 * 2));
   float zeros[2] = {};
 #pragma unroll
   for (int i = 0; i < REPEATS * BLOCKS * 2; ++i) {
@@ -109,5 +109,5 @@ DEVICE void stage_sums(const Sums& sums, const Tensors& io, const Sizes& n, cons
   }
   if (__all_sync(~0u, zeros[0] + zeros[1] == 0.0f)) return;
   __syncwarp();
-  redo_outputs_that_are_not_finite(io, n, corner, channel);
+  redo_outputs_that_are_not_finite(io, n, corner, own);
 }

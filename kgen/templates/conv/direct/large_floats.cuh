@@ -5,12 +5,12 @@
 
 constexpr int TABLE_PITCH = (KERNEL_SIZE + 3) / 4 * 4, LANE_COLUMNS = OUT_COLUMNS / 2;
 
-// A warp loads its own channel's filter into registers, and writes it later, so that its loads overlap those of the tile.
+// A warp loads a channel's filter into registers, and writes it later, so that its loads overlap those of the tile.
 struct FilterTable {
   static constexpr int TURNS = (KERNEL_AREA + 31) / 32;
   u32 weights[TURNS];
 
-  DEVICE FilterTable(const T* w, const Sizes& n, int channel) {
+  DEVICE void load(const T* w, const Sizes& n, int channel) {
 #pragma unroll
     for (int i = 0; i < TURNS; ++i) {
       const int tap = min(32 * i + (int)threadIdx.x % 32, KERNEL_AREA - 1);
@@ -18,16 +18,16 @@ struct FilterTable {
     }
   }
 
-  DEVICE void write() const {
+  DEVICE void write(int own) const {
 #pragma unroll
     for (int i = 0; i < TURNS; ++i) {
       const u32 tap = 32 * i + threadIdx.x % 32;
-      if (tap < KERNEL_AREA) table_of(threadIdx.x / 32)[tap / KERNEL_SIZE * TABLE_PITCH + tap % KERNEL_SIZE] = weights[i];
+      if (tap < KERNEL_AREA) table_of(own)[tap / KERNEL_SIZE * TABLE_PITCH + tap % KERNEL_SIZE] = weights[i];
     }
   }
 };
 
-using RowInputs = float[(LANE_COLUMNS + (KERNEL_SIZE - 1) * DILATION + 3) / 4 * 4];
+using RowInputs = float[(SKEW + LANE_COLUMNS + (KERNEL_SIZE - 1) * DILATION + 3) / 4 * 4];
 
 // Where a lane starts to read in a row of the tile, and in one of the table.
 DEVICE int lane_input_word() { return threadIdx.x % 32 / 16 * LANE_COLUMNS; }
@@ -41,13 +41,13 @@ DEVICE void add_filter_row(float (&sums)[BLOCKS][4], const RowInputs& inputs, co
 #pragma unroll
   for (int k = 0; k < KERNEL_SIZE; ++k)
 #pragma unroll
-    for (int j = 0; j < LANE_COLUMNS; ++j) sums[j / 4][j % 4] = fmaf(weights[k], inputs[j + k * DILATION], sums[j / 4][j % 4]);
+    for (int j = 0; j < LANE_COLUMNS; ++j) sums[j / 4][j % 4] = fmaf(weights[k], inputs[SKEW + j + k * DILATION], sums[j / 4][j % 4]);
 }
 
 // Puts the warp's sums where its inputs were.
-DEVICE void stage_sums(const Sums& sums, const Tensors&, const Sizes&, const Corner&, int) {
+DEVICE void stage_sums(const Sums& sums, const Tensors&, const Sizes&, const Corner&, int own) {
   const int lane = threadIdx.x % 32;
-  float* first = output_at(threadIdx.x / 32, lane % 16 * REPEATS, lane / 16 * LANE_COLUMNS);
+  float* first = output_at(own, lane % 16 * REPEATS, lane / 16 * LANE_COLUMNS);
 #pragma unroll
   for (int i = 0; i < REPEATS * BLOCKS; ++i) write_floats<4>(first + i / BLOCKS * 16 * OUT_PITCH + i % BLOCKS * 4, sums[i / BLOCKS][i % BLOCKS]);
 }
