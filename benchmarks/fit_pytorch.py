@@ -16,10 +16,11 @@ from kgen.generator.pytorch_time import FACTORS, Terms, terms, traits
 from kgen.problems.files import write_text
 
 FOLDS = 5
-PULL = 0.15  # of each factor's logarithm towards zero, against the summed errors
-# cuDNN's heuristics now and then pick a kernel that is several times slower, which no simple model foresees. An
-# estimate that is too high makes kgen run where PyTorch is faster, so such an error counts this many times more.
-TOO_HIGH = 2.0
+PULL = 1.0  # of each factor's logarithm towards zero, against the summed errors
+# How much more an estimate that is too high counts than one that is too low. On dense layers PyTorch is often the
+# faster one, and a high estimate would take them from it. On thin ones it is seldom faster, and sometimes ten times
+# slower than usual, so a low estimate loses far more.
+TOO_HIGH_IF_DENSE, TOO_HIGH_IF_THIN = 2.0, 0.5
 
 
 class Fit:
@@ -27,6 +28,8 @@ class Fit:
         described = [traits(*call) for call in times]
         self.names = sorted({name for each in described for name, power in each.items() if power})
         self.powers = torch.tensor([[float(each.get(name, 0)) for name in self.names] for each in described])
+        self.is_dense = torch.tensor(["dense" in each or "pointwise" in each for each in described])
+        self.too_high = torch.where(self.is_dense, TOO_HIGH_IF_DENSE, TOO_HIGH_IF_THIN)
         self.terms = torch.tensor([terms(*call) for call in times])
         self.times = torch.tensor(list(times.values()))
         layers = [problem.layer.for_pass("grad_input", shape)[0] for problem, shape in times]  # alike in every pass
@@ -47,7 +50,7 @@ class Fit:
             optimizer.zero_grad()
             errors = self.errors(logs)[rows]
             sizes = torch.nn.functional.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none", beta=0.05)
-            total = (sizes * torch.where(errors > 0, TOO_HIGH, 1.0)).sum() + PULL * logs.square().sum()
+            total = sizes @ torch.where(errors > 0, self.too_high[rows], 1.0) + PULL * logs.square().sum()
             total.backward()
             return total
 
@@ -69,10 +72,11 @@ class Fit:
 
 def main(dry_run: bool) -> None:
     fit = Fit(read_times())
-    shares = (0.05, 0.25, 0.5, 0.75, 0.95)
-    ratios = fit.unseen_errors().exp().quantile(torch.tensor(shares)).tolist()
-    quantiles = ", ".join(f"{share:.0%}: {ratio:.2f}" for share, ratio in zip(shares, ratios, strict=True))
-    print(f"{len(fit.times)} times. Quantiles of estimate / measured, on unseen layers: {quantiles}")
+    shares, ratios = (0.05, 0.25, 0.5, 0.75, 0.95), fit.unseen_errors().exp()
+    print("Quantiles of estimate / measured time, on unseen layers:")
+    for name, rows in {"dense": fit.is_dense, "thin": ~fit.is_dense}.items():
+        quantiles = zip(shares, ratios[rows].quantile(torch.tensor(shares)).tolist(), strict=True)
+        print(f"{int(rows.sum())} {name} passes:", ", ".join(f"{share:.0%}: {ratio:.2f}" for share, ratio in quantiles))
     if not dry_run:
         write_text(FACTORS, fit.text(fit.fit(fit.folds >= 0)))
 

@@ -1,8 +1,9 @@
 """Times PyTorch's own op for the passes of random 2D layers like those of models, for fit_pytorch.py. It needs an H100.
 
-    python benchmarks/time_pytorch.py [--seconds 60] [--seed 0] [--out FILE]
+    python benchmarks/time_pytorch.py [--seconds 60] [--seed 0] [--file LAYERS] [--out FILE]
 
-The times are added to those that the file has. They are taken as the tuner takes them: in a CUDA graph, with cold L2.
+With --file, the passes of that layer file go first. The times are added to those that --out has.
+They are taken as the tuner takes them: in a CUDA graph, with cold L2.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import torch
 from kgen.generator import Ceilings
 from kgen.ops import LayerError, make_layer
 from kgen.problems import Problem, Shape
-from kgen.problems.files import json_list, parse_entry, problem_json, read_json, write_text
+from kgen.problems.files import json_list, parse_entry, problem_json, read_json, read_layers, write_text
 from kgen.problems.pytorch import pytorch_call
 from kgen.tuner.worker.peers import peer_precision
 from kgen.tuner.worker.timing import Stopwatch, copies_to_rotate, median_us
@@ -26,7 +27,7 @@ from kgen.tuner.worker.timing import Stopwatch, copies_to_rotate, median_us
 TIMES = Path(__file__).with_name("pytorch_times.json")
 MOST_FLOOR_US = 130  # longer layers take more time to measure, and say little more
 MOST_CALLS = 16  # in one graph
-POOL_BYTES = 2**30  # of random values, from which all inputs are cut
+POOL_BYTES = 2**31  # of random values, from which all inputs are cut
 
 Times = dict[tuple[Problem, Shape], float]
 
@@ -93,13 +94,15 @@ def measure(problem: Problem, shape: Shape, pool: torch.Tensor, stopwatch: Stopw
         return median_us(stopwatch.record(runs, Ceilings().floor_us(problem, shape), MOST_CALLS), budget_us=1000)
 
 
-def main(seconds: float, seed: int, out: Path) -> None:
+def main(seconds: float, seed: int, file: Path | None, out: Path) -> None:
     deadline, times, stopwatch = time.monotonic() + seconds, read_times(out), Stopwatch()
     dtypes = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16")}
     pools = {name: torch.randn(POOL_BYTES // each.itemsize, dtype=each, device="cuda") for name, each in dtypes.items()}
-    calls = itertools.takewhile(lambda _: time.monotonic() < deadline, random_calls(random.Random(seed)))
+    entries = (each for entry in (read_layers(file) if file else ()) for each in entry.training_passes())
+    listed = ((entry.problem, entry.shape) for entry in entries if entry.problem.is_conv2d)
+    calls = itertools.chain(listed, random_calls(random.Random(seed)))
     try:
-        for problem, shape in calls:
+        for problem, shape in itertools.takewhile(lambda _: time.monotonic() < deadline, calls):
             times[problem, shape] = measure(problem, shape, pools[problem.dtype], stopwatch)
     finally:
         write_times(out, times)
@@ -110,5 +113,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--file", type=Path)
     parser.add_argument("--out", type=Path, default=TIMES)
     main(**vars(parser.parse_args()))

@@ -1,6 +1,6 @@
 """Estimates how long PyTorch's own op takes for a pass of a 2D convolution, without running it.
 
-The time is made of five ideal terms. Each is multiplied by a factor for each of the pass's traits, such as being
+The time is made of six ideal terms. Each is multiplied by a factor for each of the pass's traits, such as being
 depthwise or contiguous. benchmarks/fit_pytorch.py fits the factors to times that were measured on an H100.
 """
 
@@ -13,7 +13,7 @@ from kgen.generator.targets import H100, Ceilings, Target
 from kgen.problems import Conv, Problem, Shape
 
 FACTORS = Path(__file__).with_name("pytorch_time.json")
-TILE = 128  # rows and columns of one of cuDNN's blocks
+TILE, LEAST_TILE = 128, 64  # rows and columns of one of cuDNN's blocks
 STEP_BYTES, STEP_US = 128, 0.2  # a block's main loop sums over this many bytes of each row in this time
 
 _factors: dict[str, list[float]] = json.loads(FACTORS.read_bytes())  # by trait, one for each term
@@ -26,7 +26,8 @@ class Terms(NamedTuple):
     compute: float
     launch: float
     serial: float  # one block's main loop, which shows where there are too few blocks to fill the GPU
-    separate: float  # the traffic of what PyTorch does in further kernels: the bias, padding and changes of layout
+    bias: float  # its traffic: it is added to y in place, or summed from dy, by a further kernel
+    copies: float  # the traffic of padding and of changes of layout, which cuDNN's tensor-core kernels need too
 
 
 def pytorch_us(problem: Problem, shape: Shape, target: Target = H100) -> float:
@@ -41,43 +42,49 @@ def pytorch_us(problem: Problem, shape: Shape, target: Target = H100) -> float:
 
 def terms(problem: Problem, shape: Shape, target: Target = H100) -> Terms:
     layer, peak = _conv(problem), Ceilings()
+    kind, (rows, columns, depth) = _kind(layer), _matrices(problem, shape)
     us_per_element = problem.item_size / peak.bytes_per_s * 1e6
     x, y, w = math.prod(shape), math.prod(layer.output_shape(shape)), math.prod(layer.weight_shape)
-    flops_per_s = peak.float32 if _kind(layer) == "depthwise" else peak.flops_per_s(problem)
-    rows, columns, depth = _matrices(problem, shape)
-    blocks = math.ceil(rows / TILE) * math.ceil(columns / TILE) * layer.groups
-    # A bias is added to y in place, or summed from dy.
-    moved = y * (1 + (problem.pass_ == "forward")) * layer.bias
-    moved += 2 * x * (problem.layout != problem.output_layout or layer.padding_mode != "zeros")
-    moved += 2 * w * (problem.weight_layout != problem.output_layout and min(layer.row.weight_shape[1:]) > 1)
-    steps = depth * problem.item_size / STEP_BYTES
+    transposes = problem.output_layout == "contiguous" and kind not in ("pointwise", "depthwise")
+    copied = (x + y + w) * transposes + x * (problem.layout != problem.output_layout or layer.padding_mode != "zeros")
+    copied += w * (problem.weight_layout != problem.output_layout and min(layer.row.weight_shape[1:]) > 1)
+    if not (layer.transposed or problem.pass_ == "grad_input"):  # a stride may step over most of the input
+        x = min(x, y // layer.out_channels * layer.in_channels * layer.row.kernel_area)
+    if kind == "depthwise":
+        seconds, steps = layer.flops(shape) / peak.float32, math.sqrt(layer.row.kernel_area)
+    else:
+        padded = math.prod(math.ceil(size / LEAST_TILE) * LEAST_TILE for size in (rows, columns)) * depth
+        flops = 2 * padded if kind in ("dense", "pointwise") else layer.flops(shape)
+        seconds, steps = flops / peak.flops_per_s(problem), depth * problem.item_size / STEP_BYTES
+        steps = math.sqrt(steps) if problem.pass_ == "grad_weight" else steps  # which cuDNN splits among blocks
+        steps /= max(math.ceil(rows / TILE) * math.ceil(columns / TILE) * layer.groups / target.sms, 1)
     return Terms(
         memory=(x + y + w) * us_per_element,
-        compute=layer.flops(shape) / flops_per_s * 1e6 * H100.sms / target.sms,
-        launch=peak.launch_us * (2 + layer.bias),
-        serial=STEP_US * (math.sqrt(steps) if problem.pass_ == "grad_weight" else steps) / max(blocks / target.sms, 1),
-        separate=moved * us_per_element,
+        compute=seconds * 1e6 * H100.sms / target.sms,
+        launch=peak.launch_us * (2 + layer.bias + 3 * transposes),
+        serial=STEP_US * steps,
+        bias=y * (1 + (problem.pass_ == "forward")) * layer.bias * us_per_element,
+        copies=2 * copied * us_per_element,
     )
 
 
 def traits(problem: Problem, shape: Shape) -> dict[str, float]:
     """The power to which each trait's factors apply. Most are 0 or 1, and the others count doublings."""
     layer = _conv(problem)
-    kind, (_, columns, _) = _kind(layer), _matrices(problem, shape)
+    kind, layout = _kind(layer), problem.output_layout
     role = "weights" if problem.pass_ == "grad_weight" else "scatter" if _scatters(problem) else "gather"
     number = "half" if problem.dtype != "float32" else "tf32" if problem.tf32 else "float32"
-    strides = math.log2(layer.vertical.stride * layer.row.stride)
-    layout = problem.output_layout
-    found = dict.fromkeys(("all", kind, layout, role, number, f"{kind} {layout}", f"{kind} {role}"), 1.0)
-    return found | {
+    return {
+        "all": 1,
+        kind: 1,
+        role: 1,
+        f"{kind} {layout}": 1,
         f"{kind} {layout} {role}": 1,
         f"{kind} {layout} {number}": 1,
-        f"{kind} {layout} taps": math.log2(layer.row.kernel_area / 9) * (kind != "pointwise"),
-        f"{kind} {layout} {role} strides": strides,
-        f"{kind} narrow": math.log2(TILE / min(columns, TILE)) * (kind != "depthwise"),
-        f"{kind} unaligned channels": bool(layer.in_channels % 8 or layer.out_channels % 8),
-        f"{kind} {layout} unaligned planes": bool(math.prod(shape[2:]) * problem.item_size % 16),
-        f"{kind} dilated": any(axis.dilation > 1 for axis in layer.axes),
+        f"{kind} {layout} large filter": layer.row.kernel_area > 9,
+        f"{kind} {role} strided": layer.vertical.stride * layer.row.stride > 1,
+        "multiplier": kind == "depthwise" and layer.group_out > 1,
+        "dilated": any(axis.dilation > 1 for axis in layer.axes),
     }
 
 

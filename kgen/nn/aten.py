@@ -182,7 +182,9 @@ def _mean_shortcut(op: Op, original: Kernel, x: Tensor, *args: Any) -> Kernel | 
 
 
 def _max_pool_shortcut(op: Op, _: Kernel, x: Tensor, *window: Any) -> Kernel | None:
-    return None if x.requires_grad and torch.is_grad_enabled() else pool_shortcut(max_pool.plan_of(op, x, window, False))
+    return (
+        None if x.requires_grad and torch.is_grad_enabled() else pool_shortcut(max_pool.plan_of(op, x, window, False))
+    )
 
 
 def in_scope(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

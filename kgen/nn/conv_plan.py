@@ -138,6 +138,21 @@ class ConvPlan(CallPlan):
             db = dy.sum((0, *range(2, dy.dim())))
         return dx, dw, db if wanted[2] else None
 
+    def gradients_shortcut(self, dy: Tensor, wanted: Sequence[bool]) -> Callable[..., Gradients] | None:
+        """What `gradients` has come to, if that is a launch for each of dx and dw. It takes dy, x and w first."""
+        strides, has_bias = self._gradient_strides.get(dy.stride()), wanted[2]
+        if not (wanted[0] and wanted[1]) or strides is None or any(strides) or self.x_copy or self.copies_w:
+            return None
+        for_x, for_w = self.prepared("grad_input"), self.prepared("grad_weight")
+        if for_x.fallback_reason or for_w.fallback_reason:
+            return None
+
+        def both(dy: Tensor, x: Tensor, w: Tensor, *_: object) -> Gradients:
+            (dx,), (dw, db) = for_x.run(dy, w, None), for_w.run(x, dy)
+            return dx, dw, db if has_bias else None
+
+        return both
+
     def _place_gradients(self, dy: Tensor, x: Tensor, w: Tensor) -> _GradientStrides:
         dense = dense_strides(self.output_shape, self._dense_layout)
         dx, dw = gradient_layouts(self.layer, self._args, dy, x, w)

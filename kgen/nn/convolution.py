@@ -81,4 +81,8 @@ def backward_shortcut(
         return None
     if plan.leaves_gradients(wanted):
         return original
-    return lambda *given: plan.gradients(given[0], given[1], given[2], wanted, partial(original, *given[:-1]))
+
+    def by_plan(*given: Any) -> Any:
+        return plan.gradients(given[0], given[1], given[2], wanted, partial(original, *given[:-1]))
+
+    return plan.gradients_shortcut(dy, wanted) or by_plan

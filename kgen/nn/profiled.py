@@ -16,7 +16,9 @@ from kgen.nn.probe import CALL_RANGE, Probe
 
 _MODULE_RANGE = "kgen.module#"
 _LAYER_OP = re.compile(r"(aten|quantized|onednn|mkldnn)::(?!.*(convert|pack))\w*(conv|pool)")
-_NO_KERNELS = Reason("kgen has kernels only for 1D and 2D convolutions, and for average and max pools that are not fractional")
+_NO_KERNELS = Reason(
+    "kgen has kernels only for 1D and 2D convolutions, and for average and max pools that are not fractional"
+)
 
 
 @dataclass(frozen=True)

@@ -44,14 +44,14 @@ def wants_cpu_calls() -> bool:
 
 def allows_tf32() -> bool:
     """The older allow_tf32 flags set these too. Without cuDNN, PyTorch convolves by matrix products."""
-    if _variable(_TF32_OVERRIDE) == _ZERO:  # cuDNN and cuBLAS obey it, whatever PyTorch asks of them
-        return False
-    return fp32_precision("cuda", "conv" if cudnn_enabled() else "matmul") == "tf32"
+    _, precision, override = precision_key()
+    return precision == "tf32" and override != _ZERO  # cuDNN and cuBLAS obey that, whatever PyTorch asks of them
 
 
-def precision_key() -> Hashable:
+def precision_key() -> tuple[bool, str, object]:
     """Changes with the flags that only convolutions read. Without cuDNN, PyTorch also gives other layouts."""
-    return allows_tf32(), cudnn_enabled()
+    enabled = cudnn_enabled()
+    return enabled, fp32_precision("cuda", "conv" if enabled else "matmul"), _variable(_TF32_OVERRIDE)
 
 
 @dataclass(frozen=True)

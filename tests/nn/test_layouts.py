@@ -7,6 +7,7 @@ import torch
 import kgen
 from kgen.nn import functional
 from kgen.nn.passes import LayerPass
+from tests.nn import record_conv2d_strides
 from tests.nn.layers import assert_same_training, pair
 from tests.nn.record_strides import observed_strides
 
@@ -21,6 +22,15 @@ def test_strides_are_those_recorded_on_cuda(strict, monkeypatch, op):
         assert y == expected_y, case
         if (op, len(case["shape"])) != ("max_pool3d", 4):  # whose gradient kgen leaves channels-last
             assert dx == expected_dx, case
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_2d_convolutions_and_their_gradients_have_the_strides_recorded_on_cuda(strict, monkeypatch):
+    monkeypatch.setattr(LayerPass, "load", lambda *_: lambda *operands: None)
+    recorded = json.loads(Path(__file__).with_name("cuda_conv2d_strides.json").read_bytes())
+    assert len(recorded) == len(list(record_conv2d_strides.cases()))
+    for case in recorded:
+        assert record_conv2d_strides.observed_strides(case, kgen.nn, strict) == case["expected"], case
 
 
 @pytest.mark.parametrize("compiled", [False, True])
