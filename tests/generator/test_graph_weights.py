@@ -12,29 +12,23 @@ from kgen.generator.conv.derived_weights import DerivedWeight, DeriveWeights
 from kgen.generator.conv.tensor.packing import PackLayers, packed_weights
 from kgen.generator.conv.tensor.tiling import Weights
 from tests.generator.test_dense import config, layer
+from tests.generator.test_dense_planes import CASES as PLANAR_CASES
 
 
-@pytest.mark.parametrize(("dtype", "tf32"), [("bfloat16", True), ("float32", False)])
-def test_layers_packed_together_give_the_same_bits(dtype, tf32):
+def assert_packed_alike(cases):
+    """Each problem's kernel gives the same bits with the shared packing as with its own. Says which were packed."""
     backend = default_backend()
-    cases = [
-        (layer("conv1d", 7, dtype, tf32=tf32, out_channels=150, groups=2), {"taps": 4, "splits": 2}),
-        (layer("conv1d", 3, dtype, tf32=tf32), {"weights": Weights.RESIDENT}),
-        (layer("conv_transpose1d", 16, dtype, tf32=tf32, stride=8, padding=4), {}),
-        (replace(layer("conv1d", 1, dtype, tf32=tf32, out_channels=21), output_layout="channels_last"), {"depth": 2}),
-    ]
     configs = [config(problem, **knobs) for problem, knobs in cases]
-    data = [Operands(problem, (1, 20, 20), backend.device) for problem, _ in cases]
+    data = [Operands(each, (1, each.layer.in_channels, *[20] * each.layer.rank), backend.device) for each, _ in cases]
     layouts = [
         packed_weights(each.problem, chosen, backend.plan_target) for each, chosen in zip(data, configs, strict=True)
     ]
-    assert [each is not None for each in layouts] == [True, False, True, True]
-    copies = [each and torch.empty(each.nbytes, dtype=torch.uint8, device=backend.device) for each in layouts]
+    copies = [each and torch.full((each.nbytes,), 255, dtype=torch.uint8, device=backend.device) for each in layouts]
     pointers = []
     for operands, copy in zip(data, copies, strict=True):
         operands.fill("normal")
         pointers += [operands.tensors["w"], copy]
-    kernel = PackLayers(dtype, layouts[0].parts, 5)
+    kernel = PackLayers(layouts[0].dtype, layouts[0].parts, len(cases) + 1)
     backend.load(kernel.source, kernel.launches)(kernel.geometry(layouts), *pointers, None, None)
 
     for operands, chosen, copy in zip(data, configs, copies, strict=True):
@@ -44,7 +38,26 @@ def test_layers_packed_together_give_the_same_bits(dtype, tf32):
             planned = plan(operands.problem, chosen, backend.plan_target, replace(operands.call, packed=1))
             assert "pack_weights" not in [launch.kernel for launch in planned.schedule.launches]
             backend.bind(planned)(x, copy, bias, again := torch.full_like(y, torch.nan))
-            assert torch.equal(again, y)
+            assert torch.equal(again, y), operands.problem
+    return [each is not None for each in layouts]
+
+
+@pytest.mark.parametrize(("dtype", "tf32"), [("bfloat16", True), ("float32", False)])
+def test_layers_packed_together_give_the_same_bits(dtype, tf32):
+    cases = [
+        (layer("conv1d", 7, dtype, tf32=tf32, out_channels=150, groups=2), {"taps": 4, "splits": 2}),
+        (layer("conv1d", 3, dtype, tf32=tf32), {"weights": Weights.RESIDENT}),
+        (layer("conv_transpose1d", 16, dtype, tf32=tf32, stride=8, padding=4), {}),
+        (replace(layer("conv1d", 1, dtype, tf32=tf32, out_channels=21), output_layout="channels_last"), {"depth": 2}),
+    ]
+    assert assert_packed_alike(cases) == [True, False, True, True]
+
+
+def test_planes_packed_together_give_the_same_bits():
+    names = ["a short last chunk of lines", "phases of both axes in rows", "vertical phases with unequal taps"]
+    names += ["vertical phases without taps", "a stem", "a stem with contiguous weights"]
+    wide = layer("conv2d", 3, "float16", "channels_last", in_channels=72, out_channels=150)  # more than a block of it
+    assert all(assert_packed_alike([(wide, {"row_warps": 8, "depth": 2}), *(PLANAR_CASES[name] for name in names)]))
 
 
 @pytest.mark.parametrize(

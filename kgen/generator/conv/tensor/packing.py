@@ -31,7 +31,7 @@ class PackedWeights:
     nbytes: int
     layout: bytes  # the `WeightLayout` of conv/tensor/weight_layout.cuh
     row_tiles: int
-    tile_units: int
+    tile_blocks: int  # of the packing kernel, for each row tile
 
 
 @lru_cache(maxsize=4096)
@@ -48,8 +48,9 @@ def packed_weights(problem: Problem, config: Config, target: Target) -> PackedWe
         *(layer.vertical.kernel_size, down.row_phases, down.phases, tiling.cut.tap_step_h),
         *(knobs.fold, layer.transposed, problem.weight_layout == "channels_last", s.io.out_channels_last),
     )
-    units = tiling.chunks * s.chunk_units
-    return PackedWeights(problem.dtype, tiling.parts, tiling.packed_bytes, layout, tiling.row_tiles, units)
+    columns = tiling.chunks * s.chunk_units // tiling.rows
+    blocks = ceil_div(tiling.rows, PackLayers.SIDE) * ceil_div(columns, PackLayers.SIDE)
+    return PackedWeights(problem.dtype, tiling.parts, tiling.packed_bytes, layout, tiling.row_tiles, blocks)
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,18 @@ class PackLayers:
 
     template: ClassVar = "conv/tensor/pack_layers.cu.jinja"
     THREADS: ClassVar = 256
-    UNITS_PER_THREAD: ClassVar = 4
-    launches: ClassVar = (Launch("pack_layers", 1, THREADS),)
+    SIDE: ClassVar = 64  # a block moves a square of this many rows and columns of units
+    SHARED_BYTES: ClassVar = 16 * (2 * SIDE + 1)
+    launches: ClassVar = (Launch("pack_layers", 1, THREADS, SHARED_BYTES),)
 
     def __post_init__(self) -> None:
         if not 0 < self.count <= MOST_LAYERS:
             raise ValueError(f"one launch packs 1 to {MOST_LAYERS} layers, not {self.count}")
+
+    @property
+    def first_step(self) -> int:
+        """Of a binary search among the layers."""
+        return 2 ** (self.count - 1).bit_length() // 2
 
     @property
     def source(self) -> str:
@@ -76,10 +83,10 @@ class PackLayers:
     def geometry(self, layers: Sequence[PackedWeights | None]) -> Geometry:
         """It skips a layer that is None, and any after the last. The pointers of those may be null."""
         layers = [*layers, *[None] * (self.count - len(layers))]
-        blocks = [ceil_div(each.tile_units, self.THREADS * self.UNITS_PER_THREAD) if each else 0 for each in layers]
+        blocks = [each.tile_blocks if each else 0 for each in layers]
         ends = list(
             accumulate(each.row_tiles * count if each else 0 for each, count in zip(layers, blocks, strict=True))
         )
         rows = zip(layers, blocks, ends, strict=True)
         table = b"".join(struct.pack("40s2i", each.layout if each else b"", count, end) for each, count, end in rows)
-        return table.ljust(round_up(len(table), 8), b"\0"), ((ends[-1], self.THREADS, 0),), None
+        return table.ljust(round_up(len(table), 8), b"\0"), ((ends[-1], self.THREADS, self.SHARED_BYTES),), None

@@ -67,6 +67,12 @@ struct WeightLayout {
   DEVICE int gathered() const { return units * chunk_taps() * tile_rows; }  // units to gather for one chunk
   DEVICE int part_pitch() const { return units * chunk_taps() * row_pitch; }
 
+  // The number that `locate` gives to a unit.
+  DEVICE u32 index_of(int chunk, int unit, int tap, int tile_row) const {
+    const int run_index = tile_row / row_run, outer = transposed ? unit * (tile_rows / row_run) + run_index : run_index * units + unit;
+    return chunk * gathered() + (outer * chunk_taps() + tap) * row_run + tile_row % row_run;
+  }
+
   // Unit `index` of a row tile's chunks from `first_chunk` on, numbered in nearly the order of the weight tensor. Units
   // from `end` on are skipped.
   DEVICE Source<T> locate(const T* w, i64 w_pitch, int row_tile, int first_chunk, u32 index, u32 end) const {
