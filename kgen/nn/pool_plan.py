@@ -4,6 +4,7 @@ The caller's tensors may lack the batch axis, and PyTorch hands a 1D pool over a
 kernels see neither: a plan's `shape` is that of the batched layer of the lowest rank.
 """
 
+import math
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any
@@ -124,6 +125,8 @@ class PoolPlan(CallPlan):
         else:
             result_layout = layouts.pool_layout(layer, "forward", shape, strides)
             self._dx_layout = layer.layouts("grad_input", result_layout, None)[1]
+        if isinstance(layer, AdaptivePool) and not layer.is_max and 1 in (self.shape[1], math.prod(self.shape[2:])):
+            self._dx_layout = "contiguous"  # PyTorch keeps these strides where both layouts lie alike
         self.output = self._geometry(output_shape, result_layout)
         self._layout = result_layout if self.shape[1] > 1 else "contiguous"  # with one channel the two are the same
         dense = self._geometry(self._batched, self._layout)[1]

@@ -12,6 +12,7 @@ from kgen.ops import AdaptivePool, label, op_of
 from kgen.problems import Problem, Shape
 
 THREADS = (64, 128, 256, 512)
+SECTOR_BYTES = 32
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,7 @@ class Gather(AdaptiveStrategy[GatherKnobs]):
         work = BlockWork(
             instructions=90 + visits * each_visit + 6 * stores + self.fused_instructions(0, k.run, width),
             accesses=(visits * loads * 2 + stores) * k.threads / 32 + written / 32 * (1 if in_runs else k.run),
-            cached_bytes=written * (1 if in_runs else k.run),
+            cached_bytes=written * (1 if in_runs else 4 * k.run),  # each store fills only parts of sectors
             in_flight=self.problem.nbytes(call.shape) / n.places * k.threads,
             trips=1 + visits / 4,
             registers=24 + self._registers,

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kgen.generator.pool.adaptive.base import (
+    SECTOR_BYTES,
     THREADS,
     AdaptiveStrategy,
     WindowSizes,
@@ -19,8 +20,6 @@ from kgen.generator.sizes import Divisor, Long, ceil_div
 from kgen.generator.strategy import Cost, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
-
-SECTOR_BYTES = 32
 
 
 @dataclass(frozen=True)

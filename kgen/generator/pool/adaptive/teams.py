@@ -15,6 +15,7 @@ MOST_THREAD_BITS = 9
 PARTIAL_BYTES = 8  # a value and its tap
 FINISH_WARPS = 4
 LEAST_SPLIT_TRIPS = 3  # to memory, one after another. Fewer take less time than a second launch.
+TRIP_WEIGHT = 4  # a trip to device memory, in the trips to a cache that the pools' cost counts
 SPLIT_BLOCKS = 4  # on each multiprocessor, that splitting aims for
 
 
@@ -98,5 +99,6 @@ class TeamStrategy(AdaptiveStrategy[Knobs]):
         return steps * (4 + width * (14 if self.layer.is_max else 2)) + 20 + 6 * width
 
     def team_cost(self, shape: Shape, schedule: Schedule, work: BlockWork) -> Cost:
+        work = replace(work, trips=TRIP_WEIGHT * work.trips)
         cost = launch_cost(self.problem, self.target, shape, schedule.launches[0], work)
         return replace(cost, latency=cost.latency + RATES.launch_us * (len(schedule.launches) - 1))

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 from kgen.generator.formula import least, where
 from kgen.generator.pool.adaptive.base import (
+    SECTOR_BYTES,
     THREADS,
     adaptive_layer,
     bits_for,
     largest_window,
     window_sizes,
 )
-from kgen.generator.pool.adaptive.teams import Teams, TeamSizes, TeamStrategy
+from kgen.generator.pool.adaptive.teams import LEAST_SPLIT_TRIPS, Teams, TeamSizes, TeamStrategy
 from kgen.generator.pool.base import MOST_FUSED_INSTRUCTIONS, overlap_space, vector_widths
 from kgen.generator.pool.cost import BlockWork
 from kgen.generator.pool.extents import extents
@@ -68,7 +69,7 @@ class Vectors(TeamStrategy[VectorsKnobs]):
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[VectorsKnobs]:
         vectors, overlap = vector_widths(problem), overlap_space(target)[-1]
-        for vector, loads, trips in itertools.product(vectors[-2:], (8, 4, 2), (2, 1, 4)):
+        for vector, loads, trips in itertools.product(vectors[-2:], (13, 8, 4), (1, 4)):
             yield VectorsKnobs(128, vector, loads, trips, overlap)
         yield VectorsKnobs(128, 1, 1, 8, overlap)  # which takes any fusion
 
@@ -85,18 +86,25 @@ class Vectors(TeamStrategy[VectorsKnobs]):
         is_short = k.loads * k.vector * self.io.input_instructions <= MOST_FUSED_INSTRUCTIONS
         return k.loads * k.vector == 1 or (is_short and self._registers <= MOST_REGISTERS)
 
+    def _abreast_bits(self, places: int, steps: int, groups: int, load_bytes: int) -> int:
+        """Lanes read whole cache lines, unless reading sectors makes enough blocks to save splitting the windows."""
+        k = self.knobs
+        line, sector = (bits_for(least(groups, size // load_bytes, 32)) for size in (LINE_BYTES, SECTOR_BYTES))
+        would_split = self.share_out(places, steps, k.loads, k.trips, line).splits > 1
+        is_quick = ceil_div(steps, k.loads * (self.most_threads >> sector)) < LEAST_SPLIT_TRIPS
+        return where(would_split & is_quick, sector, line)
+
     def _plan(self, shape: Shape) -> tuple[VectorsSizes, Teams, int]:
         """Also the loads that one window takes."""
         k, e = self.knobs, extents(self.problem, shape)
-        window, groups, abreast_bits = largest_window(e), 1, 0
-        steps = math.prod(window)
+        window, outputs = largest_window(e), e.items * math.prod(e.result)
         if self.problem.channels_last:
             width = where(e.channels % k.vector, 1, k.vector)
-            groups = e.channels // width
-            abreast_bits = bits_for(least(groups, LINE_BYTES // (width * self.io.x_size), 32))
+            steps, groups = math.prod(window), e.channels // width
+            abreast_bits = self._abreast_bits(outputs * groups, steps, groups, width * self.io.x_size)
         else:
-            steps = ceil_div(steps, k.vector)
-        places = e.items * math.prod(e.result) * groups
+            steps, groups, abreast_bits = ceil_div(math.prod(window), k.vector), 1, 0
+        places = outputs * groups
         teams = self.share_out(places, steps, k.loads, k.trips, abreast_bits)
         return VectorsSizes(*(*window_sizes(e), *teams.sizes(e), groups, places, *window[1:])), teams, steps
 

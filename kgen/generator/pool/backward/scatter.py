@@ -20,8 +20,9 @@ from kgen.problems import Call, Problem, Shape
 
 LEAST_CELL = 16  # outputs. With less overlap, a gather is quicker.
 MOST_CELL_WIDTH = 32  # outputs, which a thread holds in registers
+MOST_TAPS = 2**15  # below it, one multiplication finds a tap's row
 STORE_RUN = 4  # elements
-STEP_CLOCKS, ROW_CLOCKS = 40, 120  # that a thread waits for each output of its cell, and for each row besides
+STEP_CLOCKS, ROW_CLOCKS = 50, 120  # that a thread waits for each output of its cell, and for each row besides
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class ScatterKnobs:
     threads: int
     cells_h: int  # the most in a tile, with a thread for each
     cells_w: int
+    copies: int  # of a tile's sums. Each has threads of its own, which shortens their walk.
     overlap: int
 
 
@@ -44,6 +46,7 @@ class ScatterSizes(PlaneSizes):
     whole: int  # how many of the innermost axes a tile covers from end to end
     tile_items: int  # more than 1 only if it covers both
     out_row_pitch: int  # in shared memory
+    copy_pitch: int
     dy_region: int  # bytes into shared memory
     offsets_region: int
     sums_region: int
@@ -68,19 +71,21 @@ class Scatter(GradientStrategy[ScatterKnobs]):
         layer = pool_layer(problem)
         if not layer.is_max or layer.dilation != (1, 1):
             return {}
-        if math.prod(_cell(layer)) < LEAST_CELL or _cell(layer)[1] > MOST_CELL_WIDTH:
+        if math.prod(_cell(layer)) < LEAST_CELL or layer.taps > MOST_TAPS or _cell(layer)[1] > MOST_CELL_WIDTH:
             return {}
         return {
             "threads": (64, 128, 256, 512),
             "cells_h": (2, 3, 4, 6, 8, 12, 16),
             "cells_w": (2, 4, 8, 10, 16, 32),
+            "copies": (1, 2, 3, 4, 5),
             "overlap": overlap_space(target),
         }
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[ScatterKnobs]:
-        for threads, h, w in itertools.product((128, 256), (2, 4, 6, 8), (4, 8, 16, 32)):
-            yield ScatterKnobs(threads, h, w, overlap_space(target)[-1])
+        for threads, h, w, copies in itertools.product((128, 256, 512), (2, 4, 6), (4, 8, 16), (1, 2, 3)):
+            if threads < 512 or copies > 1:
+                yield ScatterKnobs(threads, h, w, copies, overlap_space(target)[-1])
 
     @cached_property
     def cell(self) -> Shape:
@@ -100,11 +105,16 @@ class Scatter(GradientStrategy[ScatterKnobs]):
         """Enough for any one plane's tile. One that covers a whole axis has up to two windows more of dx."""
         rows, columns = self._most_outputs
         sums = math.prod(count + 2 * a.kernel for count, a in zip(self._most_inputs, self.axes[1:], strict=True))
-        return (rows + 2) * (columns + 2 * ALIGNMENT) * self.read_bytes + 4 * sums
+        return (rows + 2) * (columns + 2 * ALIGNMENT) * self.read_bytes + 4 * self.knobs.copies * sums
+
+    @property
+    def _warps(self) -> int:
+        """For each copy of the sums."""
+        return self.knobs.threads // 32 // self.knobs.copies
 
     def legal(self) -> bool:
         k = self.knobs
-        has_threads = k.cells_h <= k.threads // 32 * (32 // k.cells_w)
+        has_threads = k.cells_h <= self._warps * (32 // k.cells_w) and k.copies <= self.cell[0]
         return has_threads and self._most_inputs[1] >= STORE_RUN and self._tile_bytes <= self.target.shared_bytes // 2
 
     def _plan(self, shape: Shape) -> tuple[ScatterSizes, Launch, Box]:
@@ -120,17 +130,19 @@ class Scatter(GradientStrategy[ScatterKnobs]):
         cells_h, cells_w = map(ceil_div, outputs, self.cell)
         whole, rows_in_warp = where(all_columns, where(all_rows, 2, 1), 0), 32 // cells_w
 
-        plane_bytes = math.prod(planes) * self.read_bytes + 4 * height * width
+        plane_bytes = math.prod(planes) * self.read_bytes + 4 * k.copies * height * width
         to_fill = ceil_div(e.items, 2 * self.target.sms)
-        together = least(k.threads // 32 * rows_in_warp // cells_h, self._tile_bytes // plane_bytes, to_fill)
+        together = least(self._warps * rows_in_warp // cells_h, self._tile_bytes // plane_bytes, to_fill)
         items = where(whole == 2, most(together, 1), 1)
         dy = Box.of(e.result, (1, *outputs), items, whole)
         regions = [16]  # the barrier comes first
         for size in (self.problem.item_size, self.offset_size):
-            regions.append(round_up(regions[-1] + dy.elements * size + 32, 16))
+            # A box grows to whole chunks, and a cell reads past the end of its row.
+            regions.append(round_up(regions[-1] + (dy.elements + self.cell[1]) * size + 32, 16))
         tiles = (ceil_div(height, rows), ceil_div(width, columns))
-        tiling = (*tiles, rows, columns, cells_h, cells_w, rows_in_warp, whole, items, dy.row_pitch)
-        shared_bytes = regions[-1] + round_up(4 * items * rows * columns, 16)
+        copy_pitch = round_up(items * rows * columns, STORE_RUN)
+        tiling = (*tiles, rows, columns, cells_h, cells_w, rows_in_warp, whole, items, dy.row_pitch, copy_pitch)
+        shared_bytes = regions[-1] + 4 * k.copies * copy_pitch
         blocks = ceil_div(e.items, items) * math.prod(tiles)
         launch = Launch(self.name, blocks, k.threads, shared_bytes, overlaps=bool(k.overlap))
         return ScatterSizes(*(*e.source, *e.result, *tiling, *regions, e.items)), launch, dy
@@ -143,11 +155,12 @@ class Scatter(GradientStrategy[ScatterKnobs]):
         threads, (n, launch, dy), steps = self.knobs.threads, self._plan(call.shape), math.prod(self.cell)
         warps, points = ceil_div(n.tile_items * n.cells_h, n.rows_in_warp), n.tile_items * n.tile_rows * n.tile_columns
         storing = points * (5 if n.width % STORE_RUN == 0 else 14) + self.fused_instructions(0, points)
-        copies = 2 * 40 * 32 * dy.runs
+        storing += 2 * (self.knobs.copies - 1) * points
+        copying = 2 * 40 * 32 * dy.runs
         moved = dy.elements * self.read_bytes + points * self.result_bytes
         work = BlockWork(
-            instructions=200 + (32 * warps * steps * 20 + storing + copies) / threads,
-            accesses=warps * steps * 9 + points / 16 + moved / 128,
+            instructions=200 + (32 * warps * steps * (13 if n.whole else 16) + storing + copying) / threads,
+            accesses=warps * steps * 9 + self.knobs.copies * points / 16 + moved / 128,
             cached_bytes=moved,
             in_flight=self.problem.nbytes(call.shape) / launch.blocks,
             trips=1,
@@ -157,5 +170,5 @@ class Scatter(GradientStrategy[ScatterKnobs]):
         cost = launch_cost(self.problem, self.target, call.shape, launch, work)
         resident = max(1, self.target.blocks_per_sm(threads, launch.shared_bytes, work.registers))
         waves = ceil_div(launch.blocks, resident * self.target.sms)
-        chain_us = (steps * STEP_CLOCKS + self.cell[0] * ROW_CLOCKS) / CLOCKS_PER_US
+        chain_us = ceil_div(self.cell[0], self.knobs.copies) * (self.cell[1] * STEP_CLOCKS + ROW_CLOCKS) / CLOCKS_PER_US
         return Cost(cost.memory, cost.compute + (waves - 1) * chain_us, cost.latency + chain_us)

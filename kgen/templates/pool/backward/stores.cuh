@@ -11,5 +11,5 @@ template <int N, int V>
 DEVICE void store_sums(const Writer<V>& to, Y* address, const float* sums, const EpilogueOperands<N>& operands) {
   if constexpr (HAS_EPILOGUE) store_fused(to, address - to.io.dx, sums, operands);
   else if constexpr (N == 1) *address = from_float<Y>(*sums);
-  else Run<Y, N>::rounded(sums).write(address);
+  else Run<Y, N>::rounded(sums).write_if(true, address);  // the compiler may split a plain store into words
 }
