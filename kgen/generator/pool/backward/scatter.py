@@ -102,9 +102,10 @@ class Scatter(GradientStrategy[ScatterKnobs]):
 
     @cached_property
     def _tile_bytes(self) -> int:
-        """Enough for any one plane's tile. One that covers a whole axis has up to two windows more of dx."""
+        """Enough for any one plane's tile. The largest covers whole axes, up to where another window would fit."""
         rows, columns = self._most_outputs
-        sums = math.prod(count + 2 * a.kernel for count, a in zip(self._most_inputs, self.axes[1:], strict=True))
+        axes = zip(self._most_outputs, self.axes[1:], strict=True)
+        sums = math.prod(axis.span(count + 1) - 2 * axis.padding for count, axis in axes)
         return (rows + 2) * (columns + 2 * ALIGNMENT) * self.read_bytes + 4 * self.knobs.copies * sums
 
     @property
