@@ -56,6 +56,10 @@ def large(channels, repeats=1, blocks=2, turns=1, copies=0, overlap=0):
     return Config.of("direct_large", locals())
 
 
+def groups(sets, sharers=1, rows=4, columns=7, stages=2, overlap=0):
+    return Config.of("direct_groups", locals())
+
+
 def stream(vectors=1, spread=8, threads=64, overlap=0):
     return Config.of("direct_stream", locals())
 
@@ -104,8 +108,21 @@ TILES = {
         (16, 16),
     ),
     "banded, transposed and dilated": (transposed(2, 2, 5, dilation=(3, 2), groups=2), banded(2, 3), (16, 8)),
-    "large, 31 taps": (depthwise(2, 31, "float32", padding=15), large(2, repeats=2, blocks=1, turns=2, copies=1), (32, 8)),
+    "large, 31 taps": (
+        depthwise(2, 31, "float32", padding=15),
+        large(2, repeats=2, blocks=1, turns=2, copies=1),
+        (32, 8),
+    ),
     "large, vectors": (transposed(12, 12, (3, 13), "float32", LAST, dilation=2, groups=12), large(8), (16, 8)),
+    "groups of 4": (layer(32, 32, 3, "float16", LAST, padding=1, groups=8), groups(2, 2), (4, 7)),
+    "groups of 2, transposed": (transposed(8, 8, 3, "bfloat16", LAST, stride=2, groups=4), groups(1, stages=1), (3, 6)),
+    "groups of 24": (
+        fused(
+            layer(48, 48, 3, "float16", LAST, stride=2, padding=1, padding_mode="reflect", groups=2), epilogue=RESIDUAL
+        ),
+        groups(1, columns=4, stages=3),
+        (8, 8),
+    ),
     "stream, runs across rows": (layer(1, 20, 3, "bfloat16", stride=2, padding=1), stream(), (4, 6)),
     "scatter": (transposed(8, 1, 3, "bfloat16", stride=2, padding=1), scatter(8, 4), (8, 56)),
     "scatter, shared filter rows": (transposed(4, 1, (11, 8), "float32", stride=(7, 5)), scatter(2, 4), (8, 14)),

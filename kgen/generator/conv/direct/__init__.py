@@ -7,6 +7,7 @@ from kgen.generator.conv.direct.channels import Channels
 from kgen.generator.conv.direct.frames import Frames
 from kgen.generator.conv.direct.funnel import Funnel
 from kgen.generator.conv.direct.gather import Gather
+from kgen.generator.conv.direct.groups import Groups
 from kgen.generator.conv.direct.large import Banded, Large
 from kgen.generator.conv.direct.planes import Planes
 from kgen.generator.conv.direct.scatter import Scatter
@@ -26,4 +27,5 @@ STRATEGIES: tuple[type[Strategy[Any]], ...] = (
     Large,
     Scatter,
     Funnel,
+    Groups,
 )

@@ -1,5 +1,6 @@
 #pragma once
 #include "conv/direct/large_output.cuh"
+#include "conv/direct/plain_sum.cuh"
 // The products of direct_banded. One row of a filter acts on a row of inputs as a banded Toeplitz matrix, so a tile of
 // outputs is a sum of matrix products, one for each row of the filter.
 
@@ -66,31 +67,12 @@ DEVICE void add_filter_row(float (&sums)[BLOCKS][4], const RowInputs& inputs, co
     }
 }
 
-// One output, straight from the definition.
-DEVICE float plain_sum(const Tensors& io, const Sizes& n, int item, int channel, int out_row, int out_column) {
-  const T* filter = filter_of(io.w, n, channel, 0, 0);
-  float sum = bias_of(io, channel);
-#pragma unroll 1
-  for (int filter_row = 0; filter_row < KERNEL_HEIGHT; ++filter_row) {
-    const int row = source_row(out_row + VerticalTaps::offset(filter_row), n.height);
-    if (row < 0) continue;
-    const InputRow input = InputRow::at(io, {item, channel, row * n.width});
-    const X* at = io.x + input_offset(n, item, channel, row * n.width) + out_column * position_pitch(n);
-#pragma unroll 2
-    for (int k = 0; k < KERNEL_SIZE; ++k)
-      sum = fmaf(to_float(load(filter + filter_row * KERNEL_SIZE + k)), to_float(input.read(io, n, at, out_column, tap_offset(k))), sum);
-  }
-  return sum;
-}
-
-// An infinity or a NaN times one of the band's zeros is a NaN, in an output whose window may not hold it. So a warp
-// sums each output that is not finite again, without those zeros.
 DEVICE void redo_outputs_that_are_not_finite(const Tensors& io, const Sizes& n, const Corner& corner, int own) {
 #pragma unroll 1
   for (int i = threadIdx.x % 32; i < OUT_ROWS * OUT_COLUMNS; i += 32) {
     const int row = i / OUT_COLUMNS, column = i % OUT_COLUMNS;
     Staged* sum = output_at(own, row, column);
-    if (corner.row + row < n.out_height && corner.column + column < n.out_width && to_float(*sum) * 0.0f != 0.0f)
+    if (corner.row + row < n.out_height && corner.column + column < n.out_width && !is_finite(to_float(*sum)))
       *sum = from_float<Staged>(plain_sum(io, n, corner.item, corner.real_channel(own), corner.row + row, corner.column + column));
   }
 }
@@ -99,15 +81,15 @@ DEVICE void redo_outputs_that_are_not_finite(const Tensors& io, const Sizes& n, 
 DEVICE void stage_sums(const Sums& sums, const Tensors& io, const Sizes& n, const Corner& corner, int own) {
   const int lane = threadIdx.x % 32;
   Staged* first = opaque_shared(output_at(own, lane / 4 * REPEATS, lane % 4 * 2));
-  float zeros[2] = {};
+  float totals[2] = {};
 #pragma unroll
   for (int i = 0; i < REPEATS * BLOCKS * 2; ++i) {
     const int half = i % 2, b = i / 2 % BLOCKS, repeat = i / 2 / BLOCKS;
     const float* pair = sums[repeat][b] + 2 * half;
-    zeros[0] = fmaf(pair[0], 0.0f, zeros[0]), zeros[1] = fmaf(pair[1], 0.0f, zeros[1]);
+    totals[0] += pair[0], totals[1] += pair[1];
     Run<Staged, 2>::rounded(pair).write(first + (16 * repeat + 8 * half) * OUT_PITCH + 8 * b);
   }
-  if (__all_sync(~0u, zeros[0] + zeros[1] == 0.0f)) return;
+  if (__all_sync(~0u, is_finite(totals[0] + totals[1]))) return;
   __syncwarp();
   redo_outputs_that_are_not_finite(io, n, corner, own);
 }
