@@ -34,6 +34,7 @@ SMALL_TILE = {
     "strip": 0,
     "fold": 0,
     "copies": 0,
+    "ahead": 0,
 }
 
 
@@ -47,7 +48,10 @@ def config(problem, **knobs):
     space = spaces(problem, default_backend().target)
     name = "wgmma" if "wgmma" in space else "mma"
     knobs = SMALL_TILE | {"taps": space[name]["taps"][-1]} | knobs
-    return Config.of(name, knobs | ({} if name == "wgmma" else {"bulk": 0, "producers": 1, "turns": 0}))
+    return Config.of(
+        name,
+        knobs | ({} if name == "wgmma" else {"bulk": 0, "producers": 1, "turns": 0, "copies": min(knobs["copies"], 1)}),
+    )
 
 
 CASES = {

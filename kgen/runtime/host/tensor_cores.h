@@ -93,15 +93,15 @@ void mma(Type type, float* d, const Word* a, Word b0, Word b1) {
 
 struct Descriptor {
   long start, leading_bytes, stride_bytes;
-  bool swizzled;
+  int swizzled;  // the bytes of a swizzled row, or 0
 
   explicit Descriptor(Wide bits)
-      : start((bits & 0x3FFF) * 16), leading_bytes((bits >> 16 & 0x3FFF) * 16), stride_bytes((bits >> 32 & 0x3FFF) * 16), swizzled(bits >> 46 == 1 << 16) {
-    if (bits >> 46 && !swizzled) fault("the emulator has only unswizzled and 128-byte swizzled wgmma operands");
+      : start((bits & 0x3FFF) * 16), leading_bytes((bits >> 16 & 0x3FFF) * 16), stride_bytes((bits >> 32 & 0x3FFF) * 16), swizzled(bits >> 62 ? 256 >> (bits >> 62) : 0) {
+    if (bits >> 46 & 0xFFFF) fault("the emulator has no wgmma operands with a base offset");
   }
   const Word* unit_at(long offset, const Times& fenced) const {
     long address = start + offset;
-    if (swizzled) address ^= address >> 3 & 0x70;
+    if (swizzled) address ^= address >> 3 & (swizzled - 16);
     const void* p = shared + (address - SHARED_START);
     check_shared(p, 16, 16, false);
     check_async_access("wgmma", p, 16, false, fenced);
@@ -109,11 +109,11 @@ struct Descriptor {
   }
   // Words 0-3 (half 0) or 4-7 of one row.
   const Word* words(int row, int half, const Times& fenced) const {
-    return unit_at(row / 8 * stride_bytes + (swizzled ? half * 16 + row % 8 * 128 : half * leading_bytes + row % 8 * 16), fenced);
+    return unit_at(row / 8 * stride_bytes + (swizzled ? half * 16 + row % 8 * swizzled : half * leading_bytes + row % 8 * 16), fenced);
   }
   // Eight neighbouring columns of a transposed operand, at one step of the reduction.
   const Word* columns(int first, int step, const Times& fenced) const {
-    if (!swizzled) fault("the emulator has only 128-byte swizzled transposed wgmma operands");
+    if (swizzled != 128) fault("the emulator has only 128-byte swizzled transposed wgmma operands");
     return unit_at(first / 64 * leading_bytes + first % 64 * 2 + step / 8 * stride_bytes + step % 8 * 128, fenced);
   }
 };

@@ -149,6 +149,7 @@ template <int BYTES> DEVICE void copy_async_if(bool wanted, void* to, const void
   else KGEN_COPY("ca");
 #undef KGEN_COPY
 }
+DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void copy_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
@@ -278,7 +279,10 @@ DEVICE u64 matrix_descriptor(const void* start, int depth_bytes, int rows_bytes)
 }
 // An operand with rows of 128 bytes, from a multiple of 1024. The 16-byte unit u of row r lies at unit u ^ r % 8.
 // Adding 2, 4 or 6 to the descriptor moves it along the reduction.
-DEVICE u64 swizzled_descriptor(const void* start) { return matrix_descriptor(start, 16, 1024) | 1ull << 62; }
+// Rows of 64 or 32 bytes are swizzled in the same way, by the low bits of their address over 128.
+template <int ROW_BYTES = 128> DEVICE u64 swizzled_descriptor(const void* start) {
+  return matrix_descriptor(start, 16, 8 * ROW_BYTES) | (ROW_BYTES == 128 ? 1ull : ROW_BYTES == 64 ? 2ull : 3ull) << 62;
+}
 // A 16-bit operand for wgmma's transposed form. Each step of the reduction is a swizzled row of 64 columns, and the next 64
 // columns are `block_bytes` on. Adding 128 to the descriptor moves it by 16 steps.
 DEVICE u64 transposed_descriptor(const void* start, int block_bytes) { return matrix_descriptor(start, block_bytes, 1024) | 1ull << 62; }

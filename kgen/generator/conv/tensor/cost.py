@@ -27,7 +27,9 @@ class TensorRates:
     edge_load: float = 14
     vector_word: float = 12  # four bytes of a vector, through registers
     copy_word: float = 8  # and by an asynchronous copy
+    scattered_copy: float = 0.9  # of a unit whose neighbours in memory go to other rows
     folded_load: float = 30
+    shared_folded_load: float = 20  # where a thread takes all of a position's
     line_position: float = 60  # working out where a column lies in a plane
     weight_unit: float = 81
     short_row: float = 4.6  # how much a load slows down for each batch item that its lanes span
@@ -49,6 +51,7 @@ class TensorRates:
     seam_bytes: float = 100  # what a row's seam costs where it splits a sector
     row_bytes: float = 140  # and what any row of a tile costs
     run_bytes: float = 10  # or a position's channels, if they are neighbours
+    short_read_bytes: float = 15  # what it costs to read only part of a position's channels at a time
     small_l1_slowdown: float = 0.044
     epilogue_instruction: float = 0.2
     prologue_instruction: float = 2
@@ -97,6 +100,8 @@ def tensor_cost(s: TensorKernel, call: Call) -> Cost:
         total += written * RATES.run_bytes / (min(tiling.rows, s.layer.group_out) * size)
     else:
         total += written * (RATES.row_bytes + RATES.seam_bytes * splits_sectors) / row_bytes
+    if tiling.loads_vectors and tiling.cut.run > tiling.units * tiling.unit and not knobs.ahead:
+        total += sizes.batch * s.layer.in_channels * sizes.length * size * RATES.short_read_bytes / (tiling.units * 16)
     has_small_l1 = (tiling.shared_bytes + 1024) * knobs.blocks > 196 * 1024
     memory = total * (1 + RATES.small_l1_slowdown * has_small_l1) / BYTES_PER_US
     return Cost(memory, rounds * tile / CLOCKS_PER_US, latency)
@@ -115,6 +120,8 @@ def _store_clocks(s: TensorKernel, sizes: TensorSizes) -> float:
     if tiling.cut.in_lines and (sizes.strips * tiling.cut.down.up > 1 or sizes.pitch * taps.up != sizes.out_width):
         in_pairs = (sizes.out_width | sizes.pitch * taps.up | taps.crop) % 2 == 0
         scatter = RATES.line_accumulator / (1 + in_pairs)
+    elif s.problem.is_conv2d:
+        scatter /= math.gcd(sizes.out_length, sizes.item_columns * taps.up, taps.crop, 2 if taps.halo else 4)
     rows = knobs.row_repeats * 16 / taps.row_phases * RATES.store_row * (1 + knobs.bulk)
     return tiling.accumulators * (RATES.store_accumulator + scatter) + rows + stored
 
@@ -153,6 +160,7 @@ def _pipe_clocks(s: TensorKernel, sizes: TensorSizes, share: float) -> float:
     else:
         wavefronts += input_units * tiling.unit / 32 * min(tiling.taps.position_step, 2 if knobs.fold else 8)
     from_l2 = (input_units + weight_units * tiling.parts) * UNIT_BYTES * RATES.l2_byte
+    from_l2 += input_units * RATES.scattered_copy * (knobs.copies == 1)
     return max(tensor, wavefronts * RATES.shared_wavefront, from_l2) + RATES.chunk * 8 / tiling.consumer_warps
 
 
@@ -168,7 +176,8 @@ def _producer_clocks(s: TensorKernel, sizes: TensorSizes) -> float:
     in_units, pointwise, is_last = layer.group_in % tiling.unit == 0, layer.kernel_area == 1, s.problem.channels_last
     is_vector = tiling.loads_vectors or (in_units and pointwise and sizes.item_columns == 1)
     unit_threads = tiling.units if (is_vector if knobs.fold else is_last) else min(tiling.units, 4)
-    if tiling.cut.in_lines and tiling.window > 256 and not (is_last or knobs.fold):
+    takes_all = tiling.folded_loads and not is_vector
+    if takes_all or (tiling.cut.in_lines and tiling.window > 256 and not (is_last or knobs.fold)):
         unit_threads = 1
     positions = ceil_div(tiling.window, 128 // unit_threads) * tiling.cut.down.planes
     units = tiling.units // unit_threads * positions
@@ -177,6 +186,8 @@ def _producer_clocks(s: TensorKernel, sizes: TensorSizes) -> float:
     per_load = RATES.inside_load + on_edges * RATES.edge_load
     if is_vector:
         per_load = RATES.copy_word if knobs.copies else RATES.vector_word
+    elif takes_all:
+        loads, per_load = positions * tiling.folded_loads, RATES.shared_folded_load
     elif knobs.fold:
         per_load = RATES.folded_load
     elif not is_last:
@@ -189,7 +200,6 @@ def _producer_clocks(s: TensorKernel, sizes: TensorSizes) -> float:
     if tiling.weights == Weights.DIRECT:
         in_order = pointwise or knobs.fold or s.problem.weight_layout == "channels_last"
         unit_loads = 1 if in_order and tiling.cut.run % tiling.unit == 0 and not layer.transposed else tiling.unit
-        if not knobs.copies or unit_loads > 1:
-            clocks += ceil_div(s.chunk_units, 128 * s.weight_batch) * RATES.load_latency
+        clocks += ceil_div(s.chunk_units, 128 * s.weight_batch) * RATES.load_latency
         clocks += s.chunk_units / 128 * RATES.weight_unit * math.sqrt(tiling.parts * unit_loads / 4)
     return clocks

@@ -38,6 +38,7 @@ class TensorKernel(Strategy[Knobs]):
     knob_changes = (
         AddedKnob("turns", 0),
         *(AddedKnob("taps_h", 1), AddedKnob("strip", 0), AddedKnob("fold", 0), AddedKnob("copies", 0)),
+        AddedKnob("ahead", 0),
     )
     PACK_THREADS = 256
 
@@ -94,6 +95,7 @@ class TensorKernel(Strategy[Knobs]):
             and (stores_rows or knobs.overlap == knobs.bulk == 0)
             and (knobs.strip >= max(tiling.taps.halo, 1) if tiling.cut.down.halo else knobs.strip == 0)
             and (tiling.loads_vectors or not knobs.copies)
+            and (not knobs.ahead or (tiling.loads_vectors and not knobs.fold))
             and (self.layer.group_in >= 4 or knobs.fold > 0 or tiling.cut.in_lines)
             and 2 * knobs.overlap < knobs.columns
             and (knobs.splits == 1 or (tiling.weights != Weights.RESIDENT and knobs.overlap == 0))

@@ -42,9 +42,9 @@ def packed_weights(problem: Problem, config: Config, target: Target) -> PackedWe
         return None
     layer, tiling, knobs, down = s.layer, s.tiling, s.knobs, s.tiling.cut.down
     layout = struct.pack(
-        "4i10HB3?",
+        "4i9HB3?",
         *(layer.group_in, layer.group_out, layer.kernel_size, tiling.taps.row_phases),
-        *(tiling.rows, tiling.w_pitch, tiling.row_run, tiling.units, knobs.taps, knobs.taps_h),
+        *(tiling.rows, tiling.w_pitch, tiling.units, knobs.taps, knobs.taps_h),
         *(layer.vertical.kernel_size, down.row_phases, down.phases, tiling.cut.tap_step_h),
         *(knobs.fold, layer.transposed, problem.weight_layout == "channels_last", s.io.out_channels_last),
     )
@@ -64,7 +64,7 @@ class PackLayers:
     template: ClassVar = "conv/tensor/pack_layers.cu.jinja"
     THREADS: ClassVar = 256
     SIDE: ClassVar = 64  # a block moves a square of this many rows and columns of units
-    SHARED_BYTES: ClassVar = 16 * (2 * SIDE + 1)
+    SHARED_BYTES: ClassVar = 16 * 2 * SIDE
     launches: ClassVar = (Launch("pack_layers", 1, THREADS, SHARED_BYTES),)
 
     def __post_init__(self) -> None:

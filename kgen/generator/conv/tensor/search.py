@@ -84,7 +84,11 @@ def space(problem: Problem, wgmma: bool) -> Space:
         "taps_h": tuple(sorted({1, *(count for chunks in (1, 2, 4) if (count := ceil_div(lines, chunks)) <= 16)})),
         "strip": (0, *STRIPS) if lines > 1 else (0,),
         "fold": (0, *folds),
-        "copies": (0, 1) if can_copy else (0,),
+        "copies": (0, 1, 2)[: 2 + wgmma] if can_copy else (0,),
+        "ahead": (
+            0,
+            *(each for each in (128, 256, 512) if each < layer.group_in * problem.item_size * problem.channels_last),
+        ),
     }
 
 

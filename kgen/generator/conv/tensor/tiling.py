@@ -47,7 +47,8 @@ class Knobs:
     taps_h: int  # vertical taps in a chunk
     strip: int  # the most columns of a plane's line, or 0 for whole rows, where a window needs no further lines
     fold: int  # a `Fold`
-    copies: int  # whether whole vectors go to shared memory by asynchronous copies
+    copies: int  # whether whole vectors go to shared memory by asynchronous copies; with 2, into swizzled rows
+    ahead: int  # how many bytes further on a position's channels are prefetched
 
 
 def parts(problem: Problem) -> int:
@@ -96,11 +97,15 @@ class Tiling:
         self.plane_pitch = padded(window_columns, _plane_skew(taps.planes))
         lanes_cross_units = self.folds_vectors if knobs.fold else problem.channels_last
         self.x_pitch = padded(down.planes * taps.planes * self.plane_pitch, max(8 // self.units, 1) * lanes_cross_units)
+        if knobs.copies == 2:
+            self.x_pitch = round_up(self.x_pitch, 8)
         self.x_stage = self.parts * self.units * self.x_pitch
 
         self.seam_bytes = min(1 << (max(knobs.overlap * taps.up, 1) * size).bit_length() - 1, 128)
         weight_stages = self.chunks if self.weights == Weights.RESIDENT else knobs.stages
-        pipeline_units = weight_stages * self.w_stage + knobs.stages * self.x_stage
+        alignment = 1024 if knobs.copies == 2 else UNIT_BYTES
+        pipeline_bytes = round_up(RING_BYTES + weight_stages * self.w_stage * UNIT_BYTES, alignment)
+        pipeline_bytes += knobs.stages * self.x_stage * UNIT_BYTES
         if is_channels_last:
             team, piece_rows = min(knobs.row_warps, 4), min(knobs.columns, PIECE_COLUMNS)
             row_length, self.pieces = 16 * team, knobs.row_repeats * taps.phases * ceil_div(knobs.columns, piece_rows)
@@ -111,8 +116,8 @@ class Tiling:
         # The epilogue's operands are fetched for the whole tile if they fit, and otherwise a piece at a time.
         for held_pieces in (self.pieces, 1):
             self.staging = lay_out_staging(problem, piece_rows, row_length, held_pieces, team)
-            units = pipeline_units + self.consumer_warps * self.staging.units
-            self.shared_bytes = round_up(RING_BYTES + units * UNIT_BYTES, 128)
+            staging_bytes = self.consumer_warps * self.staging.units * UNIT_BYTES
+            self.shared_bytes = round_up(pipeline_bytes + staging_bytes, max(alignment, 128))
             if self.shared_bytes <= self.room or not self.staging.held_pieces:
                 break
 
@@ -123,6 +128,12 @@ class Tiling:
         in_order = problem.layout == problem.weight_layout == "contiguous" and not conv_io(problem).has_prologue
         is_whole = (layer.kernel_size | layer.stride) % self.unit == 0 and (layer.dilation, *layer.padding) == (1, 0, 0)
         return self.knobs.fold > 0 and in_order and is_whole
+
+    @property
+    def folded_loads(self) -> int:
+        """The elements of a position, if they are few and one chunk holds them all, or else 0."""
+        count = self.cut.runs * self.cut.run
+        return count if self.knobs.fold and self.chunks == self.cut.down.chunks and count <= 48 else 0
 
     @property
     def loads_vectors(self) -> bool:

@@ -61,6 +61,7 @@ template <int BYTES> DEVICE void copy_async(void* to, const void* from, int vali
 template <int BYTES> DEVICE void copy_async_if(bool wanted, void* to, const void* from, bool real) {
   if (wanted) copy_async<BYTES>(to, from, real ? BYTES : 0);
 }
+DEVICE void prefetch_to_l2(const void*) {}
 DEVICE void copy_commit() { emulator::copy_commit(); }
 template <int PENDING> DEVICE void copy_wait() { emulator::copy_wait(PENDING); }
 
@@ -110,7 +111,9 @@ DEVICE u64 matrix_descriptor(const void* start, int depth_bytes, int rows_bytes)
   if (((u64)start | depth_bytes | rows_bytes) % 16) emulator::fault("misaligned wgmma operand");
   return (shared_address(start) >> 4 & 0x3FFF) | (u64)(depth_bytes >> 4) << 16 | (u64)(rows_bytes >> 4) << 32;
 }
-DEVICE u64 swizzled_descriptor(const void* start) { return matrix_descriptor(start, 16, 1024) | 1ull << 62; }
+template <int ROW_BYTES = 128> DEVICE u64 swizzled_descriptor(const void* start) {
+  return matrix_descriptor(start, 16, 8 * ROW_BYTES) | (ROW_BYTES == 128 ? 1ull : ROW_BYTES == 64 ? 2ull : 3ull) << 62;
+}
 DEVICE u64 transposed_descriptor(const void* start, int block_bytes) { return matrix_descriptor(start, block_bytes, 1024) | 1ull << 62; }
 DEVICE void wgmma_fence() { emulator::require(__CUDA_ARCH__ == 900, "wgmma"); }
 DEVICE void wgmma_commit() { emulator::wgmma_commit(); }

@@ -13,65 +13,88 @@ DEVICE FoldedTap folded_tap(int index) {
   return {channel, FOLD == 2 ? tap / KERNEL_SIZE * DILATION_H : 0, tap % KERNEL_SIZE * DILATION, channel < GROUP_IN && tap < TAPS_FOLDED};
 }
 
-// The input element that a tap meets, for the window that starts at `start`.
 struct FoldedInput {
   const X* from;
   Place place;
   bool real;
 };
-DEVICE FoldedInput folded_input(const Tensors& io, const Sizes& n, const Tile& tile, const WindowPoint& start, const FoldedTap& tap) {
-  const int channel = tile.group() * GROUP_IN + tap.channel;
-  if constexpr (PADDING_MODE == Pad::zeros) {  // the address is then one part for the window plus one for the tap
-    const bool real = start.exists && tap.real && (u32)(start.x + tap.along) < (u32)n.width && (u32)(start.y + tap.down) < (u32)n.height;
-    const int first = (u32)start.y * n.width + start.x, on = (u32)tap.down * n.width + tap.along;
-    return {io.x + input_offset(n, start.item, 0, first) + input_offset(n, 0, channel, on), {start.item, channel, first + on}, real};
-  }
-  const int t = plane_position(n, start.y + tap.down, start.x + tap.along);
-  return {io.x + input_offset(n, start.item, channel, t), {start.item, channel, t}, start.exists && tap.real && t >= 0};
-}
 
-// Warps go along the units, and their lanes along the positions.
+// The inputs that one column's folded taps meet.
+struct FoldedWindow {
+  WindowPoint start;
+  int first_channel, t;
+  const X* first;  // where the first tap would be, were there no padding
+
+  DEVICE FoldedWindow(const Tensors& io, const Sizes& n, const Tile& tile, const WindowPoint& start)
+      : start(start), first_channel(tile.group() * GROUP_IN), t((u32)start.y * n.width + start.x),
+        first(opaque(io.x + input_offset(n, start.item, first_channel, t))) {}
+
+  DEVICE FoldedInput at(const Tensors& io, const Sizes& n, const FoldedTap& tap) const {
+    const int channel = first_channel + tap.channel;
+    if constexpr (PADDING_MODE == Pad::zeros) {
+      const bool inside = ((u32)(start.x + tap.along) < (u32)n.width) & ((u32)(start.y + tap.down) < (u32)n.height);
+      const int on = (u32)tap.down * n.width + tap.along;
+      // The constant part of the offset goes last, so that taps share the rest.
+      const X* from = CHANNELS_LAST ? first + (i64)on * (int)n.x_pitch + tap.channel
+                                    : first + (tap.channel * n.x_pitch + (int)((u32)tap.down * n.width)) + tap.along;
+      return {from, {start.item, channel, t + on}, (bool)(start.exists & tap.real & inside)};
+    }
+    const int source = plane_position(n, start.y + tap.down, start.x + tap.along);
+    return {io.x + input_offset(n, start.item, channel, source), {start.item, channel, source}, start.exists && tap.real && source >= 0};
+  }
+};
+
+// Lanes go along the positions. A thread takes all of a position's units where the taps are then constants, and their
+// bounds checks are shared. Otherwise warps go along the units.
 template <class Ready>
 DEVICE void gather_folded_elements(Unit* to, const Tensors& io, const Sizes& n, const Tile& tile, int chunk, int thread, Ready ready) {
-  constexpr int UNIT_THREADS = UNITS < 4 ? UNITS : 4, POSITION_THREADS = 128 / UNIT_THREADS;
+  constexpr int UNIT_THREADS = FOLDED_LOADS ? 1 : UNITS < 4 ? UNITS : 4, POSITION_THREADS = 128 / UNIT_THREADS;
+  constexpr int HELD = FOLDED_LOADS ? UNITS : 1, ELEMENTS = HELD * UNIT;  // of one position, that a thread takes at once
   constexpr int PER_PLANE = (WINDOW + POSITION_THREADS - 1) / POSITION_THREADS, COUNT = PLANES_H * PER_PLANE;
-  constexpr int FITTING = (LOADS_IN_FLIGHT - 3 * UNIT) / (UNIT * (1 + Prologue::OPERANDS)), BATCH = FITTING > 1 ? FITTING : 1;
+  constexpr int FITTING = (FOLDED_LOADS ? LOADS_IN_FLIGHT / (FOLDED_LOADS + !FOLDED_LOADS) : LOADS_IN_FLIGHT / UNIT - 3) / (1 + Prologue::OPERANDS);
+  constexpr int BATCHES = FITTING > 1 ? (COUNT + FITTING - 1) / FITTING : COUNT, BATCH = (COUNT + BATCHES - 1) / BATCHES;
 #pragma unroll 1
-  for (int unit = thread / POSITION_THREADS; unit < UNITS; unit += UNIT_THREADS) {
-    FoldedTap taps[UNIT];
+  for (int unit = UNIT_THREADS > 1 ? thread / POSITION_THREADS : 0; unit < UNITS; unit += HELD * UNIT_THREADS) {
+    FoldedTap taps[ELEMENTS];
 #pragma unroll
-    for (int e = 0; e < UNIT; ++e) taps[e] = folded_tap(weight_layout().chunk_channel(chunk, unit) + e);
+    for (int e = 0; e < ELEMENTS; ++e) taps[e] = folded_tap((FOLDED_LOADS ? 0 : weight_layout().chunk_channel(chunk, unit)) + e);
 #pragma unroll 1
     for (int first = 0; first < COUNT; first += BATCH) {
       const auto plane = [&](int i) { return PLANES_H > 1 ? (first + i) / PER_PLANE : 0; };
       const auto column = [&](int i) { return (first + i - plane(i) * PER_PLANE) * POSITION_THREADS + thread % POSITION_THREADS; };
       const auto wanted = [&](int i) { return (COUNT % BATCH == 0 || first + i < COUNT) && column(i) < window_columns(n); };
-      const auto input = [&](int i, int e) {
-        WindowPoint start = window_point(n, tile, chunk, column(i), 0, plane(i));
-        start.exists &= wanted(i);
-        return folded_input(io, n, tile, start, taps[e]);
+      const auto start = [&](int i) {
+        WindowPoint point = window_point(n, tile, chunk, column(i), 0, plane(i));
+        point.exists &= wanted(i);
+        return point;
       };
-      RawInput raw[BATCH][UNIT];
+      RawInput raw[BATCH][ELEMENTS];
 #pragma unroll
-      for (int i = 0; i < BATCH * UNIT; ++i) {
-        const FoldedInput element = input(i / UNIT, i % UNIT);
-        raw[i / UNIT][i % UNIT] = RawInput::load_if(element.real, io, n, element.from, element.place);
+      for (int i = 0; i < BATCH; ++i) {
+        const FoldedWindow window(io, n, tile, start(i));
+#pragma unroll
+        for (int e = 0; e < ELEMENTS; ++e) {
+          const FoldedInput element = window.at(io, n, taps[e]);
+          raw[i][e] = RawInput::load_if(element.real, io, n, element.from, element.place);
+        }
       }
       if (unit < UNIT_THREADS && first == 0) ready();
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i) {
+      for (int i = 0; i < BATCH * HELD; ++i) {
+        const int position = i / HELD, held = i % HELD;
         Unit values;
 #pragma unroll
         for (int e = 0; e < UNIT; ++e) {
+          const RawInput& loaded = raw[position][held * UNIT + e];
           if constexpr (HAS_PROLOGUE) {
-            const FoldedInput element = input(i, e);
+            const FoldedInput element = FoldedWindow(io, n, tile, start(position)).at(io, n, taps[held * UNIT + e]);
             const Prologue prologue = Prologue::for_row(io, element.real ? element.place.item : 0, element.real ? element.place.channel : 0);
-            values.at[e] = after_prologue(prologue, raw[i][e], element.real);
+            values.at[e] = after_prologue(prologue, loaded, element.real);
           } else {
-            values.at[e] = word_element<T>(&raw[i][e].x, 0);
+            values.at[e] = word_element<T>(&loaded.x, 0);
           }
         }
-        if (wanted(i)) put_unit(to + unit * X_PITCH + plane(i) * PLANE_PITCH + column(i), X_STAGE / PARTS, values);
+        if (wanted(position)) put_unit(to + input_slot(unit + held, plane(position) * PLANE_PITCH + column(position)), X_STAGE / PARTS, values);
       }
     }
   }
@@ -84,9 +107,9 @@ DEVICE void gather_folded_vectors(Unit* to, const Tensors& io, const Sizes& n, c
   const FoldedTap tap = folded_tap(weight_layout().chunk_channel(chunk, thread % UNITS));
   auto locate = [&](int i) -> Source<X> {
     const int column = i % PER_PLANE * POSITION_THREADS + thread / UNITS, plane = i / PER_PLANE;
-    const FoldedInput input = folded_input(io, n, tile, window_point(n, tile, chunk, column, 0, plane), tap);
+    const FoldedInput input = FoldedWindow(io, n, tile, window_point(n, tile, chunk, column, 0, plane)).at(io, n, tap);
     return {input.real ? input.from : io.x, UNIT, input.real,
-            column < window_columns(n) ? thread % UNITS * X_PITCH + plane * PLANE_PITCH + column : -1};
+            column < window_columns(n) ? input_slot(thread % UNITS, plane * PLANE_PITCH + column) : -1};
   };
   if constexpr (ASYNC_COPIES) copy_units<PLANES_H * PER_PLANE>(to, locate, ready);
   else gather<PLANES_H * PER_PLANE, LOADS_IN_FLIGHT / 4, true>(to, X_STAGE / PARTS, 1, locate, AsLoaded{}, ready);

@@ -32,8 +32,9 @@ template <int TAP_COUNT, class Step> DEVICE void for_each_step(const TapLines& l
 #pragma unroll
       for (int unit = 0; unit < UNITS; unit += 2) {
         const int tap = i % TAP_COUNT, tap_h = lines.first + i / TAP_COUNT;
+        const int position = tap_offset(tap) + tap_offset_h(tap_h, lines.pitch);
         step(tap_phase(tap), ((((product == 0) * UNITS + unit) * TAPS_H + tap_h) * TAPS + tap) * W_PITCH,
-             ((product == 1) * UNITS + unit) * X_PITCH + tap_offset(tap) + tap_offset_h(tap_h, lines.pitch));
+             SWIZZLED ? (unit / ROW_UNITS * X_PITCH + position) * ROW_UNITS + unit % ROW_UNITS : ((product == 1) * UNITS + unit) * X_PITCH + position);
       }
 }
 
@@ -42,7 +43,8 @@ template <int TAP_COUNT, class Step> DEVICE void for_each_step(const TapLines& l
 template <int TAP_COUNT>
 DEVICE void start_products(Accumulators& acc, const Unit* weights, const Unit* input, int warp, const TapLines& lines) {
   const u64 a = matrix_descriptor(weights + warp_row(warp & ~3, 0), TAPS_H * TAPS * W_PITCH * 16, 128);
-  const u64 b = matrix_descriptor(input + warp_column(warp), X_PITCH * 16, 128);
+  const u64 b = SWIZZLED ? swizzled_descriptor<16 * ROW_UNITS>(input + warp_column(warp) * ROW_UNITS)
+                         : matrix_descriptor(input + warp_column(warp), X_PITCH * 16, 128);
   wgmma_fence();
   for_each_step<TAP_COUNT>(lines, [&](int phase, int weight_offset, int input_offset) {
 #pragma unroll

@@ -84,6 +84,6 @@ template <int COUNT, class Locate, class Ready> DEVICE void copy_units(Unit* til
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) {
     const auto source = locate(i);
-    if (source.slot >= 0) copy_async<16>(tile + source.slot, source.first, source.real && source.channels > 0 ? 16 : 0);
+    copy_async_if<16>(source.slot >= 0, tile + source.slot, source.first, source.real && source.channels > 0);
   }
 }

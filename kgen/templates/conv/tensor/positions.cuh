@@ -2,6 +2,15 @@
 // Which input positions a chunk's window holds. It lies in shared memory as [part][unit][plane][column]. A strided input
 // is dealt into PLANES_H by PLANES planes, so that the positions which one tap reads are neighbours.
 
+// SWIZZLED, up to eight units of a position lie together instead, in the order that wgmma's swizzle gives them. Copies need
+// that for their full speed.
+constexpr int ROW_UNITS = UNITS < 8 ? UNITS : 8;
+DEVICE int input_slot(int unit, int position) {
+  if constexpr (!SWIZZLED) return unit * X_PITCH + position;
+  const u32 in_order = ((u32)unit / ROW_UNITS * X_PITCH + position) * ROW_UNITS + (u32)unit % ROW_UNITS;
+  return in_order ^ in_order / 8 % ROW_UNITS;
+}
+
 // The position in a row that the window of `column` starts at.
 DEVICE int window_start(int column, int chunk) { return column * COLUMN_STRIDE + FIRST_POSITION + chunk % TAP_CHUNKS * CHUNK_SHIFT; }
 

@@ -4,7 +4,7 @@
 struct Shared {
   Ring<STAGES, TURNS> ring;
   Unit weights[WEIGHTS == Weights::resident ? CHUNKS : STAGES][W_STAGE];
-  Unit input[STAGES][X_STAGE];
+  alignas(SWIZZLED ? 1024 : 16) Unit input[STAGES][X_STAGE];
   Unit staging[CONSUMER_WARPS][STAGING_UNITS];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
@@ -43,7 +43,7 @@ DEVICE void produce(Shared& shared, const Tensors& io, u8* packed, const Sizes& 
       if constexpr (WEIGHTS == Weights::direct) {
 #pragma unroll 1
         for (int first = 0; first < W_GATHERED; first += 128 * W_BATCH)
-          gather_weights<W_BATCH, 128, ASYNC_COPIES>(shared.weights[step % STAGES], io.w, n, tile, chunk, first + thread, W_GATHERED);
+          gather_weights<W_BATCH, 128>(shared.weights[step % STAGES], io.w, n, tile, chunk, first + thread, W_GATHERED);
       }
       if constexpr (ASYNC_COPIES) {  // they land later, so only their consumers can fence them
         barrier_track_copies(shared.ring.tracker(step));

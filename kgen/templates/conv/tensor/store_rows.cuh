@@ -69,11 +69,13 @@ template <int COUNT, class E> DEVICE void scatter_runs(E* out, const E* staged, 
   });
 }
 
-// The lines of a plane leave in pairs if no pair is cut by an edge.
+// A plane's outputs leave in fours or pairs, if none of those is cut by an edge.
 template <class E> DEVICE void scatter_rows(E* out, const E* staged, const Sizes& n, const WarpStart& start, const Piece& piece) {
-  if constexpr (IN_LINES && CROP % 2 == 0) {
-    if ((n.out_width | (n.pitch | n.strip_columns | n.item_columns) * UP) % 2 == 0 && Run<E, 2>::is_aligned(out))
-      return scatter_runs<2>(out, staged, n, start, piece);
+  if constexpr (PLANAR && CROP % 2 == 0) {
+    const int in_lines = outputs_are_in_order(n) ? n.out_length : n.out_width | (n.pitch | n.strip_columns) * UP;
+    const int edges = in_lines | n.item_columns * UP | CROP | misalignment<16>(out);
+    if (HALO == 0 && edges % 4 == 0) return scatter_runs<4>(out, staged, n, start, piece);
+    if (edges % 2 == 0) return scatter_runs<2>(out, staged, n, start, piece);
   }
   scatter_runs<1>(out, staged, n, start, piece);
 }

@@ -3,7 +3,7 @@
 // Which part of the output a block, a warp and an accumulator stand for.
 
 DEVICE constexpr WeightLayout weight_layout() {
-  return {GROUP_IN, GROUP_OUT, KERNEL_SIZE, ROW_PHASES, TILE_ROWS, W_PITCH, ROW_RUN, UNITS, TAPS, TAPS_H, KERNEL_HEIGHT, ROW_PHASES_H,
+  return {GROUP_IN, GROUP_OUT, KERNEL_SIZE, ROW_PHASES, TILE_ROWS, W_PITCH, UNITS, TAPS, TAPS_H, KERNEL_HEIGHT, ROW_PHASES_H,
           PHASES_H, TAP_STEP_H, (Fold)FOLD, TRANSPOSED, WEIGHTS_CHANNELS_LAST, OUT_CHANNELS_LAST};
 }
 

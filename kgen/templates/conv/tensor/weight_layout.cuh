@@ -11,11 +11,16 @@ struct ProductRow {
   bool real;
 };
 
+struct WeightPart {
+  i64 offset;
+  int channels;
+  bool real;
+};
+
 // Names that end in `_h` are the vertical twins of those without.
 struct WeightLayout {
   int group_in, group_out, kernel_size, row_phases;
   u16 tile_rows, row_pitch;  // of a row tile, and its pitch in units
-  u16 row_run;  // rows that neighbouring lanes gather
   u16 units, taps, taps_h;  // of a chunk
   u16 kernel_height, row_phases_h;
   u16 phases_h, tap_step_h;  // each vertical phase has row tiles of its own, and every `tap_step_h`th tap
@@ -64,40 +69,29 @@ struct WeightLayout {
     return ((chunk / tap_chunks() - tap_chunk_h(chunk) * channel_chunks()) * units + unit) * UNIT;
   }
   DEVICE int chunk_taps() const { return taps_h * taps; }
-  DEVICE int gathered() const { return units * chunk_taps() * tile_rows; }  // units to gather for one chunk
   DEVICE int part_pitch() const { return units * chunk_taps() * row_pitch; }
 
-  // The number that `locate` gives to a unit.
-  DEVICE u32 index_of(int chunk, int unit, int tap, int tile_row) const {
-    const int run_index = tile_row / row_run, outer = transposed ? unit * (tile_rows / row_run) + run_index : run_index * units + unit;
-    return chunk * gathered() + (outer * chunk_taps() + tap) * row_run + tile_row % row_run;
-  }
-
-  // Unit `index` of a row tile's chunks from `first_chunk` on, numbered in nearly the order of the weight tensor. Units
-  // from `end` on are skipped.
-  DEVICE Source<T> locate(const T* w, i64 w_pitch, int row_tile, int first_chunk, u32 index, u32 end) const {
-    const u32 within = index % gathered(), outer = within / (row_run * chunk_taps());
-    const int row_runs = tile_rows / row_run, group = row_tile / group_row_tiles() / phases_h;
-    const int tap = within / row_run % chunk_taps(), unit = transposed ? outer / row_runs : outer % units;
-    const int tile_row = (transposed ? outer % row_runs : outer / units) * row_run + within % row_run;
-    const int chunks_on = index / gathered(), chunk = first_chunk + chunks_on, channel = chunk_channel(chunk, unit);
+  // A unit's offset in the weight tensor is a part for its row plus a part for its channels and tap. With channels-last
+  // output, the rows of each block of 16 are dealt so that a lane's two rows are neighbours.
+  DEVICE WeightPart row_part(i64 w_pitch, int row_tile, int slot_row) const {
+    const int tile_row = out_channels_last ? (slot_row & ~15) + slot_row % 8 * 2 + slot_row % 16 / 8 : slot_row;
     const ProductRow row = product_row(row_tile % group_row_tiles() * tile_rows + tile_row);
-
-    const int in_chunk_h = taps_h > 1 ? tap / taps : 0, phase_h = row_tile / group_row_tiles() % phases_h;
-    const int tap_h = tap_chunk_h(chunk) * taps_h + in_chunk_h;
-    const int k = (chunk % tap_chunks() * taps + tap - in_chunk_h * taps) * row_phases + row.phase;
-    const int in_filter = ((phase_h + tap_h * tap_step_h) * row_phases_h + row.phase_h) * kernel_size + k;
-    const int second = transposed ? row.channel : channel;  // the index on the weight's second axis
-    const int in_slice = channels_last ? in_filter * (transposed ? group_out : group_in) + second
-                         : runs() > 1  ? channel / padded_run() * area() + channel % padded_run() + in_filter
-                                       : second * (fold == Fold::none ? area() : 1) + in_filter;
-    const i64 offset = (transposed ? group * group_in + channel : group * group_out + row.channel) * w_pitch + in_slice;
-
-    const bool real = index < end && row.real && (kernel_size / row_phases % taps == 0 || k < kernel_size) &&
-                      ((phases_h == 1 && phase_taps_h(0) % taps_h == 0) || tap_h < phase_taps_h(phase_h));
-    // With channels-last output, the rows of each block of 16 are dealt so that a lane's two rows are neighbours.
-    const int slot_row = out_channels_last ? (tile_row & ~15) + tile_row % 2 * 8 + tile_row % 16 / 2 : tile_row;
-    return {w + (real ? offset : 0), real_channels(channel), real,
-            index < end ? chunks_on * PARTS * part_pitch() + (unit * chunk_taps() + tap) * row_pitch + slot_row : -1};
+    const int in_slice = (row.phase_h * kernel_size + row.phase) * tap_step() + (transposed ? row.channel * (channels_last ? 1 : area()) : 0);
+    return {(transposed ? 0 : group_of(row_tile) * group_out + row.channel) * w_pitch + in_slice, UNIT, row.real};
   }
+  DEVICE WeightPart depth_part(i64 w_pitch, int row_tile, int chunk, int unit, int tap) const {
+    const int channel = chunk_channel(chunk, unit), in_chunk_h = taps_h > 1 ? tap / taps : 0;
+    const int phase_h = row_tile / group_row_tiles() % phases_h, tap_h = tap_chunk_h(chunk) * taps_h + in_chunk_h;
+    const int k = (chunk % tap_chunks() * taps + tap - in_chunk_h * taps) * row_phases;
+    const int of_tap = ((phase_h + tap_h * tap_step_h) * row_phases_h * kernel_size + k) * tap_step();
+    const int of_channel = runs() > 1 ? channel / padded_run() * area() + channel % padded_run() : channel * channel_step(0);
+    const bool real = (kernel_size / row_phases % taps == 0 || k < kernel_size) &&
+                      ((phases_h == 1 && phase_taps_h(0) % taps_h == 0) || tap_h < phase_taps_h(phase_h));
+    return {(transposed ? group_of(row_tile) * group_in + channel : 0) * w_pitch + (of_channel + of_tap), real_channels(channel), real};
+  }
+  DEVICE int group_of(int row_tile) const { return row_tile / group_row_tiles() / phases_h; }
+  DEVICE int tap_step() const { return !channels_last ? 1 : transposed ? group_out : group_in; }
+
+  // Of row 0, counted from the start of chunk 0.
+  DEVICE int slot(int chunk, int unit, int tap) const { return chunk * PARTS * part_pitch() + (unit * chunk_taps() + tap) * row_pitch; }
 };

@@ -76,13 +76,23 @@ DEVICE void gather_window(Unit* to, const Tensors& io, const Sizes& n, const Til
       first += (u32)(place.item - tile.item) * n.x_batch_stride + (u64)(u32)place.t * (u32)position_step;
     }
     return {first, wanted || !INSIDE ? weight_layout().real_channels(first_channel + units_on * UNIT) : 0, real,
-            wanted ? (first_unit + units_on) * X_PITCH + (plane_h * PLANES + plane) * PLANE_PITCH + column : -1, place};
+            wanted ? input_slot(first_unit + units_on, (plane_h * PLANES + plane) * PLANE_PITCH + column) : -1, place};
   };
   constexpr int UNIT_LOADS = (VECTOR ? 4 : UNIT) + UNIT * Prologue::OPERANDS, BATCH = LOADS_IN_FLIGHT > UNIT_LOADS ? LOADS_IN_FLIGHT / UNIT_LOADS : 1;
   const auto convert = [&] {
     if constexpr (HAS_PROLOGUE) return ThroughPrologue<(Prologue::BY_ITEM && !INSIDE) ? 1 : THREAD_POSITIONS>{io, n, channel_step};
     else return AsLoaded{};
   };
+  // A chunk is only part of a position's channels, so it fetches those of later chunks into L2, in longer runs.
+  if constexpr (VECTOR && AHEAD > 0) {
+    constexpr int CHUNK_CHANNELS = UNITS * UNIT, RUN = CHUNK_CHANNELS * sizeof(T) < 128 ? 128 / sizeof(T) : CHUNK_CHANNELS;
+    const int channel = weight_layout().chunk_channel(chunk, 0), on = AHEAD / sizeof(T) + first_unit * (RUN / UNITS - UNIT);
+    if (channel % RUN == 0 && first_channel + on < GROUP_IN && first_unit * (RUN / UNITS) * sizeof(T) % 64 == 0) {
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i)
+        if (const auto source = locate(i); source.real && source.slot >= 0) prefetch_to_l2(source.first + on);
+    }
+  }
   if constexpr (VECTOR && ASYNC_COPIES) copy_units<COUNT>(to, locate, ready);
   else gather<COUNT, BATCH, VECTOR>(to, X_STAGE / PARTS, channel_step, locate, convert(), ready);
 }
@@ -105,7 +115,7 @@ DEVICE void gather_input(Unit* to, const Tensors& io, const Sizes& n, const Tile
   if constexpr ((CHANNELS_LAST || KERNEL_AREA == 1) && GROUP_IN % UNIT == 0 && is_same<X, T>) {
     const bool in_vectors = CHANNELS_LAST ? n.x_pitch % UNIT == 0 : n.x_pitch == 1 && n.length == 1;
     if (in_vectors && (misalignment<16>(io.x) | n.x_batch_stride) % UNIT == 0) {
-      if constexpr (ASYNC_COPIES && !IN_LINES) {
+      if constexpr (CHANNELS_LAST && !IN_LINES && !HAS_PROLOGUE) {
         if (window_is_inside(n, tile, chunk) || window_runs_through_items(n, tile))
           return gather_window<true, true>(to, io, n, tile, chunk, thread, ready);
       }
