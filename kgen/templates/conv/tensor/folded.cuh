@@ -35,8 +35,8 @@ struct FoldedWindow {
       const bool inside = ((u32)(start.x + tap.along) < (u32)n.width) & ((u32)(start.y + tap.down) < (u32)n.height);
       const int on = (u32)tap.down * n.width + tap.along;
       // The constant part of the offset goes last, so that taps share the rest.
-      const X* from = CHANNELS_LAST ? first + (i64)on * (int)n.x_pitch + tap.channel
-                                    : first + (tap.channel * n.x_pitch + (int)((u32)tap.down * n.width)) + tap.along;
+      const X* from = CHANNELS_LAST ? opaque(first + (i64)on * (int)n.x_pitch) + tap.channel
+                                    : opaque(first + (tap.channel * n.x_pitch + (int)((u32)tap.down * n.width))) + tap.along;
       return {from, {start.item, channel, t + on}, (bool)(start.exists & tap.real & inside)};
     }
     const int source = plane_position(n, start.y + tap.down, start.x + tap.along);
