@@ -8,6 +8,7 @@ from kgen.generator.conv.weight_grad.patches.shapes import Features, make_box, u
 from kgen.generator.conv.weight_grad.tensor_cores import channels_touched, launch_registers, registers_left, tf32_terms
 from kgen.generator.sizes import ceil_div, round_up
 from kgen.generator.targets import Target
+from kgen.ops import Axis
 from kgen.problems import Problem
 
 BYTES_IN_FLIGHT = 32 * 1024  # that keep a multiprocessor's share of the memory busy
@@ -30,6 +31,16 @@ class PatchKnobs:
     wgmma: int  # 0: mma.sync
 
 
+class BoxLayout(NamedTuple):
+    """The features of a block of the box. The rest count elements: between slots, features and blocks, and in all."""
+
+    block_features: int
+    slot_step: int
+    feature_step: int
+    block_step: int
+    elements: int
+
+
 class Registers(NamedTuple):
     consumer: int
     helper: int
@@ -44,7 +55,8 @@ class PatchTiling(SplitStrategy[PatchKnobs]):
         self.box = make_box(self.layer, knobs.depth, min(knobs.width, knobs.depth), knobs.unfold > 0)
         self.threads = 128 * knobs.warpgroups + knobs.helpers
         self._cut_tiles()
-        self._lay_out_box()
+        self.layout, self.stores_vectors = self._lay_out_box(), self._has_runs_of_eight()
+        self._share_bias()
         self._share_memory()
         self._share_registers()
 
@@ -62,32 +74,54 @@ class PatchTiling(SplitStrategy[PatchKnobs]):
         self.column_tiles = ceil_div(self.plain_channels, knobs.columns)
         self.tiles = self.layer.groups * self.row_tiles * self.column_tiles
 
-    def _lay_out_box(self) -> None:
-        """The steps are padded so that the consumers' loads meet no bank twice."""
+    def _lay_out_box(self) -> BoxLayout:
+        """So that the consumers' loads meet no bank twice, and copied lines stay together."""
         slots, octets = self.box.phases * self.box.phase_slots, self.tile_octets
-        across = self.shifted_interleaved or self.knobs.unfold
-        if across and not (self.half and octets == 2):
-            self.slot_step, self.feature_step, self.octet_step = (octets | 1) * 8, 1, 8
-        elif self.half:
-            self.slot_step, self.feature_step, self.octet_step = 8, 1, 8 * (round_up(slots + 4, 8) - 4)
-        else:
-            self.slot_step, self.feature_step = 1, round_up(slots + 4, 8) - 4
-            self.octet_step = 8 * self.feature_step
-        self.box_elements = max(slots * self.slot_step, octets * self.octet_step)
+        odd_slots = round_up(slots + 4, 8) - 4  # an odd number of fours
+        if not (self.shifted_interleaved or self.knobs.unfold):
+            if self.half:
+                return BoxLayout(8, 8, 1, 8 * odd_slots, 8 * octets * odd_slots)
+            return BoxLayout(8, 1, odd_slots, 8 * odd_slots, 8 * octets * odd_slots)
+        is_swizzled = self.half and (octets in (2, 4) or octets % 8 == 0)
+        width = 8 * (min(octets, 8) if is_swizzled else octets | 1)
+        block = width * round_up(slots, 8)
+        return BoxLayout(width, width, 1, block, ceil_div(8 * octets, width) * block)
 
-    def _share_memory(self) -> None:
-        knobs, size = self.knobs, self.problem.item_size
+    def _has_runs_of_eight(self) -> bool:
+        """Whether each tile's weights lie in dw in aligned runs of eight."""
+        layer = self.layer
+        if self.knobs.unfold:
+            run = layer.kernel_size * (self.shifted_channels if self.shifted_interleaved else 1)
+            is_alike = self.weights_interleaved == self.shifted_interleaved
+            return is_alike and run % 8 == 0 and self.features.run == run
+        return self.shifted_channels % 8 == 0 and (self.weights_interleaved or self.tile_bands % self.taps == 0)
+
+    def _share_bias(self) -> None:
+        knobs, layer = self.knobs, self.layer
+        is_tiled = all(map(_tiles_its_output, (layer, layer.vertical)))
+        self.sums_boxes = layer.bias and layer.transposed and is_tiled and self.layout.feature_step == 1
+        self.sums_boxes &= not knobs.unfold
         self.bias_channels, self.bias_ways = (knobs.columns, 8) if self.layer.bias else (8, 1)
-        if self.layer.bias and self.layer.transposed:
+        if self.sums_boxes:
+            self.bias_channels = 8 * ceil_div(self.tile_octets, self.column_tiles)
+            self.bias_ways = min(max(knobs.helpers * self.unit // self.bias_channels // 8 * 8, 8), 32)
+        elif layer.bias and layer.transposed:
             share = ceil_div(self.shifted_channels, self.row_tiles * self.column_tiles)
             self.bias_channels = round_up(share, 2 * self.unit if self.shifted_interleaved else 8)
             lines = self.bias_channels // self.unit if self.shifted_interleaved else self.bias_channels
             self.bias_ways = max(knobs.helpers // lines, 1 if self.shifted_interleaved else 8)
-        self.staging_pitch = round_up(72 * knobs.warpgroups * knobs.repeats - 4, 16) + 4
+
+    def _share_memory(self) -> None:
+        knobs, size = self.knobs, self.problem.item_size
+        self.staging_pitch = (
+            round_up((64 if self.stores_vectors else 72) * knobs.warpgroups * knobs.repeats - 4, 16) + 4
+        )
         is_wide = knobs.columns % 16 == 0 and 64 * self.staging_pitch * knobs.blocks <= STAGING_BYTES
         self.stored_columns = 16 if is_wide else 8
         plain = round_up(knobs.columns, 64) if self.plain_transposed else self.terms * knobs.columns
-        stage = round_up((plain * knobs.depth + self.box_elements) * size + 4 * (knobs.depth + 2 * self.unit), 1024)
+        stage = round_up(
+            (plain * knobs.depth + self.layout.elements) * size + 4 * (knobs.depth + 2 * self.unit + 2), 1024
+        )
         sums = self.bias_ways * (self.bias_channels + 4) + self.stored_columns * self.staging_pitch
         self.shared_bytes = knobs.stages * stage + round_up(384 + 4 * sums, 1024)
         self.lag = min(1 + ceil_div(BYTES_IN_FLIGHT, stage * knobs.blocks), knobs.stages - 1)
@@ -122,3 +156,9 @@ class PatchTiling(SplitStrategy[PatchKnobs]):
             and knobs.columns // 2 + 32 <= self.launch_registers  # ptxas fits each wgmma in the registers at launch
             and self.tiles * self.max_splits < 2**31
         )
+
+
+def _tiles_its_output(axis: Axis) -> bool:
+    """Whether the `stride` taps after a transposed layer's padding meet each position of its output exactly once."""
+    fills = axis.window + axis.output_padding - sum(axis.padding) <= axis.stride
+    return axis.dilation == 1 and axis.padding[0] + axis.stride <= axis.kernel_size and fills

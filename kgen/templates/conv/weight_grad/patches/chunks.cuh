@@ -81,6 +81,8 @@ struct alignas(1024) Stage {
   // For each slot of the patch, the bytes from the start of shared memory to its first tap's first feature. Consumers
   // read one step ahead.
   u32 places[DEPTH + STEP];
+  int steps;
+  bool is_last;  // of its tile
 };
 
 struct Shared {
@@ -93,8 +95,18 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 constexpr u32 ZEROS_PLACE = STAGES * sizeof(Stage);
 
-// An element's offset in a box. `feature` counts from the tile's first.
+// An element's offset in a box, before any swizzle. `feature` counts from the tile's first.
 DEVICE u32 box_offset(u32 row_phase, u32 column_phase, u32 slot, u32 feature) {
-  return ((row_phase * PHASES_W + column_phase) * PHASE_SLOTS + slot) * SLOT_STEP +
-         (OCTET_STEP == 8 * FEATURE_STEP ? feature * FEATURE_STEP : feature / 8 * OCTET_STEP + feature % 8);
+  return ((row_phase * PHASES_W + column_phase) * PHASE_SLOTS + slot) * SLOT_STEP + feature / BLOCK_FEATURES * BLOCK_STEP + feature % BLOCK_FEATURES * FEATURE_STEP;
 }
+
+// A tap's offset: from the place of a slot, to what the tap meets there.
+DEVICE u32 tap_bytes(const Sizes& n, u32 row, u32 column, u32 feature) {
+  const u32 slot = row / PHASES_H * SHIFT_H * n.box_columns + column / PHASES_W * SHIFT_W;
+  return box_offset(row % PHASES_H, column % PHASES_W, slot, feature) * sizeof(T);
+}
+
+// If a slot is an even number of units long, they are permuted so that any eight neighbouring slots lie in different banks.
+constexpr u32 SWIZZLE_BITS = HALF && SLOT_STEP % 16 == 0 ? 2 * SLOT_STEP - 16 : 0;
+DEVICE u32 swizzled_bytes(u32 bytes) { return bytes ^ (bytes >> 3 & SWIZZLE_BITS); }
+DEVICE const T* box_address(u32 place, u32 tap_bytes) { return (const T*)(shared_memory() + min(swizzled_bytes(place + tap_bytes), ZEROS_PLACE)); }

@@ -19,7 +19,8 @@ template <class Panel, int GRAIN, int MOST, bool COPIED> struct Walk {
   static constexpr int FEATURE_LANES = Panel::LANES_ACROSS ? at_most(power_of_two_from(GRAINS), Panel::UNFOLDS ? 4 : LINE_LANES) : Panel::SWIZZLED ? 32 / LINE_LANES : 1;
   static constexpr int SLOT_LANES = 32 / FEATURE_LANES, ALL_ROUNDS = parts_of(GRAINS, FEATURE_LANES);
   static constexpr int ALL_PASSES = Panel::SHEETS * parts_of(Panel::SLOTS, SLOT_LANES * GRAIN_SLOTS);
-  static constexpr int LIMIT = at_most(MOST, parts_of(ALL_ROUNDS * ALL_PASSES, HELPER_WARPS));  // so that every warp has a task
+  // Finding its origins is much of a task's time, so copies are cut into no more tasks than half of the warps can take.
+  static constexpr int LIMIT = at_most(MOST, parts_of(ALL_ROUNDS * ALL_PASSES, COPIED ? HELPER_WARPS / 2 : HELPER_WARPS));
   static constexpr int PARTS = parts_of(ALL_ROUNDS, LIMIT), ROUNDS = parts_of(ALL_ROUNDS, PARTS);
   static constexpr int PASSES = Panel::LANES_ACROSS ? at_most(LIMIT / ROUNDS, FEATURE_LANES) : 1;
   static constexpr int TASK_SLOTS = PASSES * SLOT_LANES * GRAIN_SLOTS, COUNT = PASSES * ROUNDS;

@@ -15,10 +15,8 @@ struct Gatherer {
 #pragma unroll
     for (int i = 0; i < REPEATS * COUNT; ++i) {
       const int wanted = 2 * (warp * REPEATS + i / COUNT) + (HALF ? lane / 8 % 2 : i % COUNT);
-      const u32 band = tile.first_band + min(wanted, tile.bands - 1), row = band % TAPS / TAP_COLUMNS, column = band % TAP_COLUMNS;
-      const u32 slot = row / PHASES_H * SHIFT_H * n.box_columns + column / PHASES_W * SHIFT_W;
-      const u32 feature = band / TAPS * 8 - tile.first_feature + (HALF ? 0 : lane / 4);
-      offsets[i / COUNT][i % COUNT] = opaque((int)(box_offset(row % PHASES_H, column % PHASES_W, slot, feature) * sizeof(T)));
+      const u32 band = tile.first_band + min(wanted, tile.bands - 1), feature = band / TAPS * 8 - tile.first_feature + (HALF ? 0 : lane / 4);
+      offsets[i / COUNT][i % COUNT] = opaque((int)tap_bytes(n, band % TAPS / TAP_COLUMNS, band % TAP_COLUMNS, feature));
     }
   }
 
@@ -30,7 +28,7 @@ struct Gatherer {
   DEVICE void gather(Fragments& a, const Places& places) const {
 #pragma unroll
     for (int repeat = 0; repeat < REPEATS; ++repeat) {
-      auto address = [&](int band, int slot) { return shared_memory() + min(places.at[slot] + offsets[repeat][band], ZEROS_PLACE); };
+      auto address = [&](int band, int slot) { return box_address(places.at[slot], offsets[repeat][band]); };
       if constexpr (HALF) {
         load_matrices<true>(a[repeat][0], address(0, 0));
       } else {
@@ -77,14 +75,17 @@ DEVICE void multiply_chunks(Shared& shared, const Job& job, int warp) {
   for_each_tile<Tile>(job.n, [&](const Tile& tile) {
     const Gatherer gatherer(job.n, tile, warp);
     Accumulators acc = {};
+    bool is_last;
 #pragma unroll 1
-    for (Cursor chunk = tile.first_chunk(job.n); is_real(job.n, chunk); chunk = next_chunk(job.n, chunk), ++done) {
-      const int steps = Patch(job.n, chunk).steps;
+    do {
+      const Stage& stage = shared.stages[done % STAGES];
       shared.ring.await_full(done);
+      const int steps = __shfl_sync(~0u, stage.steps, 0);  // tells the compiler that the lanes stay together
+      is_last = __any_sync(~0u, stage.is_last);
       if constexpr (WGMMA) fence_async_proxy();  // in a helper, this memory barrier could wait for later chunks' copies
-      accumulate(acc, [&](Accumulators& sums) { add_chunk(sums, gatherer, shared.stages[done % STAGES], steps); });
-      shared.ring.release(done);
-    }
+      accumulate(acc, [&](Accumulators& sums) { add_chunk(sums, gatherer, stage, steps); });
+      shared.ring.release(done++);
+    } while (!is_last);
     store_tile(shared, tile.destination(job), acc, tile, warp);
   });
 }

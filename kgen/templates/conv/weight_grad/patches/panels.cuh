@@ -125,6 +125,9 @@ struct BoxPanel {
     return origin;
   }
 
-  static constexpr int SLOT_PERIOD = PHASES_W, FEATURE_PERIOD = OCTET_STEP == 8 * FEATURE_STEP ? 1 : 8;
-  static DEVICE u32 offset(int row_phase, u32 slot, u32 feature) { return box_offset(row_phase, slot % PHASES_W, slot / PHASES_W, feature); }
+  static constexpr int SLOT_PERIOD = PHASES_W * (SWIZZLE_BITS ? 8 : 1), FEATURE_PERIOD = BLOCK_FEATURES < WIDTH || SWIZZLE_BITS ? BLOCK_FEATURES : 1;
+  static DEVICE u32 offset(int row_phase, u32 slot, u32 feature) {
+    const u32 elements = box_offset(row_phase, slot % PHASES_W, slot / PHASES_W, feature);
+    return SWIZZLE_BITS ? swizzled_bytes(2 * elements) / 2 : elements;
+  }
 };

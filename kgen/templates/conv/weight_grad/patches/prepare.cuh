@@ -5,16 +5,14 @@
 
 constexpr int HELPERS_BARRIER = 1;
 
-// Where a slot's place lies in `Stage::places`. A float32 consumer reads those of slots i and i + 4 together.
-DEVICE u32 place_index(u32 slot) { return HALF ? slot : slot / 8 * 8 + slot % 4 * 2 + slot / 4 % 2; }
-
 DEVICE void list_places(Stage& stage, const Sizes& n, const Patch& patch, u32 thread) {
   const u32 box = (u8*)stage.box - shared_memory();
 #pragma unroll 1
   for (int slot = thread; slot < patch.steps * STEP; slot += HELPERS) {
     const Coordinates at = coordinates_of(slot, n.patch_rows, n.patch_columns);
     const u32 offset = box_offset(0, 0, (at.item * n.box_rows + at.row) * n.box_columns + at.column, 0);
-    stage.places[place_index(slot)] = patch.holds(at) ? box + offset * (u32)sizeof(T) : ZEROS_PLACE;
+    // A float32 consumer reads the places of slots i and i + 4 together.
+    stage.places[HALF ? slot : slot / 8 * 8 + slot % 4 * 2 + slot / 4 % 2] = patch.holds(at) ? box + offset * (u32)sizeof(T) : ZEROS_PLACE;
   }
 }
 
@@ -40,8 +38,8 @@ DEVICE void prepare_block(uint4* plain, u32 column, u32 unit, float (&sums)[SUMM
 }
 
 // Makes float32 into tensor-core operands, and sums the bias gradient. Eight threads share SUMMED_AT_ONCE columns.
-DEVICE void prepare_plain(Shared& shared, Stage& stage, const Tile& tile, const Patch& patch, u32 thread) {
-  const u32 way = thread % 8;
+DEVICE void prepare_plain(Shared& shared, Stage& stage, const Tile& tile, u32 thread) {
+  const u32 way = thread % 8, units = 2 * stage.steps;
 #pragma unroll 1
   for (u32 column = thread / 8 * SUMMED_AT_ONCE; column < tile.columns; column += HELPERS / 8 * SUMMED_AT_ONCE) {
     if (HALF && !sums_column(tile, column)) continue;
@@ -49,7 +47,7 @@ DEVICE void prepare_plain(Shared& shared, Stage& stage, const Tile& tile, const 
     if constexpr (PLAIN_TRANSPOSED) {
       const uint4* first = stage.plain + transposed_unit(column, way);
 #pragma unroll 4
-      for (int i = 0; i < 2 * patch.steps; ++i) {
+      for (u32 i = 0; i < units; ++i) {
         const auto unit = Run<T, UNIT>::read((const T*)(first + 64 * i));
 #pragma unroll
         for (int e = 0; e < SUMMED_AT_ONCE; ++e) sums[e] += unit.value(e % UNIT);
@@ -57,26 +55,30 @@ DEVICE void prepare_plain(Shared& shared, Stage& stage, const Tile& tile, const 
     } else {
 #pragma unroll
       for (int first = 0; first < UNITS; first += 8)
-        if (first + way < 2 * patch.steps) prepare_block(stage.plain, column, first + way, sums);
+        if (first + way < units) prepare_block(stage.plain, column, first + way, sums);
     }
     if (sums_column(tile, column)) add_bias_sums(shared, way, column, sums);
   }
 }
 
 // The two panels deal their tasks from opposite ends of the warps, which evens out the work.
-DEVICE void start_chunk(Stage& stage, const Job& job, const Tile& tile, const Patch& patch, int warp, u32 thread) {
+DEVICE void start_chunk(Stage& stage, const Job& job, const Tile& tile, const Patch& patch, bool is_last, int warp, u32 thread) {
   start_panel(PlainPanel{job.plain, tile, patch, (T*)stage.plain}, job.io, HELPER_WARPS - 1 - warp);
   start_panel(BoxPanel{job.shifted, tile, patch, stage.box}, job.io, warp);
   list_places(stage, job.n, patch, thread);
+  if (thread == 0) stage.steps = patch.steps, stage.is_last = is_last;
 }
 
-DEVICE void prepare_chunk(Shared& shared, Stage& stage, const Job& job, const Tile& tile, const Patch& patch, int warp, u32 thread) {
+DEVICE void prepare_chunk(Shared& shared, u32 step, const Job& job, const Tile& tile, Cursor chunk, int warp, u32 thread) {
+  Stage& stage = shared.stages[step % STAGES];
+  const Patch patch(job.n, chunk);
   finish_panel(PlainPanel{job.plain, tile, patch, (T*)stage.plain}, job.io, HELPER_WARPS - 1 - warp);
   finish_panel(BoxPanel{job.shifted, tile, patch, stage.box}, job.io, warp);
-  if constexpr (!HALF || (HAS_BIAS && !TRANSPOSED)) {
-    sync_threads(HELPERS_BARRIER, HELPERS);
-    prepare_plain(shared, stage, tile, patch, thread);
-  }
+  if constexpr (!HALF || (HAS_BIAS && !TRANSPOSED) || SUMS_BOXES) sync_threads(HELPERS_BARRIER, HELPERS);
+  if constexpr (!HALF || (HAS_BIAS && !TRANSPOSED)) prepare_plain(shared, stage, tile, thread);
+  if constexpr (SUMS_BOXES) sum_box(shared, stage, job.n, tile, thread);
+  shared.ring.publish_unfenced(step);
+  if constexpr (HAS_BIAS && TRANSPOSED && !SUMS_BOXES) sum_shifted(shared, side_of<false>(job.io, job.n), tile, chunk, patch, thread);
 }
 
 DEVICE void fill_chunks(Shared& shared, const Job& job, int warp) {
@@ -88,21 +90,19 @@ DEVICE void fill_chunks(Shared& shared, const Job& job, int warp) {
     if constexpr (HAS_BIAS) sync_threads(HELPERS_BARRIER, HELPERS);
     Cursor ahead = tile.first_chunk(job.n), behind = ahead;
 #pragma unroll 1
-    for (int lead = 0; is_real(job.n, LAG > 0 ? behind : ahead); lead = min(lead + 1, LAG)) {
+    for (int lead = 0; is_real(job.n, ahead) || (LAG > 0 && prepared != started); lead = min(lead + 1, LAG)) {
       if (LAG > 0 && lead == LAG) {
-        const Patch patch(job.n, behind);
         copy_wait<(LAG > 0 ? LAG - 1 : 0)>();
-        prepare_chunk(shared, shared.stages[prepared % STAGES], job, tile, patch, warp, thread);
-        shared.ring.publish_unfenced(prepared++);
-        if constexpr (HAS_BIAS && TRANSPOSED) sum_shifted(shared, side_of<false>(job.io, job.n), tile, behind, patch, thread);
+        prepare_chunk(shared, prepared++, job, tile, behind, warp, thread);
         behind = next_chunk(job.n, behind);
       }
       if (is_real(job.n, ahead)) {
+        const Patch patch(job.n, ahead);
+        ahead = next_chunk(job.n, ahead);
         shared.ring.await_empty(started);
-        start_chunk(shared.stages[started % STAGES], job, tile, Patch(job.n, ahead), warp, thread);
+        start_chunk(shared.stages[started % STAGES], job, tile, patch, !is_real(job.n, ahead), warp, thread);
         if constexpr (LAG == 0) barrier_track_copies(shared.ring.tracker(started)), shared.ring.publish_unfenced(started);
         ++started;
-        ahead = next_chunk(job.n, ahead);
       }
       copy_commit();
     }

@@ -1,15 +1,21 @@
 #pragma once
 // How the consumer warps store a tile. Its rows are not in the order of dw, so STORED_COLUMNS columns at a time pass through
 // shared memory, and neighbouring threads then write neighbouring weights.
-// Needs chunks.cuh.
+// Needs chunks.cuh and fill.cuh.
 
 constexpr int CONSUMERS = 32 * CONSUMER_WARPS, CONSUMERS_BARRIER = 2;
-constexpr int BAND_PITCH = 9;  // in shared memory, odd to avoid bank conflicts
+constexpr bool TAPS_INNERMOST = !WEIGHTS_CHANNELS_LAST && !UNFOLDED && TAPS > 1;
+
+// Where a row of the tile lies in a column of `Shared::staging`. Vectors need the order of dw within a run of eight weights.
+// For single weights, an odd step between bands avoids bank conflicts.
+DEVICE u32 staged_row(u32 band, u32 feature) {
+  if (STORES_VECTORS && TAPS_INNERMOST) return (band / TAPS * 8 + feature) * TAPS + band % TAPS;
+  return band * (STORES_VECTORS ? 8 : 9) + feature;
+}
 
 // The weights of one column that a tile's octets have, in the order of dw. Some may belong to a neighbouring tile.
 struct Weight {
   static constexpr int COUNT = 8 * TILE_OCTETS * TAPS;
-  static constexpr bool TAPS_INNERMOST = !WEIGHTS_CHANNELS_LAST && !UNFOLDED;
   bool is_in_tile;
   int staged;  // its place in a column of `Shared::staging`
   i64 index;  // in dw, for the tile's first column
@@ -20,42 +26,63 @@ struct Weight {
     const u32 band = feature / 8 * TAPS + tap - tile.first_band;
     const Feature own(feature);
     is_in_tile = band < tile.bands && feature < FEATURES && !own.is_filler;
-    staged = band * BAND_PITCH + feature % 8;
+    staged = staged_row(band, feature % 8);
     index = weight_index(tile.plain_channel, own.member, UNFOLDED ? tap * KERNEL_SIZE + own.column : tap);
   }
 };
 
 // Writes the staged columns, which start at the tile's column `first`. FINAL sums go through the epilogue.
+// A thread takes the same COUNT weights of every WAYSth column.
 template <bool FINAL, class E> DEVICE void store_columns(E* weights, const Shared& shared, const Tensors& io, const Tile& tile, int first) {
+  constexpr int COUNT = STORES_VECTORS ? PER_VECTOR<E> : 1, RUNS = Weight::COUNT / COUNT;
+  constexpr int WAYS = at_most(power_of_two_from(CONSUMERS / RUNS / 2 + 1), STORED_COLUMNS);
+  const bool is_aligned = Run<E, COUNT>::is_aligned(weights);
 #pragma unroll 1
-  for (u32 nth = threadIdx.x; nth < Weight::COUNT; nth += CONSUMERS) {
-    const Weight weight(tile, nth);
+  for (u32 task = threadIdx.x; task < RUNS * WAYS; task += CONSUMERS) {
+    const int way = WAYS > 1 ? task / RUNS : 0;
+    const Weight weight(tile, (task - way * RUNS) * COUNT);
     if (!weight.is_in_tile) continue;
-    const i64 index = weight.index + first * FILTER;
-#pragma unroll(FINAL && HAS_EPILOGUE ? 4 : STORED_COLUMNS)
-    for (int column = 0; column < STORED_COLUMNS; ++column) {
-      const float sum = shared.staging[column][weight.staged];
-      if (first + column < tile.columns) weights[index + column * FILTER] = from_float<E>(FINAL ? after_epilogue(io, index + column * FILTER, sum) : sum);
+    const i64 index = weight.index + (first + way) * FILTER;
+    auto results = [&](int column) {
+      const auto sums = Run<float, COUNT>::read(shared.staging[way + column] + weight.staged);
+      const bool is_real = first + way + column < tile.columns;
+      return Run<E, COUNT>::rounded(each<COUNT>([&](int i) {
+        return FINAL && HAS_EPILOGUE && is_real ? after_epilogue(io, index + column * FILTER + i, sums.value(i)) : sums.value(i);
+      }).at);
+    };
+    if (COUNT == 1 || is_aligned) {
+#pragma unroll(FINAL && HAS_EPILOGUE ? 1 + 3 / COUNT : STORED_COLUMNS)
+      for (int column = 0; column < STORED_COLUMNS; column += WAYS)
+        results(column).write_if(first + way + column < tile.columns, weights + index + column * FILTER);
+    } else {
+#pragma unroll 1
+      for (int column = 0; column < STORED_COLUMNS && first + way + column < tile.columns; column += WAYS)
+        results(column).store_inside(weights + index + column * FILTER, 1, 0, COUNT);
     }
   }
 }
 
-DEVICE void stage_columns(Shared& shared, const Accumulators& acc, int first, int warp) {
-  float* to = shared.staging[threadIdx.x % 4 * 2] + 2 * warp * REPEATS * BAND_PITCH + threadIdx.x % 32 / 4;
+DEVICE void stage_columns(Shared& shared, const Accumulators& acc, int first, const u32 (&rows)[2 * REPEATS]) {
+  float* to = shared.staging[threadIdx.x % 4 * 2];
 #pragma unroll
   for (int repeat = 0; repeat < REPEATS; ++repeat)
 #pragma unroll
-    for (int i = 0; i < STORED_COLUMNS / 2; ++i)
-      to[(i / 4 * 8 + i % 2) * STAGING_PITCH + (2 * repeat + i / 2 % 2) * BAND_PITCH] = acc[repeat][first / 2 + i];
+    for (int i = 0; i < STORED_COLUMNS / 2; ++i) to[(i / 4 * 8 + i % 2) * STAGING_PITCH + rows[2 * repeat + i / 2 % 2]] = acc[repeat][first / 2 + i];
 }
 
 DEVICE void store_tile(Shared& shared, const Destination& to, const Accumulators& acc, const Tile& tile, int warp) {
+  u32 rows[2 * REPEATS];
+#pragma unroll
+  for (int i = 0; i < 2 * REPEATS; ++i) {
+    const u32 band = 2 * REPEATS * warp + i, feature = threadIdx.x % 32 / 4;
+    rows[i] = STORES_VECTORS && TAPS_INNERMOST && band >= TILE_BANDS ? 8 * band + feature : staged_row(band, feature);
+  }
 #pragma unroll 1
   for (int first = 0; first < tile.columns; first += STORED_COLUMNS) {
     sync_threads(CONSUMERS_BARRIER, CONSUMERS);
 #pragma unroll
     for (int known = 0; known < COLUMNS; known += STORED_COLUMNS)  // registers cannot be indexed at run time
-      if (first == known) stage_columns(shared, acc, known, warp);
+      if (first == known) stage_columns(shared, acc, known, rows);
     sync_threads(CONSUMERS_BARRIER, CONSUMERS);
     if (to.partial) store_columns<false>(to.partial, shared, to.io, tile, first);
     else store_columns<true>(to.io.dw, shared, to.io, tile, first);
