@@ -47,6 +47,8 @@ PATHS = {
     "bias from the boxes": (gradient(72, 24, 4, "bfloat16", LAST, UP, stride=2, padding=1), patches(24, 3)),
     "swizzled blocks": (gradient(128, 16, 1, layout=LAST, stride=2), patches(16, 2)),
     "whole octets in order": (gradient(32, 20, 3, padding=1), patches(24, 3)),
+    "a pair of phases": (gradient(16, 16, 3, "bfloat16", stride=2, padding=1), patches(16)),
+    "pairs with a dilation": (gradient(16, 16, 3, dilation=2, padding=2), patches(16)),
     "one axis": (gradient(16, 16, 5, "bfloat16", LAST, "conv1d", stride=2, padding=3), patches(16, width=64)),
 }
 
@@ -68,7 +70,7 @@ def test_planes_around_a_patch(problem, config):
 
 
 FUSED = ("copied across channels", "float32 rows", "float32 channels", "a stem with fillers", "bias between windows")
-FUSED += ("raw rows",)
+FUSED += ("raw rows", "transposed in registers")
 
 
 @pytest.mark.parametrize("fusion", [affine, masked])

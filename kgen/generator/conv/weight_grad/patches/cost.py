@@ -53,7 +53,9 @@ class Traffic(NamedTuple):
 def patch_for(tiling: PatchTiling, call: Call) -> tuple[Plane, Patch]:
     plane = side_planes(tiling.layer, call.shape)[0]
     grain = 1 if tiling.plain_interleaved else tiling.unit
-    return plane, choose_patch(tiling.box, call.shape[0], plane, 2 * tiling.unit, grain)
+    return plane, choose_patch(
+        tiling.box, call.shape[0], plane, 2 * tiling.unit, grain, grain > 1 or tiling.knobs.unfold > 0
+    )
 
 
 def _grain(tiling: PatchTiling, is_x: bool, *alignments: int) -> int:

@@ -12,7 +12,8 @@ from kgen.ops import FLAT, Axis, RowConv
 
 WIDTHS = (8, 16, 32, 64, 128, 256)
 # What a patch costs beside its slots, in slots: itself, a slot of its box, and a stretch of a contiguous row.
-PATCH_COST, BOX_SLOT_COST, STRETCH_COST = 12, 0.25, 4
+PATCH_COST, BOX_SLOT_COST, STRETCH_COST = 24, 0.25, 4
+WRAP_COST = 0.12  # as a share of a step, for a gather that crosses the end of a row and so meets some banks twice
 
 
 class Features(NamedTuple):
@@ -62,6 +63,8 @@ class Box:
     vertical: BoxAxis
     horizontal: BoxAxis
     phase_slots: int
+    paired: bool  # two neighbouring slots can be one load
+    skipped_taps: int  # before the filter's first column, so that a pair starts at an even column
 
     @property
     def phases(self) -> int:
@@ -73,9 +76,18 @@ class Box:
 
 
 @lru_cache(maxsize=1024)
-def make_box(layer: RowConv, depth: int, width: int, unfolded: bool) -> Box:
+def make_box(layer: RowConv, depth: int, width: int, unfolded: bool, wants_pairs: bool) -> Box:
     vertical, horizontal = box_axis(layer.vertical, depth // width), box_axis(FLAT if unfolded else layer, width)
-    return Box(depth, vertical, horizontal, (depth // width + vertical.halo) * (width + horizontal.halo))
+    is_run = horizontal.phases == layer.stride and (layer.dilation == 1 or layer.stride == 1)  # of columns in memory
+    paired = wants_pairs and is_run and not unfolded and layer.padding_mode == "zeros"
+    skipped = layer.padding[0] % 2 * paired
+    if skipped and layer.dilation > 1:
+        paired, skipped = False, 0
+    if paired:
+        halo = (skipped + layer.kernel_size - 1) // layer.stride * layer.dilation
+        horizontal = BoxAxis(layer.stride, layer.dilation, round_up(halo, 1 + layer.stride % 2))
+    slots = (depth // width + vertical.halo) * (width + horizontal.halo)
+    return Box(depth, vertical, horizontal, slots, paired, skipped)
 
 
 class Patch(NamedTuple):
@@ -98,8 +110,11 @@ class Patch(NamedTuple):
         return (strips * whole + short) * self.across(plane)
 
 
-def choose_patch(box: Box, batch: int, plane: Plane, step: int, grain: int) -> Patch:
-    """`step` is the positions of a product, and `grain` those of a 16-byte copy of the plain side."""
+def choose_patch(box: Box, batch: int, plane: Plane, step: int, grain: int, has_stretches: bool) -> Patch:
+    """`step` is the positions of a product, and `grain` those of a 16-byte copy of the plain side.
+
+    `has_stretches`: a short row of the patch is also a short stretch of memory.
+    """
     widest = min(box.depth, box.phase_slots // (1 + box.vertical.halo) - box.horizontal.halo) // 8 * 8
     aligned = gcd(plane.width, grain)
 
@@ -115,9 +130,11 @@ def choose_patch(box: Box, batch: int, plane: Plane, step: int, grain: int) -> P
 
     def patches_cost(items: int, rows: int, columns: int) -> float:
         patch = Patch(items, rows, columns)
-        stretches = items * where(columns < plane.width, rows, 1) * (grain > 1)
+        stretches = items * where(columns < plane.width, rows, 1) * has_stretches
         each = PATCH_COST + BOX_SLOT_COST * items * box.slots(rows, columns) + STRETCH_COST * stretches
-        return ceil_div(batch, items) * (patch.steps(plane, step) * step + patch.in_plane(plane) * each)
+        wraps = where(columns % (step // 2) > 0, step / columns, 0.0) * (box.horizontal.halo > 0)
+        slots = patch.steps(plane, step) * step * (1 + WRAP_COST * wraps)
+        return ceil_div(batch, items) * (slots + patch.in_plane(plane) * each)
 
     limits = [limit for limit in WIDTHS if limit < widest] * (not isinstance(plane.height, int) or plane.height > 1)
     _, best = cheapest([(True, tuple(shaped(limit))) for limit in (widest, *reversed(limits))], patches_cost)

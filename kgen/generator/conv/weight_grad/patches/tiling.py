@@ -52,7 +52,8 @@ class PatchTiling(SplitStrategy[PatchKnobs]):
         super().__init__(problem, target, knobs)
         self.half, self.unit, self.terms = problem.item_size == 2, 16 // problem.item_size, tf32_terms(problem)
         self.plain_transposed = self.half and self.plain_interleaved
-        self.box = make_box(self.layer, knobs.depth, min(knobs.width, knobs.depth), knobs.unfold > 0)
+        wants_pairs = self.half and not self.shifted_interleaved and (self.layer.transposed or self.io.reads_only_x)
+        self.box = make_box(self.layer, knobs.depth, min(knobs.width, knobs.depth), knobs.unfold > 0, wants_pairs)
         self.threads = 128 * knobs.warpgroups + knobs.helpers
         self._cut_tiles()
         self.layout, self.stores_vectors = self._lay_out_box(), self._has_runs_of_eight()

@@ -11,7 +11,7 @@ constexpr int BANDS = (FEATURES + 7) / 8 * TAPS;
 
 // How far the taps of one phase reach past the patch.
 DEVICE constexpr int halo_rows(int phase = 0) { return (u32)(KERNEL_HEIGHT - 1 - phase) / PHASES_H * SHIFT_H; }
-DEVICE constexpr int halo_columns(int phase = 0) { return (u32)(TAP_COLUMNS - 1 - phase) / PHASES_W * SHIFT_W; }
+DEVICE constexpr int halo_columns(int phase = 0) { return (u32)(SKIPPED_TAPS + TAP_COLUMNS - 1 - phase) / PHASES_W * SHIFT_W; }
 
 // Unfolded features come in runs that are neighbours in memory: the filter's columns of one channel or, if the shifted side
 // is channels-last, of all channels. Fillers pad a run to whole aligned grains, and their sums are not stored.
@@ -102,6 +102,7 @@ DEVICE u32 box_offset(u32 row_phase, u32 column_phase, u32 slot, u32 feature) {
 
 // A tap's offset: from the place of a slot, to what the tap meets there.
 DEVICE u32 tap_bytes(const Sizes& n, u32 row, u32 column, u32 feature) {
+  column += SKIPPED_TAPS;
   const u32 slot = row / PHASES_H * SHIFT_H * n.box_columns + column / PHASES_W * SHIFT_W;
   return box_offset(row % PHASES_H, column % PHASES_W, slot, feature) * sizeof(T);
 }

@@ -11,9 +11,10 @@ DEVICE constexpr int parts_of(int total, int part) { return (total + part - 1) /
 DEVICE constexpr int power_of_two_from(int least) { return least <= 1 ? 1 : 2 * power_of_two_from((least + 1) / 2); }
 
 // Deals a panel's grains to the warps in tasks. In a task, a thread takes at most MOST grains: ROUNDS of each of PASSES slots.
-template <class Panel, int GRAIN, int MOST, bool COPIED> struct Walk {
+// A grain of features may also span SLOTS slots.
+template <class Panel, int GRAIN, int MOST, bool COPIED, int SLOTS = 1> struct Walk {
   using E = typename Panel::E;
-  static constexpr int GRAIN_FEATURES = Panel::ACROSS ? GRAIN : 1, GRAIN_SLOTS = GRAIN / GRAIN_FEATURES;
+  static constexpr int GRAIN_FEATURES = Panel::ACROSS ? GRAIN : 1, GRAIN_SLOTS = SLOTS * GRAIN / GRAIN_FEATURES;
   static constexpr int GRAINS = parts_of(Panel::WIDTH, GRAIN_FEATURES), LINE_LANES = at_most(8 * UNIT / GRAIN, 32);
   // Neighbouring lanes take up to 128 bytes that are contiguous in global memory. Unfolded runs are short, and overlap.
   static constexpr int FEATURE_LANES = Panel::LANES_ACROSS ? at_most(power_of_two_from(GRAINS), Panel::UNFOLDS ? 4 : LINE_LANES) : Panel::SWIZZLED ? 32 / LINE_LANES : 1;
@@ -61,9 +62,9 @@ template <class Panel, int GRAIN, int MOST, bool COPIED> struct Walk {
   static DEVICE int features_on(int i) { return i % ROUNDS * (FEATURE_LANES * GRAIN_FEATURES); }
   DEVICE bool has_feature(int i, int element = 0) const { return features_on(i) + element < features_left; }
   DEVICE bool is_wanted(int i) const { return (slots_on(i) < slots_left) & has_feature(i); }
-  DEVICE T* destination(int i) const {
+  DEVICE T* destination(int i, int slot = 0) const {
     const int slots = slots_on(i) % Panel::SLOT_PERIOD, features = features_on(i) % Panel::FEATURE_PERIOD;
-    return opaque_shared(panel.start + Panel::offset(sheet, first_slot + slots, first_feature + features)) +
+    return opaque_shared(panel.start + Panel::offset(sheet, first_slot + slots + slot, first_feature + features)) +
            Panel::offset(0, slots_on(i) - slots, features_on(i) - features);
   }
   // A grain's elements share their origin if they are slots.
@@ -154,6 +155,34 @@ template <class Panel> DEVICE void load_grains(const Panel& panel, const Tensors
   });
 }
 
+// The same for a box that `has_pairs`, with half as many loads.
+template <class Panel> DEVICE void load_pairs(const Panel& panel, const Tensors& io, int warp) {
+  using PairWalk = Walk<Panel, UNIT, LOADS_IN_FLIGHT / UNIT, false, 2>;
+  PairWalk::for_each_task(panel, warp, [&](const PairWalk& walk) {
+    u32 pairs[PairWalk::COUNT][UNIT];
+#pragma unroll
+    for (int i = 0; i < PairWalk::COUNT * UNIT; ++i) {
+      const auto from = walk.origin(i / UNIT, i % UNIT);
+      load_or_zero(from.real & walk.has_feature(i / UNIT, FEATURES % UNIT ? i % UNIT : 0), &pairs[i / UNIT][i % UNIT], (const u32*)from.address);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * PairWalk::COUNT; ++i) {
+      const u32* words = pairs[i / 2];
+      Run<T, UNIT> grain;
+      if constexpr (Panel::Source::TAKES_PROLOGUE) {
+        const auto values = each<UNIT>([&](int e) { return word_float<T>(words + e, i % 2); });
+        const Words<Prologue::OPERANDS> none[UNIT] = {};
+        grain = through_prologue<UNIT>(walk, i / 2, io, values.at, none, [&](int) { return walk.origin(0).real; });
+      } else {
+#pragma unroll
+        for (int w = 0; w < 4; ++w) grain.words[w] = __byte_perm(words[2 * w], words[2 * w + 1], i % 2 ? 0x7632 : 0x5410);
+      }
+      T* to = walk.destination(i / 2, i % 2);
+      if (walk.is_wanted(i / 2)) grain.write(to);
+    }
+  });
+}
+
 template <int N> struct Grain { static constexpr int SIZE = N; };
 template <class Panel> constexpr bool MAY_COPY = !Panel::Source::TAKES_PROLOGUE || (is_same<X, T> && Prologue::OPERANDS == 0);
 
@@ -172,6 +201,8 @@ template <class Panel, int GRAIN = Panel::MAX_GRAIN, class Visit> DEVICE bool wi
 
 template <class Panel> DEVICE void start_panel(const Panel& panel, const Tensors& io, int warp) {
   if (with_copied_grain(panel, [&](auto grain) { copy_grains<decltype(grain)::SIZE>(panel, warp); })) return;
+  if constexpr (PAIRED && Panel::Source::IS_SHIFTED)
+    if (panel.has_pairs()) return load_pairs(panel, io, warp);
   if constexpr (HALF || !MAY_COPY<Panel>) load_grains(panel, io, warp);
 }
 
