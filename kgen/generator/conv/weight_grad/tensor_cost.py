@@ -45,7 +45,16 @@ class GradientClocks:
     reread_share: float = 0.15  # nor this: the traffic that is added when tiles share rows
 
 
-CLOCKS = fitted(GradientClocks)
+@dataclass(frozen=True)
+class PlaneGradientClocks(GradientClocks):
+    """The same, fitted to 2D layers."""
+
+
+ROW_CLOCKS, PLANE_CLOCKS = fitted(GradientClocks), fitted(PlaneGradientClocks)
+
+
+def _clocks(tiling: Tiling) -> GradientClocks:
+    return ROW_CLOCKS if tiling.one_row else PLANE_CLOCKS
 
 
 def chunk_clocks(tiling: Tiling, call: Call) -> tuple[float, float]:
@@ -59,7 +68,7 @@ def chunk_clocks(tiling: Tiling, call: Call) -> tuple[float, float]:
 
 def _chunk_clocks(tiling: Tiling, skewed: bool, spare: bool) -> tuple[float, float]:
     """`skewed`: the shifted side's lines are not aligned. `spare`: nor are the plain side's, so copies take more."""
-    knobs, box, half = tiling.knobs, tiling.box, tiling.problem.item_size == 2
+    knobs, box, half, clocks = tiling.knobs, tiling.box, tiling.problem.item_size == 2, _clocks(tiling)
     fragments, products = knobs.units * tiling.rows / 128, 2 * tiling.terms - 1
     lines = knobs.pieces * box.tap_boxes * box.lines
     plain_units, box_units = knobs.columns * (knobs.units + 2 * spare * knobs.pieces), lines * box.units
@@ -68,13 +77,13 @@ def _chunk_clocks(tiling: Tiling, skewed: bool, spare: bool) -> tuple[float, flo
     prologue, prologue_accesses, prologue_waits = _prologue_work(tiling, box_units)
 
     # The units that a multiprocessor's blocks share.
-    tensor = fragments * products * max(knobs.columns / 2, CLOCKS.narrowest)
-    tensor *= CLOCKS.wgmma if knobs.wgmma else CLOCKS.mma
+    tensor = fragments * products * max(knobs.columns / 2, clocks.narrowest)
+    tensor *= clocks.wgmma if knobs.wgmma else clocks.mma
     reads = products * knobs.columns / (4 if knobs.wgmma else knobs.repeats) + 16 * box.gather_clocks[skewed]
-    shared = CLOCKS.access * (fragments * reads + rewritten * (1 + tiling.terms) * plain_units / 8 + prologue_accesses)
-    shared += plain_units * CLOCKS.plain_unit + box_units * (CLOCKS.bulk_unit if knobs.bulk else CLOCKS.box_unit)
-    traffic = (plain_units + box_units + lines * skewed) * CLOCKS.fetched_unit
-    traffic += (knobs.pieces * knobs.columns * tiling.copies_plain + lines) * CLOCKS.fetched_line
+    shared = clocks.access * (fragments * reads + rewritten * (1 + tiling.terms) * plain_units / 8 + prologue_accesses)
+    shared += plain_units * clocks.plain_unit + box_units * (clocks.bulk_unit if knobs.bulk else clocks.box_unit)
+    traffic = (plain_units + box_units + lines * skewed) * clocks.fetched_unit
+    traffic += (knobs.pieces * knobs.columns * tiling.copies_plain + lines) * clocks.fetched_line
 
     # Instructions of one warp of each kind.
     turns = ceil_div(8 * knobs.pieces, knobs.helpers)
@@ -92,15 +101,15 @@ def _chunk_clocks(tiling: Tiling, skewed: bool, spare: bool) -> tuple[float, flo
     issue = (copying + preparing) * knobs.helpers / 128 + multiplying * knobs.warpgroups
 
     # The time that each kind of warp spends on a chunk, which holds its stage all along.
-    copier = copying * CLOCKS.helper_instruction + knobs.bulk * lines * 32 / knobs.helpers * CLOCKS.bulk_line
-    preparer = preparing * CLOCKS.helper_instruction + (not tiling.copies_plain) * slices * CLOCKS.gathered_slice
-    preparer += prologue_waits * CLOCKS.round_trip
-    waits = knobs.units / (2 * tiling.gathered_steps) * CLOCKS.gather_wait
+    copier = copying * clocks.helper_instruction + knobs.bulk * lines * 32 / knobs.helpers * clocks.bulk_line
+    preparer = preparing * clocks.helper_instruction + (not tiling.copies_plain) * slices * clocks.gathered_slice
+    preparer += prologue_waits * clocks.round_trip
+    waits = knobs.units / (2 * tiling.gathered_steps) * clocks.gather_wait
     consumer = overlapped(
-        multiplying * CLOCKS.consumer_instruction + waits, tensor / knobs.warpgroups + CLOCKS.handover
+        multiplying * clocks.consumer_instruction + waits, tensor / knobs.warpgroups + clocks.handover
     )
-    journey = max(copier, traffic) + CLOCKS.round_trip + preparer + max(consumer, tensor, shared)
-    busiest = knobs.blocks * overlapped(tensor, shared, traffic, issue * CLOCKS.issue)
+    journey = max(copier, traffic) + clocks.round_trip + preparer + max(consumer, tensor, shared)
+    busiest = knobs.blocks * overlapped(tensor, shared, traffic, issue * clocks.issue)
     return overlapped(busiest, copier, preparer, consumer, journey / tiling.stages), journey
 
 
@@ -122,12 +131,12 @@ def _prologue_work(tiling: Tiling, box_units: int) -> tuple[float, float, float]
 
 def choose_splits(tiling: Tiling, call: Call) -> tuple[int, float]:
     """The best number of splits, and the microseconds that the blocks then take."""
-    knobs = tiling.knobs
+    knobs, clocks = tiling.knobs, _clocks(tiling)
     plain, _ = side_planes(tiling.layer, call.shape)
     pieces = call.shape[0] * plain.height * ceil_div(plain.width, tiling.piece)
     slots, chunks = tiling.target.sms * knobs.blocks, ceil_div(pieces, knobs.pieces)
     chunk, journey = chunk_clocks(tiling, call)
-    tile = CLOCKS.tile + knobs.blocks * tiling.rows * knobs.columns / 8 * CLOCKS.stored_sector
+    tile = clocks.tile + knobs.blocks * tiling.rows * knobs.columns / 8 * clocks.stored_sector
     work = Workload(chunks, chunks * knobs.units // 2, chunk, tile, most(journey - chunk, 0))
     splitter = Splitter(tiling, tiling.tiles, slots, work)
     splits = splitter.best()
@@ -136,11 +145,13 @@ def choose_splits(tiling: Tiling, call: Call) -> tuple[int, float]:
 
 def memory_us(tiling: Tiling, call: Call) -> float:
     """Short stretches of a row use the memory poorly, and tiles that share their rows read some of them twice."""
-    stretch = max(tiling.knobs.units / tiling.knobs.pieces, 4)
-    waste = CLOCKS.stretch_units / stretch + CLOCKS.reread_share * (tiling.row_tiles * tiling.column_tiles > 1)
+    stretch, clocks = max(tiling.knobs.units / tiling.knobs.pieces, 4), _clocks(tiling)
+    waste = clocks.stretch_units / stretch + clocks.reread_share * (tiling.row_tiles * tiling.column_tiles > 1)
     return tiling.problem.nbytes(call.shape) / Ceilings.bytes_per_s * 1e6 * (1 + waste)
 
 
 def tensor_cost(tiling: Tiling, call: Call) -> Cost:
     splits, blocks_us = choose_splits(tiling, call)
-    return cost_of_blocks(memory_us(tiling, call), blocks_us, clocks_to_us(CLOCKS.start) + tiling.finish_us(splits))
+    return cost_of_blocks(
+        memory_us(tiling, call), blocks_us, clocks_to_us(_clocks(tiling).start) + tiling.finish_us(splits)
+    )

@@ -90,7 +90,8 @@ class Patches(PatchTiling):
                         break
 
     def schedule(self, call: Call) -> Schedule:
-        plane, patch = patch_for(self, call)
+        plane, shifted = side_planes(self.layer, call.shape)
+        patch = patch_for(self, call.shape[0], plane)
         splitter = splitter_for(self, call.shape[0], plane, patch)
         splits, patches = splitter.best(), patch.in_plane(plane)
         launch = Launch("correlate", least(self.tiles * splits, splitter.slots), self.threads, self.shared_bytes)
@@ -101,7 +102,7 @@ class Patches(PatchTiling):
             "row_patches": patch.across(plane),
             "box_rows": patch.rows + self.box.vertical.halo,
             "box_columns": patch.columns + self.box.horizontal.halo,
-            "bias_share": round_up(ceil_div(side_planes(self.layer, call.shape)[1].length, patches), self.unit),
+            "bias_share": round_up(ceil_div(shifted.length, patches), self.unit),
         }
         return self.split_schedule(call, patches, splits, launch, **sizes)
 
