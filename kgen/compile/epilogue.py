@@ -20,7 +20,7 @@ from kgen.compile.elementwise import is_elementwise
 from kgen.compile.frames import long_dims, memory_order, rearranged
 from kgen.compile.nodes import CAST, dtype_name, erase_unused, fake
 from kgen.compile.prologue import plan_prologue
-from kgen.compile.readers import Kind, base_of, is_exposed, is_view, readers
+from kgen.compile.readers import Kind, base_of, is_exposed, is_reduction, is_view, readers
 from kgen.compile.region import follows_later_layer, region_after
 from kgen.compile.sites import Site, items, result, site_of
 from kgen.ops import Expression, LayerError
@@ -112,7 +112,10 @@ class _Region:
         if node.target is CAST and fake(node).dtype.itemsize > fake(node.args[0]).dtype.itemsize:
             return math.inf
         is_narrowed = node.target is CAST
-        return 2 if kinds else 3 if len(node.users) > 1 or is_narrowed else math.inf
+        # Inductor reads long rows twice to normalise them, so it should not have to compute them from several tensors.
+        widened = (reader for user in node.users if user.target is CAST for reader, _ in self.readers.get(user, ()))
+        is_read_twice = any(is_reduction(reader) and not costs.holds_its_input(reader) for reader in widened)
+        return 2 if kinds or is_read_twice else 3 if len(node.users) > 1 or is_narrowed else math.inf
 
     def _price(self, cut: Cut) -> float:
         """The µs that the kernel's epilogue and the readers of the region take, or infinity if a tensor is missing."""

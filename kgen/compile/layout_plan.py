@@ -23,11 +23,11 @@ Plan = Mapping[Group, str]
 _SLICES = (aten.slice.Tensor, aten.select.int, aten.split.Tensor, aten.split_with_sizes.default)
 
 
-def plan_layouts(graph: torch.fx.Graph) -> None:
-    """Sets `layout` and `wanted_layout` of each 2D site, and notes the layouts of the tensors that are saved."""
+def plan_layouts(graph: torch.fx.Graph) -> set[Node]:
+    """Sets `layout` and `wanted_layout` of each 2D site, and gives the tensors that will be channels-last."""
     passes = planar_passes(graph)
     if not any(isinstance(each.site.layer, Conv) for each in passes):
-        return
+        return set()
     groups = find_groups(passes)
     plans = _plans(list(dict.fromkeys(groups.values())))
     plan = min(plans, key=lambda each: _plan_us(each, passes, groups)) if len(plans) > 1 else plans[0]
@@ -39,6 +39,7 @@ def plan_layouts(graph: torch.fx.Graph) -> None:
         for index, node in enumerate(inductor.outputs_of(output))
         if node in groups and is_saved_freely(node)
     }
+    return {node for node, group in groups.items() if plan[group] == "channels_last"}
 
 
 def enforce_layouts(graph: torch.fx.Graph) -> None:
@@ -53,13 +54,13 @@ def enforce_layouts(graph: torch.fx.Graph) -> None:
             tensor: Any = each.node.args[index]
             if is_inlined(tensor) and layout_of(tensor) != layout:
                 # For all its readers, since the first view of it would settle its strides.
-                pin = _pinned(tensor, layout, fake(tensor))
+                pin = pinned(tensor, layout, fake(tensor))
                 tensor.replace_all_uses_with(pin, lambda user, pin=pin: user is not pin)  # type: ignore[misc]
     output = graph.output_node()
     wanted = output.meta.pop("kgen_saved_layouts", {}) | _weight_gradient_layouts(graph)
     for index, node in enumerate(inductor.outputs_of(output)):
         if index in wanted and layout_of(node) != wanted[index]:
-            inductor.set_output(output, index, _pinned(node, wanted[index], _in_layout(node, wanted[index])))
+            inductor.set_output(output, index, pinned(node, wanted[index], _in_layout(node, wanted[index])))
         elif passes and isinstance(node, Node) and is_view(node):
             _keep_view_strides(node)
 
@@ -103,9 +104,9 @@ def _steer_pytorchs_layer(each: PlanarPass) -> None:
     """Inductor gives a convolution the strides of its fake input."""
     x, y = each.ends
     if layout_of(x) != each.site.layout:
-        after = _pinned(y, each.site.layout, fake(y))  # so that no later fake value changes
+        after = pinned(y, each.site.layout, fake(y))  # so that no later fake value changes
         y.replace_all_uses_with(after, lambda user: user is not after)
-        y.update_arg(0, _pinned(x, each.site.layout, _in_layout(x, each.site.layout)))
+        y.update_arg(0, pinned(x, each.site.layout, _in_layout(x, each.site.layout)))
 
 
 def _keep_view_strides(view: Node) -> None:
@@ -115,7 +116,7 @@ def _keep_view_strides(view: Node) -> None:
         view, is_sliced = base, is_sliced or base.target in _SLICES
     writer = base.all_input_nodes[0] if base.target is operator.getitem else base
     if (site_of(writer) or writer.target is kgen_laid_out) and fake(base).ndim == 4 and is_sliced:
-        view.replace_input_with(base, _pinned(base, layout_of(base), fake(base)))
+        view.replace_input_with(base, pinned(base, layout_of(base), fake(base)))
 
 
 def _weight_gradient_layouts(graph: torch.fx.Graph) -> dict[int, str]:
@@ -129,7 +130,8 @@ def _weight_gradient_layouts(graph: torch.fx.Graph) -> dict[int, str]:
     return {index: layouts[node] for index, node in outputs if isinstance(node, Node) and node in layouts}
 
 
-def _pinned(node: Node, layout: str, example: torch.Tensor) -> Node:
+def pinned(node: Node, layout: str, example: torch.Tensor) -> Node:
+    """A new node after this one, which puts it in memory in that layout. `example` is its fake value."""
     is_input = node.op == "placeholder"
     with node.graph.inserting_after(node.graph.find_nodes(op="placeholder")[-1] if is_input else node):
         pin = node.graph.call_function(kgen_laid_out, (node,))

@@ -10,7 +10,6 @@ import torch
 
 from kgen.compile import inductor
 from kgen.compile.adaptive_pools import find_adaptive_pools
-from kgen.compile.batch_norm import fold_batch_norm
 from kgen.compile.convolutions import find_convolutions
 from kgen.compile.depthwise import join_depthwise_chains
 from kgen.compile.eligibility import decisions_key
@@ -19,6 +18,7 @@ from kgen.compile.layout_plan import enforce_layouts, plan_layouts
 from kgen.compile.linear import find_linear_layers
 from kgen.compile.lowering import lower
 from kgen.compile.nodes import aten, emit, erase_unused, fake, is_ordinary
+from kgen.compile.norms import fold_batch_norm, split_group_norms
 from kgen.compile.padding import fold_margins
 from kgen.compile.pools import find_pools
 from kgen.compile.prologue import fuse_bias_cast, fuse_prologue
@@ -83,9 +83,11 @@ def rewrite(graph: torch.fx.Graph) -> None:
         node.meta["kgen_lowering"] = lower
         site.awaits_fusion = site.can_fuse and node < barrier and may_fuse
         if site.awaits_fusion and site.has_weights and site.pass_ == "forward":
-            fold_batch_norm(node)
+            fold_batch_norm(node, barrier)
     _split_gates(graph)
-    plan_layouts(graph)
+    channels_last = plan_layouts(graph)
+    if may_fuse:
+        split_group_norms(graph, channels_last, barrier)
     for node, site in sites:
         if site.awaits_fusion and site.pass_ == "grad_weight":
             fuse_prologue(node, site)

@@ -10,6 +10,7 @@ from torch._inductor.utils import run_and_get_code
 
 from kgen import cache
 from kgen.compile import costs
+from kgen.compile.layout_plan import kgen_laid_out
 from kgen.compile.rewrite import KgenPass, rewrite
 from kgen.generator import PYTORCH, default_config
 from kgen.ops import label
@@ -80,6 +81,21 @@ def test_batch_norm_is_one_multiply_add_before_the_activation(device, x, activat
 def test_a_group_norm_reads_the_narrow_result(device, x):
     model = nn.Sequential(nn.Conv2d(8, 4, 3), nn.GroupNorm(2, 4)).to(device, torch.bfloat16)
     assert not rewritten(model, x.bfloat16()).sites[0].fusion
+
+
+@pytest.mark.parametrize(("backward", "dynamic"), [(False, False), (False, True), (True, False)])
+def test_a_large_group_norm_starts_from_each_channels_statistics(device, backward, dynamic):
+    def block(x, weight, first, second):
+        return second(F.silu(F.group_norm(first(x), 2) * weight + weight))  # decomposed as on a GPU
+
+    model = Model(block, nn.Conv2d(2, 8, 1), nn.Conv2d(8, 2, 1)).to(device)
+    model.layers[0].bias.data.mul_(30)  # so that most of a group's variance lies between its channels
+    inputs = torch.randn(3, 2, 40, 30, device=device), nn.Parameter(torch.randn(8, 1, 1, device=device))
+    found = rewritten(model, *inputs, backward=backward, dynamic=dynamic)
+    (moments,) = found.graphs[0].find_nodes(op="call_function", target=torch.ops.aten.var_mean.correction)
+    assert moments.meta["val"][0].shape[1] == 8
+    stored = found.graphs[0].find_nodes(op="call_function", target=kgen_laid_out)
+    assert backward or [node.meta["val"].shape[1:] for node in stored[:2]] == [(8, 1, 1)] * 2  # the scale and the shift
 
 
 def test_a_squeeze_excite_block_leaves_inductor_nothing(device, x):
