@@ -258,17 +258,6 @@ template <class E> DEVICE void mma_half_depth(float* d, u32 a0, u32 a1, u32 b) {
 #undef KGEN_MMA
 }
 
-// `mma` for 16-bit types, under a predicate: it does nothing if `wanted` is 0. The whole warp must agree on that.
-template <class E> DEVICE void mma_if(u32 wanted, float* d, const u32 (&a)[4], u32 b0, u32 b1) {
-#define KGEN_MMA(type)                                                                                                       \
-  asm("{ .reg .pred p; setp.ne.u32 p, %10, 0; @p mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "               \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}; }"                                                    \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "r"(wanted))
-  if constexpr (is_same<E, f16>) KGEN_MMA("f16");
-  else KGEN_MMA("bf16");
-#undef KGEN_MMA
-}
-
 // ---- Tensor cores, four warps at a time (sm_90a). The product itself is in wgmma.jinja.
 
 // An unswizzled operand in shared memory, made of core matrices: 8 rows of 16 bytes, 128 contiguous bytes in all.

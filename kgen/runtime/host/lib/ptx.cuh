@@ -103,9 +103,6 @@ template <class E> DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) 
   emulator::mma(emulator::type_of<E>, d, a, b0, b1);
 }
 template <class E> DEVICE void mma_half_depth(float* d, u32 a0, u32 a1, u32 b) { mma<E>(d, {a0, a1, 0, 0}, b, 0); }
-template <class E> DEVICE void mma_if(u32 wanted, float* d, const u32 (&a)[4], u32 b0, u32 b1) {
-  if (wanted) mma<E>(d, a, b0, b1);
-}
 
 DEVICE u64 matrix_descriptor(const void* start, int depth_bytes, int rows_bytes) {
   if (((u64)start | depth_bytes | rows_bytes) % 16) emulator::fault("misaligned wgmma operand");

@@ -195,13 +195,13 @@ class Rolling(BandStrategy[RollingKnobs]):
         plain, shifted = side_planes(layer, call.shape)
         row_strips, _, warp_strips, _ = self._lanes(call)
         walk = self._walk(call, row_strips, warp_strips)
-        regular = plain.width % knobs.run == 0 and (across or shifted.width % (self.loaded & -self.loaded) == 0)
+        regular = across or (plain.width % knobs.run == 0 and shifted.width % (self.loaded & -self.loaded) == 0)
         plain_row = self._fetch(knobs.run, plain.width, across, regular, row_strips)
         shifted_row = self._fetch(self.loaded, shifted.width, self.shifted_interleaved, regular, row_strips)
         shuffles = max(self.needed - self.loaded, 0)
         inputs = knobs.channels * knobs.run if layer.transposed else self.phases * self.loaded
         step = self.products + knobs.channels * (plain_row[0] + knobs.run * layer.bias)
-        step += self.phases * (shifted_row[0] + 2 * shuffles) + knobs.tap_rows * (1 if regular else knobs.run)
+        step += self.phases * (shifted_row[0] + 2 * shuffles) + (0 if regular else knobs.tap_rows * knobs.run + self.products / 8)
         step += inputs * self.io.input_instructions
         each_round = self.depth * step + self.history * knobs.channels * knobs.run + 12
         each_round += ROLLING.strip / ceil_div(walk.band_steps, self.depth)

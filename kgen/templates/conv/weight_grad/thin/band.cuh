@@ -41,7 +41,6 @@ struct Band {
 
   // A bit for each shifted row of DEPTH steps. It is clear for zero padding, and for a row that the band does not need.
   DEVICE auto real_shifted_rows(int step) const { return inside_mask<DEPTH * ROW_STRIDE>(step * ROW_STRIDE - first_real, real_rows); }
-  // Bit i is set if step `step - HISTORY + i` has a plain row, up to the end of DEPTH steps. Products with the other steps'
-  // rows must be skipped. Making those rows zero is not enough, since 0 * NaN is NaN.
+  // Bit i is set if step `step - HISTORY + i` has a plain row, up to the end of DEPTH steps.
   DEVICE auto real_steps(int step) const { return inside_mask<HISTORY + DEPTH>(step - HISTORY, rows); }
 };

@@ -2,7 +2,7 @@
 // What one warp of wgrad_diagonals sums. For each row of the filter, it multiplies 16 shifted columns by 8 plain ones, over a
 // slice of 16 rows. Entry (m, n) of a product belongs to the tap at a distance of m - n * STRIDE, plus the distance between the
 // two operands' first columns. Products whose operands are the same number of units apart therefore share their sums.
-// Needs panels.cuh.
+// Needs careful.cuh and panels.cuh.
 
 class ColumnProducts {
  public:
@@ -14,16 +14,8 @@ class ColumnProducts {
   float sums[TAP_ROWS][DISTANCES][4] = {}, bias[4] = {};
   int tap_warp;
 
-  // Row k of the panel's ITEMS x ROWS plain rows.
-  struct Row {
-    int item, row;
-    bool real;
-    DEVICE Row(const Sizes& n, const Panel& panel, u32 k)
-        : item(k / ROWS), row(k % ROWS), real(item < ITEMS && panel.item + item < n.batch && panel.row + row < n.plain_height) {}
-  };
-
-  // The plain side is zero past its last column, but 0 * NaN is NaN. A unit that the edge cuts keeps only its real columns.
-  DEVICE void add_cut_unit(const uint4* plain_row, const uint4* const (&shifted_rows)[TAP_ROWS], int unit, int columns) {
+  // One plain unit, of which only the first `columns` count.
+  DEVICE void add_unit_carefully(const uint4* plain_row, const uint4* const (&shifted_rows)[TAP_ROWS], int unit, int columns) {
     u32 b[4];
     load_matrices<true>(b, plain_row + unit);
     if (HAS_BIAS && !TRANSPOSED && tap_warp == 0) add_columns(bias, b[0], b[1]);
@@ -41,54 +33,75 @@ class ColumnProducts {
       }
   }
 
+  // All plain units. In a WHOLE_ROW, the shifted columns on both sides of the panel's own are zeros, and are left out.
+  template <bool WHOLE_ROW> DEVICE void add_units(const uint4* plain_row, const uint4* const (&shifted_rows)[TAP_ROWS]) {
+    u32 b[(PLAIN_UNITS + 1) / 2 * 2][2];
+#pragma unroll
+    for (int unit = 0; unit < PLAIN_UNITS; unit += 2) {
+      u32 two_units[4];
+      load_matrices<true>(two_units, plain_row + unit + (unit + 1 < PLAIN_UNITS ? threadIdx.x / 16 % 2 : 0));
+#pragma unroll
+      for (int word = 0; word < 4; ++word) b[unit + word / 2][word % 2] = two_units[word];
+    }
+#pragma unroll
+    for (int first = 0; first < ShiftedPanel::UNITS; first += 2) {
+      const int column = first * UNIT - PADDING - LEAD;
+      if (WHOLE_ROW && (column <= -16 || column >= COLUMNS * STRIDE)) continue;
+#pragma unroll
+      for (int tap_row = 0; tap_row < TAP_ROWS; ++tap_row) {
+        u32 a[4];
+        load_matrices<true>(a, shifted_rows[tap_row] + first);
+#pragma unroll
+        for (int unit = 0; unit < PLAIN_UNITS; ++unit) {
+          const int distance = first - unit * STRIDE + 1;
+          if (distance >= 0 && distance < DISTANCES) mma<T>(sums[tap_row][distance], a, b[unit][0], b[unit][1]);
+        }
+      }
+    }
+    if (HAS_BIAS && !TRANSPOSED && tap_warp == TAP_WARPS - 1) {
+#pragma unroll
+      for (int unit = 0; unit < PLAIN_UNITS; ++unit) add_columns(bias, b[unit][0], b[unit][1]);
+    }
+  }
+
  public:
   DEVICE explicit ColumnProducts(int tap_warp) : tap_warp(tap_warp) {}
 
   // Rows that are not real read `zeros` on both sides.
-  DEVICE void add(const PlainPanel& plain, const ShiftedPanel& shifted, const uint4* zeros, const Shifted& side, const Panel& panel, int slice) {
-    const Sizes& n = side.n;
+  template <bool CAREFUL>
+  DEVICE void add(const PlainPanel& plain, const ShiftedPanel& shifted, const uint4* zeros, const Sizes& n, const Panel& panel, int slice) {
     const int lane = threadIdx.x % 32;
-    const Row for_plain(n, panel, 16 * slice + lane % 16), for_shifted(n, panel, 16 * slice + lane / 16 * 8 + lane % 8);
-    const uint4* plain_row = for_plain.real ? plain.units + (16 * slice + lane % 16) * PlainPanel::PITCH : zeros;
+    // Lanes give the slice's rows to matrix loads in one order for the shifted side, and in another for the plain side.
+    const u32 k = 16 * slice + lane / 16 * 8 + lane % 8;
+    const int item = ITEMS > 1 ? k / ROWS : 0, row = k - item * ROWS;
+    const bool real = (item < min(n.batch - panel.item, ITEMS)) & (row < min(n.plain_height - panel.row, ROWS));
+    const bool plain_real = __ballot_sync(~0u, real) >> (lane / 8 % 2 * 16 + lane % 8) & 1;
+    const uint4* plain_row = opaque_shared(plain_real ? plain.units + (16 * slice + lane % 16) * PlainPanel::PITCH : zeros);
+    const int first_row = row * STRIDE_H + tap_warp * TAP_ROWS * DILATION_H;
+    const uint4* first = opaque_shared(shifted.units + (item * ShiftedPanel::HEIGHT + first_row) * ShiftedPanel::PITCH + lane / 8 % 2);
     const uint4* shifted_rows[TAP_ROWS];
-    bool any_real = HAS_BIAS && !TRANSPOSED && for_shifted.real;
+    bool any_real = HAS_BIAS && !TRANSPOSED;
 #pragma unroll
     for (int i = 0; i < TAP_ROWS; ++i) {
-      const int row = for_shifted.row * STRIDE_H + (tap_warp * TAP_ROWS + i) * DILATION_H;
-      const bool real = for_shifted.real && side.source_row(panel.shifted_row + row) >= 0;
-      shifted_rows[i] = opaque_shared((real ? shifted.units + (for_shifted.item * ShiftedPanel::HEIGHT + row) * ShiftedPanel::PITCH : zeros) + lane / 8 % 2);
-      any_real |= real;
+      const int shifted_row = panel.shifted_row + first_row + i * DILATION_H;
+      const bool is_read = real & (PADDING_MODE == Pad::zeros ? (u32)shifted_row < (u32)n.shifted_height : shifted_row < n.shifted_height + BOTTOM_PADDING);
+      shifted_rows[i] = opaque_shared(is_read ? first + i * DILATION_H * ShiftedPanel::PITCH : zeros);
+      any_real |= is_read;
     }
     if (!__any_sync(~0u, any_real)) return;
 
-    const int columns = min(n.plain_width - panel.column, COLUMNS), whole_units = columns / UNIT;
-    u32 b[(PLAIN_UNITS + 1) / 2][4];
-#pragma unroll
-    for (int unit = 0; unit < PLAIN_UNITS; unit += 2) load_matrices<true>(b[unit / 2], plain_row + unit + (unit + 1 < PLAIN_UNITS ? lane / 16 : 0));
-    if constexpr (HAS_BIAS && !TRANSPOSED) {
-#pragma unroll
-      for (int unit = 0; unit < PLAIN_UNITS; ++unit)
-        if (unit % TAP_WARPS == tap_warp && unit < whole_units) add_columns(bias, b[unit / 2][unit % 2 * 2], b[unit / 2][unit % 2 * 2 + 1]);
+    if constexpr (CAREFUL) {
+      const int columns = min(n.plain_width - panel.column, COLUMNS);
+#pragma unroll 1
+      for (int unit = 0; unit * UNIT < columns; ++unit) add_unit_carefully(plain_row, shifted_rows, unit, columns - unit * UNIT);
+    } else if (PADDING_MODE == Pad::zeros && TAP_TILES == 1 && n.shifted_width <= COLUMNS * STRIDE && panel.column == 0) {
+      add_units<true>(plain_row, shifted_rows);
+    } else {
+      add_units<false>(plain_row, shifted_rows);
     }
-#pragma unroll
-    for (int first = 0; first < ShiftedPanel::UNITS; first += 2) {
-      const int column = panel.shifted_column + first * UNIT;
-      if (PADDING_MODE == Pad::zeros && (column <= -16 || column >= n.shifted_width)) continue;
-      u32 a[TAP_ROWS][4];
-#pragma unroll
-      for (int tap_row = 0; tap_row < TAP_ROWS; ++tap_row) load_matrices<true>(a[tap_row], shifted_rows[tap_row] + first);
-#pragma unroll
-      for (int tap_row = 0; tap_row < TAP_ROWS; ++tap_row)
-#pragma unroll
-        for (int unit = 0; unit < PLAIN_UNITS; ++unit) {
-          const int distance = first - unit * STRIDE + 1;
-          if (distance >= 0 && distance < DISTANCES)
-            mma_if<T>(unit < whole_units, sums[tap_row][distance], a[tap_row], b[unit / 2][unit % 2 * 2], b[unit / 2][unit % 2 * 2 + 1]);
-        }
-    }
-    if (columns % UNIT) add_cut_unit(plain_row, shifted_rows, whole_units, columns % UNIT);
   }
 
+  DEVICE bool has_finite_sums() const { return is_finite(sums); }
   DEVICE float bias_share() const { return threadIdx.x % 32 < 4 ? bias[0] + bias[1] : 0.0f; }
 
   // Adds up the diagonals into `totals`, which has TAPS for each of the warp's tap rows. `spread` is the warp's own memory.

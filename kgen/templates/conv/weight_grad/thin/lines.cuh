@@ -87,6 +87,7 @@ template <class Source, bool COPIES> class Fetcher {
  public:
   DEVICE void fetch(uint4* lines, const Source& side, const Tensors&, const Corner& corner, const Round& round) {
     const i64 row_pitch = side.width() * side.position_step();
+    const auto round_rows = L::real_rows(round);
     if (round.step == 0) {
 #pragma unroll
       for (int i = 0; i < OWN; ++i) {
@@ -98,7 +99,7 @@ template <class Source, bool COPIES> class Fetcher {
 #pragma unroll
     for (int i = 0; i < OWN; ++i) {
       if ((i + 1) * THREADS > L::SLOTS && i * THREADS + threadIdx.x >= L::SLOTS) break;
-      const auto real_rows = channels[i] ? L::real_rows(round) : 0;
+      const auto real_rows = channels[i] ? round_rows : 0;
       uint4* to = opaque_shared(lines + offsets[i]);
 #pragma unroll
       for (int line = 0; line < L::COUNT; ++line) {

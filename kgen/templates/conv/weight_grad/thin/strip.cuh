@@ -44,6 +44,10 @@ template <class Source, int COUNT, bool REGULAR> struct Columns {
     for (int i = 0; i < COUNT; ++i) values[i] = parts[i / GRAIN].value(i % GRAIN);
     place.t = real_row ? row * side.width() : 0;
     apply_prologue<1>(values, side, io, place, real_row ? column : side.width());
+    if constexpr (Source::TAKES_PROLOGUE && !Source::IS_SHIFTED) {
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) values[i] = real_row && column + i < side.width() ? values[i] : 0.0f;
+    }
   }
 };
 

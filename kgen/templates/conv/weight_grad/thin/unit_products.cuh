@@ -1,6 +1,6 @@
 #pragma once
 // What one warp of wgrad_channels sums. Each product runs over 16 positions of a row. Its 8 columns are a unit of plain
-// channels, and its 16 rows are a unit of shifted channels at two taps. Needs lines.cuh.
+// channels, and its 16 rows are a unit of shifted channels at two taps. Needs careful.cuh and lines.cuh.
 
 // A block's sums are numbered in the order of dw's memory, and then come those of dbias.
 constexpr int BLOCK_CHANNELS = BLOCK_GROUPS * PLAIN_CHANNELS, BLOCK_TAPS = TAP_ROWS * TAPS, BLOCK_FILTER = SHIFTED_CHANNELS * BLOCK_TAPS;
@@ -43,28 +43,38 @@ class UnitProducts {
   float row_pairs[TAP_ROWS][PAIRS ? PAIRS : 1][4] = {}, column_pairs[(TAP_ROWS + 1) / 2][4] = {}, bias[4] = {};
   u32 plain_rows[HISTORY + DEPTH + 1][2] = {}, last_column[2] = {};
   Tile tile;
-  int way, plain_offset, shifted_offset = 0;  // of the rows that this lane gives to matrix loads
+  int way, plain_offset, shifted_offset;  // of the rows that this lane gives to matrix loads
 
   // The warp's position k, as an offset in a line.
   template <class L> DEVICE int offset_of(int k) const { return (16 * way + k) / COLUMNS * L::ITEM_SIZE + (16 * way + k) % COLUMNS * L::PITCH; }
 
-  // Where this lane's position is in the shifted lines. The plain side is zero at a position that is not real, but 0 * NaN is
-  // NaN. Such a lane therefore reads spare units, of the column that keeps it on the same banks.
-  DEVICE int shifted_position(const Sizes& n, const Round& round) const {
-    const int k = threadIdx.x / 16 % 2 * 8 + threadIdx.x % 8, offset = offset_of<ShiftedLines>(k) + tile.shifted_unit;
+  // The position whose shifted row this lane gives to matrix loads.
+  DEVICE static int shifted_position() { return threadIdx.x / 16 % 2 * 8 + threadIdx.x % 8; }
+
+  // A lane whose position is not real reads spare units instead, of the column that keeps it on the same banks.
+  DEVICE int careful_offset(const Sizes& n, const Round& round) const {
+    const int k = shifted_position(), offset = offset_of<ShiftedLines>(k) + tile.shifted_unit;
     const int item = round.at.item * ITEMS + (16 * way + k) / COLUMNS, column = round.column + (16 * way + k) % COLUMNS;
     const int spare_column = (offset - ShiftedLines::UNITS) * ShiftedLines::PITCH & 7;  // an odd number is its own inverse modulo 8
     return item < n.batch && column < n.plain_width ? offset : spare_column * ShiftedLines::PITCH + ShiftedLines::UNITS;
   }
 
  public:
-  DEVICE UnitProducts(Tile tile, int way) : tile(tile), way(way), plain_offset(opaque(offset_of<PlainLines>(threadIdx.x % 16) + tile.plain_unit)) {}
+  DEVICE UnitProducts(Tile tile, int way) : tile(tile), way(way) {
+    plain_offset = opaque(offset_of<PlainLines>(threadIdx.x % 16) + tile.plain_unit);
+    shifted_offset = opaque(offset_of<ShiftedLines>(shifted_position()) + tile.shifted_unit);
+  }
 
-  DEVICE void add(const Stage& stage, const Sizes& n, const Round& round) {
+  DEVICE bool has_finite_sums() const { return is_finite(row_pairs) & is_finite(column_pairs); }
+
+  template <bool CAREFUL> DEVICE void add(const Stage& stage, const Sizes& n, const Round& round) {
     const int lane = threadIdx.x % 32;
     const auto real_steps = round.band.real_steps(round.step);
-    const auto real_shifted = round.band.real_shifted_rows(round.step);
-    if (round.step == 0) shifted_offset = shifted_position(n, round);
+    if (round.step == 0) {
+      if (CAREFUL) shifted_offset = careful_offset(n, round);
+#pragma unroll
+      for (int i = 0; i < HISTORY; ++i) plain_rows[i][0] = plain_rows[i][1] = 0;
+    }
     const uint4 *plain = stage.plain + plain_offset, *shifted = stage.shifted + shifted_offset;
     // Two taps of the shifted side: one at `offset`, and one `gap` further on.
     auto load_taps = [&](u32(&words)[4], int offset, int gap) {
@@ -92,17 +102,14 @@ class UnitProducts {
           if (line == 0) taps[PAIRS][0] = last_column[0], taps[PAIRS][2] = last_column[1];
           if (line == ShiftedLines::COUNT - 1) last_column[0] = taps[PAIRS][1], last_column[1] = taps[PAIRS][3];
         }
-        // A row of zero padding adds nothing. To skip it pays only for a wide filter, as it takes more predicates.
-        const auto wanted = PAIRS < 4 || bit_of(real_shifted, i * ROW_STRIDE + phase) ? real_steps : 0;
-        // In this order, neighbouring products have different predicates, and the compiler makes no branches of them.
 #pragma unroll
         for (int pair = 0; pair < PAIRS + HAS_ODD_COLUMN; ++pair)
 #pragma unroll
           for (int tap_row = phase; tap_row < TAP_ROWS; tap_row += ROW_STRIDE) {
             const int earlier = HISTORY + i - tap_row / ROW_STRIDE;
             float* sums = pair < PAIRS ? row_pairs[tap_row][pair] : column_pairs[tap_row / 2];
-            if (pair < PAIRS || tap_row % 2 || tap_row == TAP_ROWS - 1)
-              mma_if<T>(bit_of(pair < PAIRS ? wanted : real_steps, earlier), sums, taps[pair], plain_rows[earlier][0], plain_rows[earlier][1]);
+            if ((pair < PAIRS || tap_row % 2 || tap_row == TAP_ROWS - 1) && (!CAREFUL || bit_of(real_steps, earlier)))
+              mma<T>(sums, taps[pair], plain_rows[earlier][0], plain_rows[earlier][1]);
           }
       }
     }
