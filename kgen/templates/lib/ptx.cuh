@@ -150,6 +150,15 @@ template <int BYTES> DEVICE void copy_async_if(bool wanted, void* to, const void
 #undef KGEN_COPY
 }
 DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+// Writes zeros unless `real`. It also asks L2 for the rest of the 128-byte line, for a neighbouring block that will read it.
+template <int BYTES> DEVICE void copy_async_sharing_line(void* to, const void* from, bool real) {
+#define KGEN_COPY(cache)                                                                                                        \
+  asm volatile("{ .reg .pred zero; setp.eq.b32 zero, %3, 0; cp.async." cache ".shared.global.L2::128B [%0], [%1], %2, zero; }" \
+               ::"r"(shared_address(to)), "l"(from), "n"(BYTES), "r"((int)real) : "memory")
+  if constexpr (BYTES == 16) KGEN_COPY("cg");
+  else KGEN_COPY("ca");
+#undef KGEN_COPY
+}
 DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void copy_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 

@@ -31,7 +31,8 @@ class Walk(NamedTuple):
     band_steps: int
     bands: int  # in a plane
     splits: int
-    rounds: int  # of `depth` steps, for the busiest walker
+    rounds: int  # of `depth` steps, for the busiest split
+    all_rounds: int  # for all splits together
 
 
 def walks_in_bands(problem: Problem) -> bool:
@@ -45,6 +46,7 @@ class BandStrategy(SplitStrategy[Knobs]):
     """Its knobs include `tap_rows` and `depth`."""
 
     planar = True
+    fills_room = False  # whether to take more splits even if the busiest has no less to do
 
     def __init__(self, problem: Problem, target: Target, knobs: Any) -> None:
         super().__init__(problem, target, knobs)
@@ -87,8 +89,11 @@ class BandStrategy(SplitStrategy[Knobs]):
 
         def option(turns: int, splits: int) -> tuple[bool, tuple[int, int]]:
             band_rows = ceil_div(rows, most(turns * splits * walkers // strips, 1))
-            return True, (band_rows, even_size(loads_of(band_rows), splits))
+            loads = loads_of(band_rows)
+            return True, (band_rows, least(loads, splits) if self.fills_room else even_size(loads, splits))
 
         _, (band_rows, splits) = cheapest([option(1, 1), *(option(turns, room) for turns in TURNS)], walk_us)
         bands = ceil_div(rows, band_rows) * self.row_step
-        return Walk(band_rows, steps_of(band_rows), bands, splits, rounds_of(band_rows, splits))
+        return Walk(
+            band_rows, steps_of(band_rows), bands, splits, rounds_of(band_rows, splits), rounds_of(band_rows, 1)
+        )

@@ -33,14 +33,16 @@ MAX_GROUP_CHANNELS = 128  # on either side
 class ChannelsRates:
     """In clocks, unless the name says otherwise."""
 
-    product: float = 6.5  # of one scheduler's tensor core
-    lone_warp: float = 3  # for each instruction, where no other warp hides it
+    product: float = 6  # of one scheduler, which issues little else meanwhile
+    lone_warp: float = 2  # for each instruction, where no other warp hides it
+    barrier: float = 200  # for each round, unless another block fills the gap
     cold_instruction: float = 3  # in the first round, whose code comes from memory too
     each_round: float = 110  # instructions around a round's copies and products
     copy: float = 8  # instructions
     loaded_unit: float = 40  # instructions for a unit that passes through registers
     final_sum: float = 40  # instructions to add up one sum and store it
-    stretch_bytes: float = 6  # that are wasted for each stretch of channels that is read
+    stretch_bytes: float = 8  # that are wasted for each stretch of channels that is read
+    part_line_bytes: float = 16  # and more, if it is not whole lines of the cache
     halo: float = 0.3  # the share of what two strips read that costs as much as a read from memory
 
 
@@ -103,6 +105,7 @@ class Channels(BandStrategy[ChannelsKnobs]):
         operands = 2 * (self.history + min(self.depth, 2)) + 4 * (knobs.taps // 2 + 1)
         self.registers = round_up(4 * (self.products + layer.bias) + operands + fused + 32, 8)
         self.resident = resident_blocks(target, self.warps, self.shared_bytes, self.registers)
+        self.fills_room = self.resident > 1  # blocks that finish early leave the tensor cores to the others
 
     @classmethod
     def space(cls, problem: Problem, target: Target) -> Space:
@@ -129,7 +132,7 @@ class Channels(BandStrategy[ChannelsKnobs]):
         filters.sort(key=lambda pair: (math.prod(pair), pair[0]))
         width = side_planes(layer, shape)[0].width
         columns = (2, 4, 16) if width <= 4 else (8, 16, 32)
-        pipelines = ((2, 4), (3, 3), (4, 3), (8, 2))
+        pipelines = ((2, 4), (3, 3), (4, 3), (6, 2), (6, 3))
         for groups, taps, strip, pipeline in itertools.product(
             space["groups"], filters[-1 - (layer.kernel_area > 49) :], columns, pipelines
         ):
@@ -174,24 +177,28 @@ class Channels(BandStrategy[ChannelsKnobs]):
         plain_line = self._fetch(knobs.columns, self.units[0], self.plain_channels, layer.transposed)
         shifted_line = self._fetch(self.span, self.units[1], self.shifted_channels, not layer.transposed)
         loads = self.phases * ceil_div(knobs.taps, 2) + 0.5
-        step = plain_line[0] + self.phases * shifted_line[0] + loads + self.products + knobs.tap_rows
-        each_round = self.depth * step + CHANNELS.each_round
+        step = plain_line[0] + self.phases * shifted_line[0] + loads
+        each_round = self.depth * step + 4 * self.history + CHANNELS.each_round  # instructions but for products
+        products = self.depth * (self.products + layer.bias) * CHANNELS.product
         blocks = ceil_div(self.split_blocks * walk.splits, self.target.sms)  # on the busiest multiprocessor
-        turns, warps = ceil_div(blocks, self.resident), blocks * self.warps
-        busy = walk.band_rows / round_up(walk.band_steps, self.depth) * self.depth  # a round's steps with a plain row
-        compute = walk.rounds * overlapped(
-            ceil_div(warps, 4) * busy * (self.products + layer.bias) * CHANNELS.product,
-            max(warps / 4, CHANNELS.lone_warp * turns) * each_round,
-            warps * self.depth * loads * 4,
-        )
+        turns = ceil_div(blocks, self.resident)
+        rounds = min(blocks * walk.rounds, blocks * walk.all_rounds / walk.splits + walk.rounds / 8)  # of its blocks
+        issue = rounds * ceil_div(blocks * self.warps, 4) / blocks * (products + each_round)
+        lone_warp = turns * walk.rounds * (products + CHANNELS.lone_warp * each_round)
+        compute = overlapped(issue, lone_warp, rounds * self.warps * self.depth * loads * 4)
+        compute += walk.rounds * turns * CHANNELS.barrier / min(blocks, self.resident)
         memory = self.problem.nbytes(call.shape) / Ceilings.bytes_per_s * 1e6
         if knobs.groups < layer.groups:
-            memory *= 1 + CHANNELS.stretch_bytes / (16 * min(self.units)) * (1 + min(self.units) % 2 * 3)
+            units = min(self.units)
+            memory *= 1 + (CHANNELS.stretch_bytes + CHANNELS.part_line_bytes * (units % 8 > 0)) / (16 * units)
         read_twice = (self.span / (knobs.columns * layer.stride) - 1) * (row_strips > 1)
         read_twice += self.history / walk.band_rows * (walk.bands > self.row_step)
         memory *= 1 + CHANNELS.halo * (max(read_twice, 0) / 2 + self.tap_tiles * self.tap_row_tiles - 1)
         batches = plain_line[1] * ceil_div(self.depth, 4) + shifted_line[1] * ceil_div(self.depth * self.phases, 4)
         waiting = walk.rounds * turns * RATES.round_trip_us * max(batches, 1 / (knobs.stages - 1))
-        ends = CHANNELS.cold_instruction * each_round + CHANNELS.final_sum * blocks * self.block_sums / 128
+        ends = (
+            CHANNELS.cold_instruction * (each_round + self.depth * self.products)
+            + CHANNELS.final_sum * blocks * self.block_sums / 128
+        )
         latency = Ceilings.launch_us + RATES.round_trip_us + clocks_to_us(ends) + self.finish_us(walk.splits)
         return Cost(overlapped(memory, waiting), clocks_to_us(compute), latency)

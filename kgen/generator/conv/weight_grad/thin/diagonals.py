@@ -35,11 +35,11 @@ LEAST_TAPS = 5  # in a row of the filter
 class DiagonalsRates:
     """In clocks, unless the name says otherwise."""
 
-    product: float = 6.5  # of one scheduler's tensor core
-    lone_warp: float = 3  # for each instruction, where no other warp hides it
+    product: float = 6  # of one scheduler, which issues little else meanwhile
+    lone_warp: float = 2  # for each instruction, where no other warp hides it
     each_panel: float = 130  # instructions around a panel's copies and products
     each_slice: float = 45  # instructions, likewise
-    copy: float = 18  # instructions for a unit
+    copy: float = 24  # instructions for a unit
     loaded_unit: float = 90  # instructions for a unit that passes through registers
     gathered_element: float = 1.2  # for an element of a channels-last side
     start: float = 1500
@@ -181,21 +181,22 @@ class Diagonals(SplitStrategy[DiagonalsKnobs]):
 
     def cost(self, call: Call) -> Cost:
         knobs, layer = self.knobs, self.layer
-        planes = plain, shifted = side_planes(layer, call.shape)
+        planes = side_planes(layer, call.shape)
         in_row, in_plane, panels = self._panels(call)
         splits = self._splits(panels)
         blocks = ceil_div(self.split_blocks * splits, self.target.sms)  # on the busiest multiprocessor
         rounds, turns, warps = ceil_div(panels, splits), ceil_div(blocks, self.resident), blocks * self.warps
         fetching, waits, accesses = map(sum, zip(*(self._fetch(*each) for each in enumerate(planes)), strict=True))
-        real = min((shifted.width + UNIT) / (self.units[1] * UNIT), 1)  # of the shifted units
-        products = self.products * ceil_div(plain.width, UNIT) / (in_row * self.units[0]) * (1 + real) / 2
-        cut = knobs.tap_rows * self.distances / 2 * (plain.width % UNIT > 0) / in_row
-        loads = (knobs.tap_rows * self.units[1] * real + self.units[0]) / 2 + cut
+        # Where a panel spans the row, it leaves out the shifted units that are all padding.
+        is_whole_row = in_row == self.tap_tiles == 1 and layer.padding_mode == "zeros"
+        real = min((self.units[0] * layer.stride + 1) / self.units[1], 1) if is_whole_row else 1
+        loads = (knobs.tap_rows * self.units[1] * real + self.units[0]) / 2
         slices = ceil_div(self.slices, knobs.ways)
-        each_slice = DIAGONALS.each_slice + 8 * knobs.tap_rows + self.products + loads + 5 * cut
+        products = slices * self.products * (1 + real) / 2 * DIAGONALS.product
+        others = DIAGONALS.each_panel + fetching + slices * (DIAGONALS.each_slice + 3 * knobs.tap_rows + loads)
         compute = rounds * overlapped(
-            ceil_div(warps, 4) * slices * products * DIAGONALS.product,
-            max(warps / 4, DIAGONALS.lone_warp * turns) * (DIAGONALS.each_panel + fetching + slices * each_slice),
+            ceil_div(warps, 4) * (products + others),
+            turns * (products + DIAGONALS.lone_warp * others),
             warps * slices * loads * 4 * layer.vertical.stride + blocks * accesses,
         )
         rows_read = self.heights[1] / (knobs.rows * layer.vertical.stride) if in_plane > in_row else 1

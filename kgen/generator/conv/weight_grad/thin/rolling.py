@@ -34,6 +34,7 @@ class RollingRates:
 
     lone_warp: float = 2.2  # for each instruction, where no other warp hides it
     cold_instruction: float = 3  # in the first round, whose code comes from memory too
+    product: float = 1.4  # an FFMA's operands often share a register bank
     row: float = 9  # to find a row, and test whether it is real
     strip: float = 90  # to start on one
     access: float = 1  # to one line of the L1 cache
@@ -125,8 +126,9 @@ class Rolling(BandStrategy[RollingKnobs]):
             channels = space["channels"][: 1 + (shifted > 1) + (plain <= 4)]
         else:
             blocks, runs, channels = [(128, 1), (256, 1), (32, 4)], (1, 2, 4, 8), space["channels"][-2:]
+        depths = (1, 2, 3, 4) if interleaved_sides(problem)[0] else (1, 2, 4, 6, 8)
         tap_rows = [rows for rows in space["tap_rows"] if rows * layer.kernel_size <= 96][-2:]
-        for block, *others in itertools.product(blocks, channels, tap_rows, runs, (1, 2, 4)):
+        for block, *others in itertools.product(blocks, channels, tap_rows, runs, depths):
             yield RollingKnobs(*block, *others)
 
     def legal(self) -> bool:
@@ -200,8 +202,10 @@ class Rolling(BandStrategy[RollingKnobs]):
         shifted_row = self._fetch(self.loaded, shifted.width, self.shifted_interleaved, regular, row_strips)
         shuffles = max(self.needed - self.loaded, 0)
         inputs = knobs.channels * knobs.run if layer.transposed else self.phases * self.loaded
-        step = self.products + knobs.channels * (plain_row[0] + knobs.run * layer.bias)
-        step += self.phases * (shifted_row[0] + 2 * shuffles) + (0 if regular else knobs.tap_rows * knobs.run + self.products / 8)
+        step = self.products * ROLLING.product + knobs.channels * (plain_row[0] + knobs.run * layer.bias)
+        step += self.phases * (shifted_row[0] + 2 * shuffles) + (
+            0 if regular else knobs.tap_rows * knobs.run + self.products / 8
+        )
         step += inputs * self.io.input_instructions
         each_round = self.depth * step + self.history * knobs.channels * knobs.run + 12
         each_round += ROLLING.strip / ceil_div(walk.band_steps, self.depth)

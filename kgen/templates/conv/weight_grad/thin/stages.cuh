@@ -5,7 +5,7 @@
 // elements, and is zero outside the axis.
 template <int GRAIN> DEVICE void copy_unit(uint4* to, const T* from, int first, int size) {
 #pragma unroll
-  for (int i = 0; i < UNIT; i += GRAIN) copy_async<2 * GRAIN>((T*)to + i, from + i, (u32)(first + i) < (u32)size ? 2 * GRAIN : 0);
+  for (int i = 0; i < UNIT; i += GRAIN) copy_async_sharing_line<2 * GRAIN>((T*)to + i, from + i, (u32)(first + i) < (u32)size);
 }
 
 // Calls fetch(stage) and multiply(stage) once for each round, in order, while there is `more()` to multiply. The last few calls
