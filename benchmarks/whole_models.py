@@ -125,9 +125,9 @@ def residual_leaky_relu(channels, taps):
     return Calling(conv, lambda conv, x, residual: F.leaky_relu(conv(x) + residual, 0.1))
 
 
-def timm(name):
+def timm(name, batch=128):
     return Case(
-        lambda: import_module("timm").create_model(name), (128, 3, 224, 224), tiny_length=32, channels_last=True
+        lambda: import_module("timm").create_model(name), (batch, 3, 224, 224), tiny_length=32, channels_last=True
     )
 
 
@@ -171,6 +171,11 @@ GROUPS = {
         "resnet50 float16": timm("resnet50"),
         "vae_decoder float16": Case(vae_decoder, (2, 4, 64, 64), tiny_length=2),
         "period_discriminator train": Case(PeriodDiscriminator, (32, 1, 8192), tiny_length=128),
+    },
+    "image_training": {
+        "convnext_tiny train": timm("convnext_tiny", 64),
+        "mobilenetv2 train": timm("mobilenetv2_100", 64),
+        "resnet50 train": timm("resnet50", 64),
     },
 }
 CASES = {name: case for group in GROUPS.values() for name, case in group.items()}

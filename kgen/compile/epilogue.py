@@ -42,6 +42,12 @@ class _Region:
         self.tensors = [each for each in self.frames if not is_view(each)]
         outside = {each: [pair for pair in readers(each) if pair[0] not in self.frames] for each in self.tensors}
         self.readers: dict[Node, list[tuple[Node, Kind]]] = {each: found for each, found in outside.items() if found}
+        # Inductor reads long rows once for their statistics, and again to normalise them.
+        self.read_twice = {
+            each
+            for each, found in self.readers.items()
+            if len(found) > 1 and any(is_reduction(reader) and not costs.holds_its_input(reader) for reader, _ in found)
+        }
         # Elementwise readers that a later layer's epilogue will compute, with reads of its own.
         self.deferred = {
             reader
@@ -112,9 +118,7 @@ class _Region:
         if node.target is CAST and fake(node).dtype.itemsize > fake(node.args[0]).dtype.itemsize:
             return math.inf
         is_narrowed = node.target is CAST
-        # Inductor reads long rows twice to normalise them, so it should not have to compute them from several tensors.
-        widened = (reader for user in node.users if user.target is CAST for reader, _ in self.readers.get(user, ()))
-        is_read_twice = any(is_reduction(reader) and not costs.holds_its_input(reader) for reader in widened)
+        is_read_twice = any(user.target is CAST and user in self.read_twice for user in node.users)
         return 2 if kinds or is_read_twice else 3 if len(node.users) > 1 or is_narrowed else math.inf
 
     def _price(self, cut: Cut) -> float:
@@ -138,7 +142,8 @@ class _Region:
         needed, read_later = ([source.node for source in chain.full_sources] for chain in (rest, later))
         if self.output in needed + read_later and self.output not in written:
             return math.inf
-        return price + costs.inductor_us(needed, rest.instructions) + costs.traffic_us(read_later)
+        passes = 2 if self.read_twice else 1
+        return price + passes * costs.inductor_us(needed, rest.instructions) + costs.traffic_us(read_later)
 
     def _price_of_computing(self, node: Node, written: list[Node], rest: Chain, later: Chain) -> float:
         """For a tensor that the kernel does not write. Adds what Inductor and later layers must compute."""

@@ -98,6 +98,12 @@ def test_a_large_group_norm_starts_from_each_channels_statistics(device, backwar
     assert backward or [node.meta["val"].shape[1:] for node in stored[:2]] == [(8, 1, 1)] * 2  # the scale and the shift
 
 
+def test_a_residual_is_added_once_before_a_large_group_norm(device):
+    model = Model(lambda x, conv: F.group_norm(conv(x) + x, 2), nn.Conv2d(8, 8, 1)).to(device, torch.bfloat16)
+    (site,) = rewritten(model, torch.randn(2, 8, 70, 70, device=device).bfloat16()).sites
+    assert site.fusion.epilogue.results == (("v0", "bfloat16"),)
+
+
 def test_a_squeeze_excite_block_leaves_inductor_nothing(device, x):
     def block(x, depthwise, reduce, expand, project):
         y = F.silu(depthwise(x))
