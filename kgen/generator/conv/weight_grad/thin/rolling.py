@@ -179,7 +179,9 @@ class Rolling(BandStrategy[RollingKnobs]):
             loading_lanes=loading_lanes,
         )
 
-    def _fetch(self, count: int, width: int, interleaved: bool, regular: bool, strips: int) -> tuple[float, float]:
+    def _fetch(
+        self, count: int, width: int, interleaved: bool, regular: bool, strips: int, band_rows: int
+    ) -> tuple[float, float]:
         """A warp's instructions and L1 clocks to load and convert `count` columns of a row."""
         size, across = self.problem.item_size, self.plain_interleaved
         grain = 1 if across or interleaved or not regular else min(count & -count, 16 // size)
@@ -188,7 +190,9 @@ class Rolling(BandStrategy[RollingKnobs]):
         elif across:
             lines = max(32 / self.knobs.teams, 1)
         else:
-            lines = min(32 / min(strips, 32) * (1 + min(width, 32 * count) * size / 128), 32)
+            # The lanes of a warp take several rows, each in a band of its own.
+            each_row = min(1 + min(width, 32 * count) * size / 128, band_rows * width * size / 128)
+            lines = min(1 + 32 / min(strips, 32) * each_row, 32)
         loads = count // grain
         return ROLLING.row + loads * (2 if regular else 3) + count * (1 + (size == 2)) / 2, loads * lines
 
@@ -198,8 +202,10 @@ class Rolling(BandStrategy[RollingKnobs]):
         row_strips, _, warp_strips, _ = self._lanes(call)
         walk = self._walk(call, row_strips, warp_strips)
         regular = across or (plain.width % knobs.run == 0 and shifted.width % (self.loaded & -self.loaded) == 0)
-        plain_row = self._fetch(knobs.run, plain.width, across, regular, row_strips)
-        shifted_row = self._fetch(self.loaded, shifted.width, self.shifted_interleaved, regular, row_strips)
+        plain_row = self._fetch(knobs.run, plain.width, across, regular, row_strips, walk.band_rows)
+        shifted_row = self._fetch(
+            self.loaded, shifted.width, self.shifted_interleaved, regular, row_strips, walk.band_rows * self.row_stride
+        )
         shuffles = max(self.needed - self.loaded, 0)
         inputs = knobs.channels * knobs.run if layer.transposed else self.phases * self.loaded
         step = self.products * ROLLING.product + knobs.channels * (plain_row[0] + knobs.run * layer.bias)
