@@ -3,7 +3,7 @@
 // Where a tile hangs over the edge of a plane, the plain side is filled with zeros. For finite values that is exact, but 0 * NaN
 // and 0 * infinity are NaN, which would reach taps that never meet the value. Skipping those products takes predicates, which
 // are slow. So a kernel first multiplies everything. Only if one of its sums is not finite does it start again, CAREFUL this
-// time. The careful loop loads without any vectors that could be misaligned, so it can serve such calls too.
+// time. The careful loop assumes no alignment, so it can also serve misaligned calls.
 
 DEVICE bool is_finite(float value) { return value - value == 0.0f; }
 
