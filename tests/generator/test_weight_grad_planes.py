@@ -22,7 +22,7 @@ def gradient(inputs, outputs, taps, dtype="float16", layout="contiguous", op="co
 
 
 def patches(columns, warpgroups=1, repeats=1, depth=64, width=16, stages=3, helpers=128, blocks=1, unfold=0, wgmma=1):
-    wgmma = wgmma and default_backend().target.hopper
+    early = wgmma = wgmma and default_backend().target.hopper
     return Config.of("wgrad_patches", locals())
 
 

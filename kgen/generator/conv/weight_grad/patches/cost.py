@@ -14,6 +14,8 @@ from kgen.generator.strategy import Cost, overlapped
 from kgen.generator.targets import Ceilings
 from kgen.problems import Call
 
+CROWDING_BYTES = 195 * 1024  # more shared memory than this leaves 28 KiB of L1 cache, and not 60
+
 
 @dataclass(frozen=True)
 class PatchClocks:
@@ -30,6 +32,7 @@ class PatchClocks:
     wide_copy: float = 3  # a warp's instruction, beside its bytes: an asynchronous copy of 16 bytes each
     narrow_copy: float = 3.5
     load: float = 2
+    small_cache: float = 0.15  # not clocks: what those two lose where shared memory leaves little of the L1 cache
     fetched_sector: float = 0.6  # from L2
     fetched_stretch: float = 0.9
     issue: float = 1.1
@@ -81,10 +84,11 @@ def _helper_work(tiling: PatchTiling, plain: Traffic, box: Traffic) -> tuple[flo
     shared, fetched = touched * size / 128 * CLOCKS.helper_access, 0.0
     instructions = 2 * summed + rounded * (1 + 2 * tiling.terms**2) + fused * (tiling.io.input_instructions + 3)
     waits = math.ceil(summed * size / 4 / registers) if layer.transposed and not tiling.sums_boxes else 0
+    crowds_cache = tiling.shared_bytes * tiling.knobs.blocks > CROWDING_BYTES
     for panel in (plain, box):
         moves = panel.elements / panel.grain
-        copy = CLOCKS.wide_copy if panel.grain == tiling.unit else CLOCKS.narrow_copy
-        shared += moves / 32 * (copy if panel.is_copied else CLOCKS.load)
+        cached = (CLOCKS.narrow_copy if panel.is_copied else CLOCKS.load) * (1 + CLOCKS.small_cache * crowds_cache)
+        shared += moves / 32 * (CLOCKS.wide_copy if panel.grain == tiling.unit else cached)
         sectors = (panel.stretch * size + 32 - math.gcd(panel.alignment * size, 32)) / 32
         fetched += panel.elements / panel.stretch * (sectors * CLOCKS.fetched_sector + CLOCKS.fetched_stretch)
         instructions += moves * panel.instructions

@@ -3,10 +3,11 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kgen.generator.conv.forward import row_conv
 from kgen.generator.conv.weight_grad.base import (
+    Plane,
     SplitSizes,
     even_tiles,
     interleaved_sides,
@@ -25,6 +26,7 @@ from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
 UNFOLDED_CHANNELS = 16  # with this many, octets of channels waste little
+LARGE_STAGES = 100 * 1024  # bytes of two stages, above which a fourth would only crowd out the L1 cache
 
 
 @dataclass(frozen=True)
@@ -57,13 +59,14 @@ class Patches(PatchTiling):
         return {
             "warpgroups": (1, 2, 3)[: ceil_div(rows, 64)],
             "repeats": (1, 2, 3)[: ceil_div(rows, 64)],
-            "columns": even_tiles(columns, (32, 64, 80, 96, 128, 160, 192, 256), 8),
+            "columns": even_tiles(columns, (32, 64, 80, 96, 112, 128, 160, 192, 256), 8),
             "depth": (64, 128, 256) if problem.item_size == 2 else (32, 64, 128, 256),
             "width": WIDTHS,
             "stages": (2, 3, 4, 6),
             "helpers": (128, 256, 384),
             "blocks": (1, 2),
             "unfold": (0, 1) if channels < UNFOLDED_CHANNELS and layer.kernel_size > 1 else (0,),
+            "early": (0, 1) if target.hopper else (0,),
             "wgmma": (0, 1) if target.hopper else (0,),
         }
 
@@ -76,18 +79,23 @@ class Patches(PatchTiling):
         bands = ceil_div(features, 8) if unfold else ceil_div(channels, 8) * layer.kernel_size
         for warpgroups, repeats, columns in _tiles(space, bands * layer.vertical.kernel_size, tf32_terms(problem)):
             for helpers, blocks in _helpers_and_blocks(warpgroups, repeats * columns // 2 * tf32_terms(problem)):
-                found = 0
-                for depth in reversed(space["depth"]):
-                    width = depth if plane.height == 1 else min(_width(plane.width, depth), depth)
-                    tile = (warpgroups, repeats, columns, depth, width)
-                    options = (
-                        PatchKnobs(*tile, stages, helpers, blocks, unfold, target.hopper) for stages in (4, 3, 2)
-                    )
-                    if knobs := next((each for each in options if cls(problem, target, each).legal()), None):
-                        yield knobs
-                        found += 1 if knobs.stages == 2 else 2
-                    if found >= 3:
-                        break
+                tile = PatchKnobs(warpgroups, repeats, columns, 0, 0, 2, helpers, blocks, unfold, 0, target.hopper)
+                yield from cls._deepest(problem, target, tile, space["depth"], plane)
+
+    @classmethod
+    def _deepest(
+        cls, problem: Problem, target: Target, tile: PatchKnobs, depths: tuple[int, ...], plane: Plane
+    ) -> Iterator[PatchKnobs]:
+        """`tile` with the deepest patch that fits and, if that leaves only two stages, with the next one too."""
+        for depth in reversed(depths):
+            knobs = replace(tile, depth=depth, width=_width(plane, depth))
+            if not (probe := cls(problem, target, knobs)).has_registers():
+                return
+            if probe.most_stages >= 2:
+                stages = min(probe.most_stages, 3 if probe.shared_bytes * knobs.blocks > LARGE_STAGES else 4)
+                yield replace(knobs, stages=stages, early=target.hopper and (stages > 2 or probe.lag > 0))
+                if stages > 2:
+                    return
 
     def schedule(self, call: Call) -> Schedule:
         plane, shifted = side_planes(self.layer, call.shape)
@@ -117,7 +125,7 @@ def _tiles(space: Space, bands: int, terms: int) -> Iterator[tuple[int, int, int
     for (warpgroups, repeats), rows in padded.items():
         if rows <= 1.25 * min(padded.values()) and (warpgroups > 1 or repeats == 1):
             fitting = [columns for columns in space["columns"] if terms * warpgroups * repeats * columns <= 768]
-            yield from ((warpgroups, repeats, columns) for columns in fitting[-3:])
+            yield from ((warpgroups, repeats, columns) for columns in fitting[-4:])
 
 
 def _helpers_and_blocks(warpgroups: int, sums: int) -> Iterator[tuple[int, int]]:
@@ -129,6 +137,8 @@ def _helpers_and_blocks(warpgroups: int, sums: int) -> Iterator[tuple[int, int]]
         yield 128, 2
 
 
-def _width(plane_width: int, depth: int) -> int:
+def _width(plane: Plane, depth: int) -> int:
     """A squarish patch has the smallest box, but long rows are quicker to copy."""
-    return 8 if plane_width <= 6 else 16 if depth < 64 or (plane_width <= 32 and depth < 128) else 32
+    if plane.height == 1:
+        return depth
+    return 8 if plane.width <= 6 else 16 if depth < 64 or (plane.width <= 32 and depth < 128) else 32

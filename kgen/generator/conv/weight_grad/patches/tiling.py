@@ -28,6 +28,7 @@ class PatchKnobs:
     helpers: int  # threads that fill the stages
     blocks: int  # on one multiprocessor
     unfold: int  # 1: the columns of the filter count as channels
+    early: int  # 1: consumers wait for the next chunk during the last product of this one
     wgmma: int  # 0: mma.sync
 
 
@@ -124,7 +125,8 @@ class PatchTiling(SplitStrategy[PatchKnobs]):
             (plain * knobs.depth + self.layout.elements) * size + 4 * (knobs.depth + 2 * self.unit + 2), 1024
         )
         sums = self.bias_ways * (self.bias_channels + 4) + self.stored_columns * self.staging_pitch
-        self.shared_bytes = knobs.stages * stage + round_up(384 + 4 * sums, 1024)
+        fixed, room = round_up(384 + 4 * sums, 1024), (self.target.shared_bytes + 1024) // knobs.blocks - 1024
+        self.shared_bytes, self.most_stages = knobs.stages * stage + fixed, (room - fixed) // stage
         self.lag = min(1 + ceil_div(BYTES_IN_FLIGHT, stage * knobs.blocks), knobs.stages - 1)
         if self.half and not (self.layer.bias or self.io.has_prologue):
             self.lag = 0
@@ -146,15 +148,20 @@ class PatchTiling(SplitStrategy[PatchKnobs]):
             self.registers = Registers(launch, launch, False)
         self.loads_in_flight = min(max((self.registers.helper - 44) // 8 * 8, 8), 48)
 
+    def has_registers(self) -> bool:
+        return (
+            self.registers.helper >= HELPER_REGISTERS
+            and self.needed_registers <= self.registers.consumer
+            and self.knobs.columns // 2 + 32 <= self.launch_registers  # ptxas fits each wgmma in those at launch
+        )
+
     def legal(self) -> bool:
         knobs = self.knobs
         return (
             knobs.width <= knobs.depth
             and self.band_taps <= MAX_TAPS
-            and (self.shared_bytes + 1024) * knobs.blocks <= self.target.shared_bytes + 1024
-            and self.registers.helper >= HELPER_REGISTERS
-            and self.needed_registers <= self.registers.consumer
-            and knobs.columns // 2 + 32 <= self.launch_registers  # ptxas fits each wgmma in the registers at launch
+            and knobs.stages <= self.most_stages
+            and self.has_registers()
             and self.tiles * self.max_splits < 2**31
         )
 
