@@ -31,6 +31,9 @@ def upsample(size, stride, layout="contiguous", **args):
 CASES = {
     "strips": (SQUARE, STRIPS),
     "a line of taps at a time": (SQUARE, {"weights": Weights.DIRECT}),
+    "filters in vectors": (replace(SQUARE_LAST, weight_layout="contiguous"), STRIPS | {"weights": 2, "depth": 2}),
+    "transposed filters in vectors": (upsample(3, (1, 2), in_channels=24, out_channels=40), STRIPS | {"weights": 2}),
+    "float32 filters in vectors": (layer("conv_transpose2d", (3, 2), out_channels=68), STRIPS | {"weights": 2}),
     "a short last chunk of lines": (SQUARE, {"taps_h": 2, "strip": 16}),
     "planes of both strides": (layer("conv2d", 3, stride=2, padding=2, padding_mode="reflect"), STRIPS),
     "an upright filter": (layer("conv2d", (5, 1), stride=(3, 1), padding=(2, 0)), {"taps_h": 5, "strip": 8, "bulk": 1}),

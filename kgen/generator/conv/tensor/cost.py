@@ -32,6 +32,7 @@ class TensorRates:
     shared_folded_load: float = 20  # where a thread takes all of a position's
     line_position: float = 60  # working out where a column lies in a plane
     weight_unit: float = 81
+    filter_unit: float = 70  # of weights that are turned in registers
     short_row: float = 4.6  # how much a load slows down for each batch item that its lanes span
     store_accumulator: float = 3.4
     scatter_accumulator: float = 39
@@ -197,7 +198,11 @@ def _producer_clocks(s: TensorKernel, sizes: TensorSizes) -> float:
     clocks = rounds * RATES.load_latency + loads * per_load * math.sqrt(tiling.parts)
     clocks += positions * tiling.cut.in_lines * RATES.line_position
     clocks += units * tiling.unit * s.io.input_instructions * RATES.prologue_instruction * (1 + knobs.producers) / 2
-    if tiling.weights == Weights.DIRECT:
+    if tiling.loads_filters:
+        vectors = tiling.unit if layer.transposed else layer.kernel_area
+        batches = ceil_div(ceil_div(s.chunk_units, 128 * vectors), max(s.loads_in_flight // (4 * vectors), 1))
+        clocks += batches * RATES.load_latency + s.chunk_units / 128 * RATES.filter_unit * math.sqrt(tiling.parts)
+    elif tiling.weights == Weights.DIRECT:
         in_order = pointwise or knobs.fold or s.problem.weight_layout == "channels_last"
         unit_loads = 1 if in_order and tiling.cut.run % tiling.unit == 0 and not layer.transposed else tiling.unit
         clocks += ceil_div(s.chunk_units, 128 * s.weight_batch) * RATES.load_latency

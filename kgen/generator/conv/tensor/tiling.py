@@ -85,7 +85,8 @@ class Tiling:
         self.row_run = max(taps.row_phases, 2 if self.weights == Weights.PACKED else 1) if taps.staged else 16
         if layer.transposed and problem.weight_layout == "channels_last":
             self.row_run = 16
-        self.w_pitch = self.rows + (self.row_run % 8 if self.weights == Weights.DIRECT else 0)
+        is_skewed = self.weights == Weights.DIRECT and not (layer.transposed and self.loads_filters)
+        self.w_pitch = self.rows + self.row_run % 8 * is_skewed
         self.w_stage = self.parts * self.units * self.chunk_taps * self.w_pitch
         packed_chunks = self.row_tiles * self.chunks if self.weights == Weights.PACKED else 0
         self.packed_bytes = packed_chunks * self.w_stage * UNIT_BYTES
@@ -120,6 +121,15 @@ class Tiling:
             self.shared_bytes = round_up(pipeline_bytes + staging_bytes, max(alignment, 128))
             if self.shared_bytes <= self.room or not self.staging.held_pieces:
                 break
+
+    @property
+    def loads_filters(self) -> bool:
+        """Whether aligned weights stream in whole vectors: see conv/tensor/filters.cuh."""
+        layer = self.layer
+        if self.weights != Weights.DIRECT or self.problem.weight_layout != "contiguous":
+            return False
+        in_vectors = (layer.group_in | layer.group_out * layer.transposed) % self.unit == 0
+        return in_vectors and self.cut.down.up == 1 and 1 < self.chunk_taps == layer.kernel_area <= 12
 
     @property
     def folds_vectors(self) -> bool:

@@ -20,6 +20,14 @@ DEVICE void copy_packed_weights(Unit* to, const Unit* from, Barrier* tracker, in
   }
 }
 
+DEVICE void stream_weights(Unit* to, const T* w, const Sizes& n, const Tile& tile, int chunk, int thread) {
+  if constexpr (LOADS_FILTERS) {
+    if ((misalignment<16>(w) | n.w_pitch) % UNIT == 0) return gather_filters(to, w, n, tile, chunk, thread);
+  }
+#pragma unroll 1
+  for (int first = 0; first < W_GATHERED; first += 128 * W_BATCH) gather_weights<W_BATCH, 128>(to, w, n, tile, chunk, first + thread, W_GATHERED);
+}
+
 // `value`, made to seem to depend on a loop's count. Else the compiler works out all that follows from it before the
 // loop, and spills it.
 DEVICE u32 unhoisted(u32 value, u32 count) { return value + (count >> 30); }
@@ -40,11 +48,7 @@ DEVICE void produce(Shared& shared, const Tensors& io, u8* packed, const Sizes& 
           copy_packed_weights(shared.weights[step % STAGES], packed_chunk(packed, tile.row_tile, chunk), shared.ring.tracker(step), thread);
         }
       });
-      if constexpr (WEIGHTS == Weights::direct) {
-#pragma unroll 1
-        for (int first = 0; first < W_GATHERED; first += 128 * W_BATCH)
-          gather_weights<W_BATCH, 128>(shared.weights[step % STAGES], io.w, n, tile, chunk, first + thread, W_GATHERED);
-      }
+      if constexpr (WEIGHTS == Weights::direct) stream_weights(shared.weights[step % STAGES], io.w, n, tile, chunk, thread);
       if constexpr (ASYNC_COPIES) {  // they land later, so only their consumers can fence them
         barrier_track_copies(shared.ring.tracker(step));
         shared.ring.publish_unfenced(step);
