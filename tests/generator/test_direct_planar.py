@@ -40,19 +40,19 @@ def fused(problem, **fusion):
     return replace(problem, fusion=Fusion(**fusion))
 
 
-def channels(width, run, rows=4, ahead=1, threads=64, overlap=0):
+def channels(width, run, rows=4, ahead=1, threads=64, prefetch=0, overlap=0):
     return Config.of("direct_channels", locals())
 
 
-def planes(run, rows, width=1, threads=32, overlap=0):
+def planes(run, rows, width=1, threads=32, prefetch=0, overlap=0):
     return Config.of("direct_planes", locals())
 
 
-def banded(channels, repeats=1, blocks=2, turns=1, copies=0, overlap=0):
+def banded(channels, repeats=1, blocks=2, turns=1, copies=0, prefetch=0, overlap=0):
     return Config.of("direct_banded", locals())
 
 
-def large(channels, repeats=1, blocks=2, turns=1, copies=0, overlap=0):
+def large(channels, repeats=1, blocks=2, turns=1, copies=0, prefetch=0, overlap=0):
     return Config.of("direct_large", locals())
 
 

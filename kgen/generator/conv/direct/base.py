@@ -21,12 +21,31 @@ class DirectRates:
     block_start_us: float = 0.02
     lone_warp_clocks: float = 1.6  # for each instruction
     access_clocks: float = 0.5
-    product_clocks: float = 6.2  # of one mma, on a quarter of a multiprocessor
     sm_bytes_per_clock: float = 40  # the most that one multiprocessor moves
     full_flight_bytes: float = 16 * 1024  # of loads in flight on each multiprocessor, to keep the memory busy
+    product_clocks: float = 6.2  # of one mma, on a quarter of a multiprocessor
+    instruction_clocks: float = 0.9
+    few_warps_clocks: float = 1.4  # further ones for each instruction, divided by the warps on a multiprocessor
+    lesser_share: float = 0.3  # of instructions or accesses, whichever take less time, that is not hidden
+    hiding: float = 3.7  # how well a busy multiprocessor hides a warp's waits
 
 
-RATES = fitted(DirectRates)
+@dataclass(frozen=True)
+class PlanarRates(DirectRates):
+    """The same for 2D layers, and the rates of their own strategies. Traffic counts as a share of the least."""
+
+    column_overlap_traffic: float = 0.04  # for inputs that neighbouring strips both read
+    row_overlap_traffic: float = 0.2  # the same for bands
+    narrow_load_traffic: float = 0.1  # divided by the bytes of a lane's load
+    row_wait_products: float = 100  # in a step, at which half of the wait for a row is hidden
+    few_warps_traffic: float = 0.3  # divided by the warps on a multiprocessor
+    few_blocks_traffic: float = 0.15  # divided by the blocks on one, where each loads, computes and stores in turn
+    spill_slowdown: float = 0.1  # of a kernel that needs nearly all registers
+    tile_instructions: float = 300  # with which a block of direct_planes starts
+    conflict_accesses: float = 1.0  # for each turn that a bank conflict adds
+
+
+RATES, PLANAR_RATES = fitted(DirectRates), fitted(PlanarRates)
 
 
 def in_step(layer: RowConv) -> int:
@@ -81,7 +100,7 @@ def overlap_values(problem: Problem, target: Target) -> tuple[int, ...]:
 
 def points(space: Space, **chosen: tuple[int, ...]) -> Iterator[dict[str, int]]:
     """Every point of `space`, with some knobs held to those of the chosen values that it has."""
-    chosen = {"overlap": (1,)} | chosen
+    chosen = {"overlap": (1,), "prefetch": (0,)} | chosen
     axes = [[v for v in values if v in chosen.get(name, values)] or values[-1:] for name, values in space.items()]
     return (dict(zip(space, point, strict=True)) for point in itertools.product(*axes))
 
@@ -149,24 +168,31 @@ class DirectStrategy(Strategy[Knobs]):
 
     def launch_cost(self, call: Call, launch: Launch, work: Work, traffic: float = 1.0) -> Cost:
         """`traffic` is the bytes moved, as a multiple of the least."""
-        work = self._with_fusion(work)
+        work, rates = self._with_fusion(work), PLANAR_RATES if self.planar_layer else RATES
         target, warps = self.target, launch.threads // 32
         blocks = ceil_div(launch.blocks, target.sms)  # on the busiest multiprocessor
         fitting = self.resident_blocks(launch.threads, launch.shared_bytes, work.registers)
         resident = min(blocks, fitting)
+        if self.planar_layer:
+            traffic += PLANAR_RATES.few_warps_traffic / (fitting * warps)
+            traffic += PLANAR_RATES.spill_slowdown * (work.registers > 224)
         nbytes = self.problem.nbytes(call.shape) * traffic
-        starved = min(RATES.full_flight_bytes / (fitting * warps * work.flight_bytes), 8)
+        starved = min(rates.full_flight_bytes / (fitting * warps * work.flight_bytes), 8)
         memory = max(
             nbytes / Ceilings.bytes_per_s * 1e6 * max(starved, 1) ** 0.5,
-            nbytes / launch.blocks * blocks / RATES.sm_bytes_per_clock / CLOCKS_PER_US,
+            nbytes / launch.blocks * blocks / rates.sm_bytes_per_clock / CLOCKS_PER_US,
         )
-        issue = ceil_div(blocks * warps, 4) * work.instructions * (0.9 + 1.4 / (resident * warps))
+        issue = (
+            ceil_div(blocks * warps, 4)
+            * work.instructions
+            * (rates.instruction_clocks + rates.few_warps_clocks / (resident * warps))
+        )
         if work.tensor_products:
-            issue = overlapped(issue, ceil_div(blocks * warps, 4) * work.tensor_products * RATES.product_clocks)
-        lesser, greater = sorted((issue, blocks * warps * work.accesses * RATES.access_clocks))
-        compute = (greater + 0.3 * lesser) / CLOCKS_PER_US
+            issue = overlapped(issue, ceil_div(blocks * warps, 4) * work.tensor_products * rates.product_clocks)
+        lesser, greater = sorted((issue, blocks * warps * work.accesses * rates.access_clocks))
+        compute = (greater + rates.lesser_share * lesser) / CLOCKS_PER_US
         # A warp's own time counts only as far as other warps do not fill it.
-        warp_us = work.round_trips * RATES.round_trip_us + work.instructions * RATES.lone_warp_clocks / CLOCKS_PER_US
-        waiting = warp_us * ceil_div(blocks, resident) + blocks * RATES.block_start_us
-        exposed = waiting * waiting / (waiting + 3.7 * max(memory, compute))
+        warp_us = work.round_trips * rates.round_trip_us + work.instructions * rates.lone_warp_clocks / CLOCKS_PER_US
+        waiting = warp_us * ceil_div(blocks, resident) + blocks * rates.block_start_us
+        exposed = waiting * waiting / (waiting + rates.hiding * max(memory, compute))
         return Cost(memory, compute, Ceilings.launch_us + exposed)

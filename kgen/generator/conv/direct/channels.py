@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kgen.generator.conv.direct.base import DirectStrategy, TiledSizes, Work, overlap_values, points
+from kgen.generator.conv.direct.base import PLANAR_RATES, DirectStrategy, TiledSizes, Work, overlap_values, points
+from kgen.generator.conv.direct.prefetch import PrefetchSizes, prefetch_values, with_prefetch
 from kgen.generator.conv.direct.walk import Walk, can_walk
 from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
 from kgen.generator.formula import cheapest, most
@@ -26,11 +27,12 @@ class ChannelsKnobs:
     run: int  # its neighbouring columns in each
     rows: int = 1  # the most steps that it takes down a plane
     ahead: int = 1  # steps whose loads are in flight
+    prefetch: int = 0  # 1 asks L2 for the next blocks' input, and 2 also for the first blocks'
     overlap: int = 0
 
 
 @dataclass(frozen=True)
-class ChannelsSizes(TiledSizes):
+class ChannelsSizes(TiledSizes, PrefetchSizes):
     units: Long  # threads in all
     bands: Divisor  # down a plane
     steps: int  # of a band
@@ -41,7 +43,7 @@ class Channels(DirectStrategy[ChannelsKnobs]):
     template = "conv/direct/channels.cu.jinja"
     knobs_type = ChannelsKnobs
     sizes_type = ChannelsSizes
-    knob_changes = (AddedKnob("rows", 1), AddedKnob("ahead", 1), AddedKnob("overlap", 0))
+    knob_changes = (AddedKnob("rows", 1), AddedKnob("ahead", 1), AddedKnob("prefetch", 0), AddedKnob("overlap", 0))
     planar = True
 
     def __init__(self, problem: Problem, target: Target, knobs: ChannelsKnobs) -> None:
@@ -81,6 +83,7 @@ class Channels(DirectStrategy[ChannelsKnobs]):
                 "run": runs,
                 "rows": (1,),
                 "ahead": (1,),
+                "prefetch": prefetch_values(problem, target, 2),
                 "overlap": overlap_values(problem, target),
             }
         if not can_walk(layer) or not (problem.channels_last or layer.in_channels <= MOST_CONTIGUOUS_INPUTS):
@@ -97,13 +100,14 @@ class Channels(DirectStrategy[ChannelsKnobs]):
             "run": (1, 2, 3, 4, 5, 6, 7, 8, 14),
             "rows": (1, 4, 8, 16, 32, 64),
             "ahead": (1, 2, 3),
+            "prefetch": prefetch_values(problem, target, 2),
             "overlap": overlap_values(problem, target),
         }
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterable[ChannelsKnobs]:
         space = cls.space(problem, target)
-        chosen = {"run": (1, 2, 4, 7, 8), "rows": (8, 64), "ahead": (1, 2)} if problem.layer.rank == 2 else {}
+        chosen = {"run": (1, 2, 4, 7, 8), "rows": (8, 32, 64), "ahead": (1, 2, 3)} if problem.layer.rank == 2 else {}
         return (ChannelsKnobs(**point) for point in points(space, threads=(128,), **chosen))
 
     def legal(self) -> bool:
@@ -122,6 +126,7 @@ class Channels(DirectStrategy[ChannelsKnobs]):
             bands = ceil_div(walk.steps(sizes), steps) * walk.row_spacing
         units = band_units * bands
         launch = self.launch(ceil_div(units, knobs.threads), knobs.threads, self.shared_bytes)
+        sizes = with_prefetch(self.problem, sizes, launch.blocks, self.target.sms * self.least_blocks)
         return Schedule(ChannelsSizes(**vars(sizes), tiles=tiles, units=units, bands=bands, steps=steps), (launch,))
 
     def _band_steps(self, all_steps: int, band_units: int) -> int:
@@ -165,7 +170,7 @@ class Channels(DirectStrategy[ChannelsKnobs]):
         return work, 0.9 + 0.1 * overlap + 0.03 / (knobs.width * size) + self.registers / 1500
 
     def _plane_work(self, sizes: ChannelsSizes) -> tuple[Work, float]:
-        knobs, walk, size = self.knobs, self.walk, self.problem.item_size
+        knobs, walk, size, rates = self.knobs, self.walk, self.problem.item_size, PLANAR_RATES
         steps, stores = sizes.steps, walk.outputs / knobs.width
         read_steps = steps + walk.pending * (1 if sizes.bands > walk.row_spacing else 0.5)
         reading = 22 * walk.step_inputs + 1.2 * self.loads + walk.inputs + 2 * walk.pending * walk.step_inputs
@@ -175,7 +180,8 @@ class Channels(DirectStrategy[ChannelsKnobs]):
             instructions=150 + 1.5 * walk.weights + read_steps * reading + steps * (walk.products + writing),
             accesses=read_steps * self.loads * max(self.piece * size / 4, 1) * 1.5
             + steps * stores * max(knobs.width * size / 4, 1),
-            round_trips=1 + read_steps / knobs.ahead * 100 / (100 + walk.products),
+            round_trips=1
+            + read_steps / knobs.ahead * rates.row_wait_products / (rates.row_wait_products + walk.products),
             flight_bytes=32 * size * knobs.ahead * max(new_inputs / max(self.layer.group_out / knobs.width, 1), 1)
             + 16 * size * walk.outputs,
             registers=self.registers,
@@ -185,4 +191,5 @@ class Channels(DirectStrategy[ChannelsKnobs]):
         )
         # Neighbouring strips and bands read the overlap again, mostly from L2.
         across, down = walk.inputs / new_inputs - 1, walk.pending / steps * (sizes.bands > walk.row_spacing)
-        return work, 1 + 0.04 * across + 0.2 * down + 0.1 / (knobs.width * size)
+        overlaps = rates.column_overlap_traffic * across + rates.row_overlap_traffic * down
+        return work, 1 + overlaps + rates.narrow_load_traffic / (knobs.width * size)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from kgen.generator.conv.direct.base import DirectStrategy, TiledSizes, Work, offset_range, overlap_values, points
+from kgen.generator.conv.direct.prefetch import PrefetchSizes, prefetch_values, with_prefetch
 from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
 from kgen.generator.conv.io import conv_io
 from kgen.generator.sizes import Divisor, ceil_div, round_up
@@ -29,11 +30,12 @@ class LargeKnobs:
     repeats: int  # a tile has 16 times as many rows
     blocks: int  # and 8 times as many columns
     copies: int  # whether contiguous rows come by asynchronous copies
+    prefetch: int = 0  # 1 asks L2 for the next blocks' input
     overlap: int = 0
 
 
 @dataclass(frozen=True)
-class LargeSizes(TiledSizes):
+class LargeSizes(TiledSizes, PrefetchSizes):
     bands: Divisor  # tiles down a plane
 
 
@@ -102,6 +104,7 @@ class LargeFilter(DirectStrategy[LargeKnobs]):
             "repeats": (1, 2, 3, 4),
             "blocks": (1, 2, 3, 4, 5, 6, 7, 8),
             "copies": (0, 1) if can_copy else (0,),
+            "prefetch": prefetch_values(problem, target),
             "overlap": overlap_values(problem, target),
         }
 
@@ -125,6 +128,7 @@ class LargeFilter(DirectStrategy[LargeKnobs]):
         tiles, bands = ceil_div(sizes.out_width, 8 * knobs.blocks), ceil_div(sizes.out_height, 16 * knobs.repeats)
         blocks = sizes.batch * bands * tiles * ceil_div(self.layer.groups, knobs.channels)
         launch = self.launch(blocks, self.threads, self.shared_bytes)
+        sizes = with_prefetch(self.problem, sizes, blocks, self.target.sms * self.least_blocks)
         return Schedule(LargeSizes(**vars(sizes), tiles=tiles, bands=bands), (launch,))
 
     def cost(self, call: Call) -> Cost:

@@ -4,9 +4,17 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kgen.generator.conv.direct.base import DirectStrategy, Work, contiguous_extent, overlap_values, points
+from kgen.generator.conv.direct.base import (
+    PLANAR_RATES,
+    DirectStrategy,
+    Work,
+    contiguous_extent,
+    overlap_values,
+    points,
+)
+from kgen.generator.conv.direct.prefetch import PrefetchSizes, prefetch_values, with_prefetch
 from kgen.generator.conv.direct.walk import Walk, can_walk
-from kgen.generator.conv.forward import ConvSizes, conv_sizes, forward_layer, is_forward_like
+from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
 from kgen.generator.conv.io import conv_io
 from kgen.generator.formula import least, most, where
 from kgen.generator.sizes import Divisor, Long, ceil_div, even_size, round_up
@@ -26,6 +34,7 @@ class PlanesKnobs:
     width: int  # output channels of one thread, all in one group
     run: int  # its neighbouring columns in each
     rows: int  # the most steps that it takes down a plane
+    prefetch: int = 0  # 1 asks L2 for the next blocks' input
     overlap: int = 0
 
 
@@ -53,7 +62,7 @@ class Region:
 
 
 @dataclass(frozen=True)
-class PlanesSizes(ConvSizes):
+class PlanesSizes(PrefetchSizes):
     x_extent: Long  # elements from the input's first to its last
     # Of a tile.
     strips: Divisor
@@ -119,13 +128,14 @@ class Planes(DirectStrategy[PlanesKnobs]):
             "width": tuple(width for width in (1, 2, 3, 4, 8) if layer.group_out % width == 0),
             "run": (1, 2, 3, 4, 5, 7, 9, 11, 14),
             "rows": (1, 2, 4, 7, 8, 14, 16, 28),
+            "prefetch": prefetch_values(problem, target),
             "overlap": overlap_values(problem, target),
         }
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterable[PlanesKnobs]:
         space = cls.space(problem, target)
-        chosen = points(space, threads=(64, 128), width=space["width"][-3:], run=(1, 3, 5, 7), rows=(4, 8, 16))
+        chosen = points(space, threads=(64, 128), width=space["width"][-3:], run=(1, 3, 5, 7), rows=(2, 4, 8, 16))
         return (PlanesKnobs(**point) for point in chosen)
 
     def legal(self) -> bool:
@@ -183,8 +193,10 @@ class Planes(DirectStrategy[PlanesKnobs]):
         channels = even_size(layer.out_channels // self.team_channels, teams) * self.team_channels
         output_region, weights_region, shared_bytes = self._regions(inputs, outputs, channels)
         channel_tiles = ceil_div(layer.out_channels, channels)
+        blocks = sizes.batch * channel_tiles * tiles_down * tiles_across
+        resident = least(self.least_blocks, (self.target.shared_bytes + 1024) // (shared_bytes + 1024))
         own = PlanesSizes(
-            **vars(sizes),
+            **vars(with_prefetch(self.problem, sizes, blocks, self.target.sms * resident)),
             x_extent=contiguous_extent(layer, sizes),
             strips=across * walk.spacing,
             bands=down * walk.row_spacing,
@@ -202,7 +214,6 @@ class Planes(DirectStrategy[PlanesKnobs]):
             tiles_down=tiles_down,
             channel_tiles=channel_tiles,
         )
-        blocks = sizes.batch * channel_tiles * tiles_down * tiles_across
         return Schedule(own, (self.launch(blocks, self.knobs.threads, shared_bytes),))
 
     def _in_channels(self, channels: int) -> int:
@@ -219,7 +230,7 @@ class Planes(DirectStrategy[PlanesKnobs]):
         weights = self.walk.staged_weight_bytes(self._weight_rows(channels), self.problem.item_size)
         return input_end, output_end, output_end + weights
 
-    def _bank_conflicts(self, sizes: PlanesSizes, column: int, step: int, plane: float, item_size: int) -> int:
+    def _bank_conflicts(self, sizes: PlanesSizes, column: int, step: int, plane: float, item_size: int) -> float:
         """How many turns one access of the first warp takes, given the distances between neighbouring columns, steps
         and output channels."""
         walk, words = self.walk, set()
@@ -229,7 +240,7 @@ class Planes(DirectStrategy[PlanesKnobs]):
             x = across // walk.spacing * walk.run * walk.spacing + across % walk.spacing
             y = down // walk.row_spacing * sizes.steps * walk.row_spacing + down % walk.row_spacing
             words.add((x * column + y * step + int(planes * walk.width * plane)) * item_size // 4)
-        return max(Counter(word % 32 for word in words).values())
+        return 1 + PLANAR_RATES.conflict_accesses * (max(Counter(word % 32 for word in words).values()) - 1)
 
     def cost(self, call: Call) -> Cost:
         walk, schedule = self.walk, self.schedule(call)
@@ -251,7 +262,7 @@ class Planes(DirectStrategy[PlanesKnobs]):
         walking = 1.5 * walk.weights + read_steps * reading + sizes.steps * (walk.products + writing)
         accesses = read_steps * walk.inputs * reads + sizes.steps * walk.outputs * writes + walk.weights
         work = Work(
-            instructions=300 + busy * walking,
+            instructions=PLANAR_RATES.tile_instructions + busy * walking,
             accesses=busy * accesses + sizes.weights_region / 128 / warps,
             round_trips=3 + self.late_epilogue * sizes.steps * walk.outputs / 4,
             flight_bytes=sizes.weights_region / 3 / warps,
@@ -260,4 +271,5 @@ class Planes(DirectStrategy[PlanesKnobs]):
             outputs=sizes.steps * walk.outputs,
         )
         overlap = walk.pending / (sizes.steps * sizes.bands) * (sizes.tiles_down > 1)  # read again, mostly from L2
-        return self.launch_cost(call, launch, work, traffic=1.05 + 0.2 * overlap)
+        in_turn = PLANAR_RATES.few_blocks_traffic * self.target.sms / sizes.wave_blocks
+        return self.launch_cost(call, launch, work, traffic=1 + PLANAR_RATES.row_overlap_traffic * overlap + in_turn)

@@ -92,6 +92,11 @@ DEVICE void bulk_store(void* to, const void* from, int bytes) {
   emulator::require(__CUDA_ARCH__ >= 900, "bulk_store");
   emulator::bulk_store(to, from, bytes);
 }
+// It reads the first and the last 16 bytes, so that their bounds and alignment are checked.
+DEVICE void bulk_prefetch(const void* from, int bytes) {
+  volatile u32 sink = __ldg((const uint4*)from).x ^ __ldg((const uint4*)from + bytes / 16 - 1).w;
+  (void)sink;
+}
 DEVICE void bulk_commit() { emulator::bulk_commit(); }
 template <int PENDING> DEVICE void bulk_wait() { emulator::bulk_wait(PENDING); }
 
