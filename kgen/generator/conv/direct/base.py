@@ -175,7 +175,7 @@ class DirectStrategy(Strategy[Knobs]):
         resident = min(blocks, fitting)
         if self.planar_layer:
             traffic += PLANAR_RATES.few_warps_traffic / (fitting * warps)
-            traffic += PLANAR_RATES.spill_slowdown * (work.registers > 224)
+            traffic += PLANAR_RATES.spill_slowdown * (work.registers > 232)
         nbytes = self.problem.nbytes(call.shape) * traffic
         starved = min(rates.full_flight_bytes / (fitting * warps * work.flight_bytes), 8)
         memory = max(

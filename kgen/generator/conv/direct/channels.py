@@ -184,7 +184,7 @@ class Channels(DirectStrategy[ChannelsKnobs]):
             + read_steps / knobs.ahead * rates.row_wait_products / (rates.row_wait_products + walk.products),
             flight_bytes=32 * size * knobs.ahead * max(new_inputs / max(self.layer.group_out / knobs.width, 1), 1)
             + 16 * size * walk.outputs,
-            registers=self.registers,
+            registers=self.registers + 8,
             inputs=read_steps * walk.inputs,
             outputs=steps * walk.outputs,
             stores_along_rows=False,

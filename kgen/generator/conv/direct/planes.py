@@ -266,7 +266,7 @@ class Planes(DirectStrategy[PlanesKnobs]):
             accesses=busy * accesses + sizes.weights_region / 128 / warps,
             round_trips=3 + self.late_epilogue * sizes.steps * walk.outputs / 4,
             flight_bytes=sizes.weights_region / 3 / warps,
-            registers=self.registers,
+            registers=self.registers + 8,
             inputs=read_steps * walk.inputs,
             outputs=sizes.steps * walk.outputs,
         )

@@ -48,8 +48,19 @@ DEVICE void read_row(RowInputs& inputs, const u32* row) {
   for (int pair = 0; pair < IN_PAIRS; ++pair) load_matrices(inputs[pair], row + 8 * pair);
 }
 
+// With a wide filter, the first and the last pair of input blocks often hold only padding.
+struct RealEnds {
+  bool first, last;
+
+  DEVICE RealEnds(const Sizes& n, const Corner& corner) {
+    constexpr bool MAY_SKIP = PADDING_MODE == Pad::zeros && BAND >= 4;
+    first = !MAY_SKIP || corner.left() + 16 > 0, last = !MAY_SKIP || corner.left() + 16 * (IN_PAIRS - 1) < n.width;
+  }
+  DEVICE bool has(int pair) const { return pair == 0 ? first : pair < IN_PAIRS - 1 || last; }
+};
+
 // Adds one row of the filter. Input block b + d meets output block b through block d of the band.
-DEVICE void add_filter_row(float (&sums)[BLOCKS][4], const RowInputs& inputs, const u32* table) {
+DEVICE void add_filter_row(float (&sums)[BLOCKS][4], const RowInputs& inputs, const u32* table, const RealEnds& ends) {
   u32 band[BAND];
 #pragma unroll
   for (int d = 0; d < BAND; ++d) band[d] = table[8 * d];
@@ -59,7 +70,7 @@ DEVICE void add_filter_row(float (&sums)[BLOCKS][4], const RowInputs& inputs, co
     for (int b = 0; b < BLOCKS; ++b) {
       const int d = 2 * turn - b % 2;  // of the pair's first block
       const bool has_first = d >= 0 && d < BAND, has_second = d + 1 < BAND;
-      if (!has_first && !has_second) continue;
+      if ((!has_first && !has_second) || !ends.has(b / 2 + turn)) continue;
       const u32(&pair)[4] = inputs[b / 2 + turn];
       if (has_first && has_second) mma<T>(sums[b], pair, band[d], band[d + 1]);
       else if (has_first) mma_half_depth<T>(sums[b], pair[0], pair[1], band[d]);

@@ -35,7 +35,12 @@ DEVICE int lane_table_entry() { return 0; }
 
 DEVICE void read_row(RowInputs& inputs, const u32* row) { read_floats<4>(inputs, (const float*)row); }
 
-DEVICE void add_filter_row(float (&sums)[BLOCKS][4], const RowInputs& inputs, const u32* table) {
+// Lanes have different columns, so none can skip padding.
+struct RealEnds {
+  DEVICE RealEnds(const Sizes&, const Corner&) {}
+};
+
+DEVICE void add_filter_row(float (&sums)[BLOCKS][4], const RowInputs& inputs, const u32* table, const RealEnds&) {
   float weights[TABLE_PITCH];
   read_floats<4>(weights, (const float*)table);
 #pragma unroll
