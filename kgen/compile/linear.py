@@ -17,7 +17,7 @@ from kgen.ops import make_layer
 
 # Float32 is left out, because matrix products have a TF32 flag of their own.
 DTYPES = ("float16", "bfloat16")
-EPILOGUE_SLOWDOWN = 1.2  # of a kernel that is mostly its epilogue
+EPILOGUE_SLOWDOWN = 1.1  # of a kernel with as little else to do as a 1x1 layer has
 
 
 def find_linear_layers(graph: torch.fx.Graph) -> None:

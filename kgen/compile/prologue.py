@@ -9,7 +9,7 @@ from kgen.compile import costs
 from kgen.compile.chain import Chain, Source, as_operand
 from kgen.compile.frames import long_dims, memory_order
 from kgen.compile.nodes import CAST, dtype_name, erase_unused, fake
-from kgen.compile.readers import is_in_memory, is_reduction, readers
+from kgen.compile.readers import is_in_memory, is_reduction, is_view, readers
 from kgen.compile.sites import Site, set_input
 from kgen.ops import DTYPES, Expression, LayerError
 
@@ -53,7 +53,11 @@ def fuse_prologue(node: Node, site: Site) -> None:
         return
     # A norm's kernel runs anyway. Where it holds its input in registers, it would only have to write.
     unread = [each for each in plan.full_size if not _is_held_by_norm(each)]
-    if plan.us > costs.traffic_us(unread) + costs.own_pass_us(input_) - costs.LAUNCH_US * (not unread):
+    pass_us = costs.traffic_us(unread) + costs.own_pass_us(input_) - costs.LAUNCH_US * (not unread)
+    # Another reader would have to read all the sources too. Along a stream of residual sums, those grow without end.
+    shared = _shared_form(input_)
+    rereads_us = max(costs.traffic_us(plan.full_size) - costs.traffic_us([shared]), 0) if shared else 0
+    if plan.us + rereads_us > pass_us:
         return
     x, *operands = (as_operand(node, source, fake(input_)) for source in (plan.x, *plan.operands))
     is_cast = plan.expression.results[0][0] == "x" and not operands
@@ -69,6 +73,17 @@ def fuse_bias_cast(node: Node, site: Site) -> None:
     if isinstance(bias, Node) and bias.target is CAST and dtype_name(source := bias.all_input_nodes[0]) in DTYPES:
         site.fusion = replace(site.fusion, bias_dtype=dtype_name(source) if dtype_name(source) != site.dtype else None)
         set_input(node, 2, source)
+
+
+def _shared_form(input_: Node) -> Node | None:
+    """The layer's input, or what that is a cast or a view of, if Inductor's kernels compute it too."""
+    node, path = input_, set()
+    while not any(kind == "inductor" and reader not in path for reader, kind in readers(node)):
+        if node.target is not CAST and not is_view(node):
+            return None
+        path.add(node)
+        node = node.all_input_nodes[0]
+    return node
 
 
 def _is_held_by_norm(node: Node) -> bool:

@@ -48,6 +48,19 @@ def test_a_value_needed_raw_and_activated_is_written_once(device, x):
     assert graphs.left == []
 
 
+def test_a_stream_of_residual_sums_is_written_before_it_has_many_terms(device, monkeypatch):
+    def stream(x, matrix, layer):
+        for _ in range(6):
+            x = x + layer(x) @ matrix
+        return x
+
+    monkeypatch.setattr(costs, "LAUNCH_US", 0)  # as if the tensors were large
+    monkeypatch.setattr(costs, "prologue_us", lambda *_: 1e-6)
+    inputs = torch.randn(2, 4, 20, device=device), torch.randn(20, 20, device=device) / 5
+    prologues = [site.fusion.prologue for site in rewritten(Model(stream, conv(device)), *inputs).sites]
+    assert max(len(each.operands) for each in prologues if each) == 1
+
+
 def test_a_costly_activation_is_a_second_result(device, x, monkeypatch):
     def block(x, first, second):
         x = first(x)
