@@ -4,7 +4,7 @@ from typing import Any
 
 from kgen.generator.conv.weight_grad import thin
 from kgen.generator.conv.weight_grad.patches.strategy import Patches
-from kgen.generator.conv.weight_grad.tensor import Tensor
+from kgen.generator.conv.weight_grad.tensor.strategy import Tensor
 from kgen.generator.strategy import Strategy
 
 STRATEGIES: tuple[type[Strategy[Any]], ...] = (Tensor, Patches, *thin.STRATEGIES)

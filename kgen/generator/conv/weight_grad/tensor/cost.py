@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from kgen.generator.conv.weight_grad.base import clocks_to_us, side_planes
+from kgen.generator.conv.weight_grad.tensor.tiling import Tiling
 from kgen.generator.conv.weight_grad.tensor_cores import Splitter, Workload, cost_of_blocks
-from kgen.generator.conv.weight_grad.tiling import Tiling
 from kgen.generator.fitted import fitted
 from kgen.generator.formula import by_cases, most
 from kgen.generator.sizes import ceil_div, round_up

@@ -14,9 +14,9 @@ from kgen.generator.conv.weight_grad.base import (
     side_channels,
     side_planes,
 )
-from kgen.generator.conv.weight_grad.boxes import choose_box
-from kgen.generator.conv.weight_grad.tensor_cost import choose_splits, tensor_cost
-from kgen.generator.conv.weight_grad.tiling import TensorKnobs, Tiling
+from kgen.generator.conv.weight_grad.tensor.boxes import choose_box
+from kgen.generator.conv.weight_grad.tensor.cost import choose_splits, tensor_cost
+from kgen.generator.conv.weight_grad.tensor.tiling import TensorKnobs, Tiling
 from kgen.generator.formula import least
 from kgen.generator.sizes import Divisor, ceil_div, round_up
 from kgen.generator.strategy import Cost, Launch, Schedule, Space
@@ -33,7 +33,7 @@ class TensorSizes(SplitSizes):
 
 class Tensor(Tiling):
     name = "wgrad_tensor"
-    template = "conv/weight_grad/tensor.cu.jinja"
+    template = "conv/weight_grad/tensor/tensor.cu.jinja"
     knobs_type = TensorKnobs
     sizes_type = TensorSizes
     planar = True

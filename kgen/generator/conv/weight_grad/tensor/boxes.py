@@ -1,4 +1,4 @@
-"""How the tensor-core kernel keeps the shifted side in shared memory: see conv/weight_grad/gather.cuh."""
+"""How the tensor-core kernel keeps the shifted side in shared memory: see conv/weight_grad/tensor/gather.cuh."""
 
 from collections import Counter
 from dataclasses import dataclass

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kgen.generator.conv.weight_grad.base import SplitStrategy, ignores_rows
-from kgen.generator.conv.weight_grad.boxes import choose_box
+from kgen.generator.conv.weight_grad.tensor.boxes import choose_box
 from kgen.generator.conv.weight_grad.tensor_cores import launch_registers, registers_left, tf32_terms
 from kgen.generator.sizes import ceil_div, round_up
 from kgen.generator.targets import Target

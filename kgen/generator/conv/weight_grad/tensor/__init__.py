@@ -1,0 +1,1 @@
+"""Weight gradients on tensor cores, over raw rows of positions."""
