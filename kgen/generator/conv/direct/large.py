@@ -95,7 +95,9 @@ class LargeFilter(DirectStrategy[LargeKnobs]):
             return {}
         layer = forward_layer(problem)
         fits = all(axis.stride == 1 and axis.window <= MOST_WINDOW for axis in (layer, layer.vertical))
-        if not (fits and layer.group_in == layer.group_out == 1 and layer.kernel_area >= LEAST_TAPS):
+        # The tiles also turn one layout into the other, which no kernel for small filters does.
+        is_worthwhile = layer.kernel_area >= LEAST_TAPS or problem.layout != problem.output_layout
+        if not (fits and layer.group_in == layer.group_out == 1 and is_worthwhile):
             return {}
         can_copy = not (problem.channels_last or conv_io(problem).has_prologue) and layer.padding_mode == "zeros"
         return {

@@ -51,7 +51,7 @@ template <bool WHOLE> struct LoadedChunk {
   // Word `index` of the unit at one position.
   DEVICE u32 word(int position, int index) const {
     // A product needs the words of two loads side by side. Given a plain copy, the compiler would repeat it for each
-    // product, so this adds a zero that it cannot see.
+    // product, so this adds a zero that it cannot see: the grid has one axis.
     if constexpr (CHANNELS_LAST && sizeof(T) == 2) return vectors[position].words[index] + blockIdx.y;
     if constexpr (CHANNELS_LAST) return as_operand(vectors[position].words[index]);
     const auto of_channel = [&](int channel) {
