@@ -99,6 +99,7 @@ class PatchTiling(SplitStrategy[PatchKnobs]):
         return self.shifted_channels % 8 == 0 and (self.weights_interleaved or self.tile_bands % self.taps == 0)
 
     def _share_bias(self) -> None:
+        """See conv/weight_grad/patches/bias.cuh."""
         knobs, layer = self.knobs, self.layer
         is_tiled = all(map(_tiles_its_output, (layer, layer.vertical)))
         self.sums_boxes = layer.bias and layer.transposed and is_tiled and self.layout.feature_step == 1
@@ -114,38 +115,29 @@ class PatchTiling(SplitStrategy[PatchKnobs]):
             self.bias_ways = max(knobs.helpers // lines, 1 if self.shifted_interleaved else 8)
 
     def _share_memory(self) -> None:
-        knobs, size = self.knobs, self.problem.item_size
-        self.staging_pitch = (
-            round_up((64 if self.stores_vectors else 72) * knobs.warpgroups * knobs.repeats - 4, 16) + 4
-        )
+        knobs = self.knobs
+        staged_rows = (64 if self.stores_vectors else 72) * knobs.warpgroups * knobs.repeats
+        self.staging_pitch = round_up(staged_rows - 4, 16) + 4
         is_wide = knobs.columns % 16 == 0 and 64 * self.staging_pitch * knobs.blocks <= STAGING_BYTES
         self.stored_columns = 16 if is_wide else 8
-        plain = round_up(knobs.columns, 64) if self.plain_transposed else self.terms * knobs.columns
-        stage = round_up(
-            (plain * knobs.depth + self.layout.elements) * size + 4 * (knobs.depth + 2 * self.unit + 2), 1024
-        )
+        columns = round_up(knobs.columns, 64) if self.plain_transposed else self.terms * knobs.columns
+        elements, words = columns * knobs.depth + self.layout.elements, knobs.depth + 2 * self.unit + 2
+        stage = round_up(elements * self.problem.item_size + 4 * words, 1024)
         sums = self.bias_ways * (self.bias_channels + 4) + self.stored_columns * self.staging_pitch
         fixed, room = round_up(384 + 4 * sums, 1024), (self.target.shared_bytes + 1024) // knobs.blocks - 1024
         self.shared_bytes, self.most_stages = knobs.stages * stage + fixed, (room - fixed) // stage
-        self.lag = min(1 + ceil_div(BYTES_IN_FLIGHT, stage * knobs.blocks), knobs.stages - 1)
-        if self.half and not (self.layer.bias or self.io.has_prologue):
-            self.lag = 0
+        prepares = not self.half or self.layer.bias or self.io.has_prologue
+        self.lag = min(1 + ceil_div(BYTES_IN_FLIGHT, stage * knobs.blocks), knobs.stages - 1) if prepares else 0
 
     def _share_registers(self) -> None:
-        knobs = self.knobs
+        knobs, consumers = self.knobs, 128 * self.knobs.warpgroups
         self.launch_registers = launch = launch_registers(self.threads * knobs.blocks)
-        fragments = (8 * self.terms + (1 if self.half else 3)) * knobs.repeats
-        consumer = round_up(
-            self.terms * knobs.repeats * knobs.columns // 2 + fragments + 24 + 16 * (not knobs.wgmma), 8
-        )
-        helper = registers_left(launch, knobs.helpers, 128 * knobs.warpgroups, consumer)
-        self.needed_registers = consumer
-        if knobs.wgmma and consumer > launch:
-            self.registers = Registers(
-                registers_left(launch, 128 * knobs.warpgroups, knobs.helpers, helper), helper, True
-            )
-        else:
-            self.registers = Registers(launch, launch, False)
+        each_repeat = self.terms * (knobs.columns // 2 + 8) + (1 if self.half else 3)  # sums, fragments and offsets
+        self.needed_registers = round_up(knobs.repeats * each_repeat + (24 if knobs.wgmma else 40), 8)
+        self.registers = Registers(launch, launch, False)
+        if knobs.wgmma and self.needed_registers > launch:
+            helper = registers_left(launch, knobs.helpers, consumers, self.needed_registers)
+            self.registers = Registers(registers_left(launch, consumers, knobs.helpers, helper), helper, True)
         self.loads_in_flight = min(max((self.registers.helper - 44) // 8 * 8, 8), 48)
 
     def has_registers(self) -> bool:

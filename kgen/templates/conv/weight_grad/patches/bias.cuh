@@ -4,7 +4,9 @@
 
 // If dy is the plain side, prepare.cuh sums the patches. Tiles with the same columns share the work, a warp's columns at a time.
 constexpr int SUMMED_AT_ONCE = PLAIN_TRANSPOSED ? 8 : 4;  // columns of one thread
-DEVICE bool sums_column(const Tile& tile, u32 column) { return HAS_BIAS && !TRANSPOSED && column / (4 * SUMMED_AT_ONCE) % ROW_TILES == tile.row_tile; }
+DEVICE bool sums_column(const Tile& tile, u32 column) {
+  return HAS_BIAS && !TRANSPOSED && column / (4 * SUMMED_AT_ONCE) % ROW_TILES == tile.row_tile;
+}
 
 template <int COUNT> DEVICE void add_bias_sums(Shared& shared, int way, int first, const float (&sums)[COUNT]) {
   float* to = shared.bias_sums[way] + first;
@@ -46,7 +48,8 @@ DEVICE void sum_box(Shared& shared, const Stage& stage, const Sizes& n, const Ti
 
 // Otherwise boxes overlap or leave gaps. Each patch of a plane then sums the next `n.bias_share` positions from global
 // memory, which the copies have mostly brought into L2.
-template <bool ALIGNED, class Source> DEVICE void sum_share(Shared& shared, const Source& dy, const Tile& tile, const Patch& patch, int first, int end, u32 thread) {
+template <bool ALIGNED, class Source>
+DEVICE void sum_share(Shared& shared, const Source& dy, const Tile& tile, const Patch& patch, int first, int end, u32 thread) {
   constexpr int ACROSS = Source::INTERLEAVED ? UNIT : 1, ALONG = UNIT / ACROSS;  // the channels and positions of a unit
   constexpr int LINES = BIAS_CHANNELS / ACROSS, BATCH = ALIGNED ? LOADS_IN_FLIGHT / 4 : 1;
 #pragma unroll 1

@@ -97,7 +97,8 @@ constexpr u32 ZEROS_PLACE = STAGES * sizeof(Stage);
 
 // An element's offset in a box, before any swizzle. `feature` counts from the tile's first.
 DEVICE u32 box_offset(u32 row_phase, u32 column_phase, u32 slot, u32 feature) {
-  return ((row_phase * PHASES_W + column_phase) * PHASE_SLOTS + slot) * SLOT_STEP + feature / BLOCK_FEATURES * BLOCK_STEP + feature % BLOCK_FEATURES * FEATURE_STEP;
+  const u32 first = ((row_phase * PHASES_W + column_phase) * PHASE_SLOTS + slot) * SLOT_STEP;
+  return first + feature / BLOCK_FEATURES * BLOCK_STEP + feature % BLOCK_FEATURES * FEATURE_STEP;
 }
 
 // A tap's offset: from the place of a slot, to what the tap meets there.
@@ -110,4 +111,8 @@ DEVICE u32 tap_bytes(const Sizes& n, u32 row, u32 column, u32 feature) {
 // If a slot is an even number of units long, they are permuted so that any eight neighbouring slots lie in different banks.
 constexpr u32 SWIZZLE_BITS = HALF && SLOT_STEP % 16 == 0 ? 2 * SLOT_STEP - 16 : 0;
 DEVICE u32 swizzled_bytes(u32 bytes) { return bytes ^ (bytes >> 3 & SWIZZLE_BITS); }
-DEVICE const T* box_address(u32 place, u32 tap_bytes) { return (const T*)(shared_memory() + min(swizzled_bytes(place + tap_bytes), ZEROS_PLACE)); }
+
+// What a tap meets at a slot. Any tap of a slot that is not real meets the zeros, which lie after all the boxes.
+DEVICE const T* box_address(u32 place, u32 tap_bytes) {
+  return (const T*)(shared_memory() + min(swizzled_bytes(place + tap_bytes), ZEROS_PLACE));
+}

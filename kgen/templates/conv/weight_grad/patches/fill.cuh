@@ -17,7 +17,8 @@ template <class Panel, int GRAIN, int MOST, bool COPIED, int SLOTS = 1> struct W
   static constexpr int GRAIN_FEATURES = Panel::ACROSS ? GRAIN : 1, GRAIN_SLOTS = SLOTS * GRAIN / GRAIN_FEATURES;
   static constexpr int GRAINS = parts_of(Panel::WIDTH, GRAIN_FEATURES), LINE_LANES = at_most(8 * UNIT / GRAIN, 32);
   // Neighbouring lanes take up to 128 bytes that are contiguous in global memory. Unfolded runs are short, and overlap.
-  static constexpr int FEATURE_LANES = Panel::LANES_ACROSS ? at_most(power_of_two_from(GRAINS), Panel::UNFOLDS ? 4 : LINE_LANES) : Panel::SWIZZLED ? 32 / LINE_LANES : 1;
+  static constexpr int FEATURE_LANES = Panel::LANES_ACROSS ? at_most(power_of_two_from(GRAINS), Panel::UNFOLDS ? 4 : LINE_LANES)
+                                                           : Panel::SWIZZLED ? 32 / LINE_LANES : 1;
   static constexpr int SLOT_LANES = 32 / FEATURE_LANES, ALL_ROUNDS = parts_of(GRAINS, FEATURE_LANES);
   static constexpr int ALL_PASSES = Panel::SHEETS * parts_of(Panel::SLOTS, SLOT_LANES * GRAIN_SLOTS);
   // Finding its origins is much of a task's time, so copies are cut into no more tasks than half of the warps can take.
@@ -93,7 +94,8 @@ template <int GRAIN, class Panel> DEVICE void copy_grains(const Panel& panel, in
 
 // What the gradient multiplies in place of a grain's raw values: the prologue's results, or zeros where they are not real.
 template <int GRAIN, class GrainWalk, class IsReal>
-DEVICE Run<T, GRAIN> through_prologue(const GrainWalk& walk, int i, const Tensors& io, const float* values, const Words<Prologue::OPERANDS>* operands, IsReal is_real) {
+DEVICE Run<T, GRAIN> through_prologue(const GrainWalk& walk, int i, const Tensors& io, const float* values,
+                                      const Words<Prologue::OPERANDS>* operands, IsReal is_real) {
   Prologue rows[GRAIN];
 #pragma unroll
   for (int e = 0; e < GRAIN; ++e) {
@@ -147,7 +149,8 @@ template <class Panel> DEVICE void load_grains(const Panel& panel, const Tensors
         grain = through_prologue<GRAIN>(walk, i, io, values.at, operands[i], [&](int e) { return is_real(i, e); });
       } else {
 #pragma unroll
-        for (int e = 0; e < GRAIN; e += 1 + HALF) grain.words[e >> HALF] = HALF && GRAIN > 1 ? __byte_perm(bits[i][e], bits[i][(e + 1) % GRAIN], 0x5410) : bits[i][e];
+        for (int e = 0; e < GRAIN; e += 1 + HALF)
+          grain.words[e >> HALF] = HALF && GRAIN > 1 ? __byte_perm(bits[i][e], bits[i][(e + 1) % GRAIN], 0x5410) : bits[i][e];
       }
       T* to = walk.destination(i);
       if (walk.is_wanted(i)) grain.write(to);

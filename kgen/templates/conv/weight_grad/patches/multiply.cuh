@@ -61,7 +61,8 @@ struct Arrival {
 };
 
 // The fragments are double-buffered: one set is loaded while the tensor cores read the other. `meanwhile` runs during the last step.
-template <class Meanwhile> DEVICE void add_chunk(Accumulators& acc, const Gatherer& gatherer, const Stage& stage, Arrival arrival, Meanwhile meanwhile) {
+template <class Meanwhile>
+DEVICE void add_chunk(Accumulators& acc, const Gatherer& gatherer, const Stage& stage, Arrival arrival, Meanwhile meanwhile) {
   Fragments sets[2];
   Gatherer::Places places = arrival.places;
   auto add = [&](Fragments& a, int step) {

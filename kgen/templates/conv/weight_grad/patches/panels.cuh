@@ -93,13 +93,16 @@ struct BoxPanel {
   }
 
   // Whether each even slot and the next are one aligned word, of which both halves are real or neither.
-  DEVICE bool has_pairs() const { return PAIRED && (side_alignment(side) | side.width() | side.n.patch_columns * STRIDE | side.n.box_columns * PHASES_W) % 2 == 0; }
+  DEVICE bool has_pairs() const {
+    return PAIRED && (side_alignment(side) | side.width() | side.n.patch_columns * STRIDE | side.n.box_columns * PHASES_W) % 2 == 0;
+  }
 
-  // If features are unfolded, it is the start of their row.
+  // If features are unfolded, a slot's origin is the start of its row.
   DEVICE Origin<E> origin(int row_phase, int slot) const {
     const int column_phase = (u32)slot % PHASES_W;
     const Coordinates at = coordinates_of((u32)slot / PHASES_W, side.n.box_rows, side.n.box_columns);
-    const bool needed = (at.item < patch.items) & (at.row < patch.rows + halo_rows(row_phase)) & (at.column < patch.columns + halo_columns(PAIRED ? 0 : column_phase));
+    const bool needed = (at.item < patch.items) & (at.row < patch.rows + halo_rows(row_phase)) &
+                        (at.column < patch.columns + halo_columns(PAIRED ? 0 : column_phase));
     const int padded_column = (u32)(patch.first.column + at.column) * STRIDE + column_phase * DILATION - (PADDING + SKIPPED_TAPS);
     const int row = side.source_row((u32)(patch.first.row + at.row) * STRIDE_H + row_phase * DILATION_H - TOP_PADDING);
     const int column = UNFOLDED ? 0 : side.source(padded_column);

@@ -16,12 +16,14 @@ DEVICE void list_places(Stage& stage, const Sizes& n, const Patch& patch, u32 th
   }
 }
 
-// Transposes a block of four columns and four positions if it is channels-last, and rounds it to TF32.
+// Adds one unit of each of four columns to `sums`. Float32 is also rounded to TF32, and transposed if it is channels-last.
 DEVICE void prepare_block(uint4* plain, u32 column, u32 unit, float (&sums)[SUMMED_AT_ONCE]) {
   Run<T, UNIT> raw[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i)
-    raw[i] = Run<T, UNIT>::read((T*)(plain + (Plain::INTERLEAVED ? PlainPanel::untransposed_unit(column, 4 * unit + i) : swizzled_unit(column + i, unit))));
+  for (int i = 0; i < 4; ++i) {
+    const u32 from = Plain::INTERLEAVED ? PlainPanel::untransposed_unit(column, 4 * unit + i) : swizzled_unit(column + i, unit);
+    raw[i] = Run<T, UNIT>::read((T*)(plain + from));
+  }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     u32 terms[UNIT][TERMS];

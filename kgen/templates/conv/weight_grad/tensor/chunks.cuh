@@ -73,7 +73,9 @@ struct Piece {
   // Where a box starts in the padded plane: its column, its row, and its position modulo 2^32.
   DEVICE int box_start(int tap_box) const { return column * STRIDE + (KERNEL_HEIGHT > 1 ? tap_box % COLUMN_BOXES : tap_box) * DILATION - PADDING; }
   DEVICE int box_row(int tap_box) const { return row * STRIDE_H + (KERNEL_HEIGHT > 1 ? tap_box / COLUMN_BOXES : 0) * DILATION_H - TOP_PADDING; }
-  DEVICE int box_position(const Sizes& n, int tap_box) const { return ONE_ROW ? box_start(tap_box) : (u32)box_row(tap_box) * n.shifted_width + box_start(tap_box); }
+  DEVICE int box_position(const Sizes& n, int tap_box) const {
+    return ONE_ROW ? box_start(tap_box) : (u32)box_row(tap_box) * n.shifted_width + box_start(tap_box);
+  }
   // The columns of the box's row that are no padding.
   DEVICE int real_width(const Sizes& n, int tap_box) const {
     return ONE_ROW ? n.shifted_length : (u32)box_row(tap_box) < (u32)n.shifted_height ? n.shifted_width : 0;

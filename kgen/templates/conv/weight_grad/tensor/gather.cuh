@@ -36,7 +36,8 @@ struct Gatherer {
       const int column_box = COLUMN_BOXES > 1 ? tap : 0, tap_box = tap_row * COLUMN_BOXES + column_box;
       const int position = (lane_position() % PIECE + e) * STRIDE + (tap - column_box) * DILATION;
       offsets[repeat][half][e] = lane_position() / PIECE * PIECE_PITCH + tap_box * (BOX_PITCH * UNIT) + box_offset(channel, position);
-      skews[repeat][half][e] = job.shifted.low_offset(0, 0, (u32)(tap_row * DILATION_H) * job.n.shifted_width + column_box * DILATION) + box_skew(job.shifted, channel, position);
+      const u32 box_position = (u32)(tap_row * DILATION_H) * job.n.shifted_width + column_box * DILATION;  // from the first box's
+      skews[repeat][half][e] = job.shifted.low_offset(0, 0, box_position) + box_skew(job.shifted, channel, position);
     }
   }
 
