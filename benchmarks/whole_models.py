@@ -172,6 +172,7 @@ GROUPS = {
         "vae_decoder float16": Case(vae_decoder, (2, 4, 64, 64), tiny_length=2),
         "period_discriminator train": Case(PeriodDiscriminator, (32, 1, 8192), tiny_length=128),
     },
+    "host_bound": {"mobilenetv2_b1 float16": timm("mobilenetv2_100", 1)},
     "image_training": {
         "convnext_tiny train": timm("convnext_tiny", 64),
         "mobilenetv2 train": timm("mobilenetv2_100", 64),

@@ -5,7 +5,6 @@ Their inputs and results therefore form a group. A dense layer of kgen's reads o
 cost, so it separates two groups.
 """
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -16,7 +15,8 @@ from kgen.compile import costs, inductor
 from kgen.compile.frames import layout_of
 from kgen.compile.nodes import example_shape, fake, is_ordinary
 from kgen.compile.readers import is_exposed, is_inlined, is_reduction, is_view
-from kgen.compile.sites import Site, items, site_of
+from kgen.compile.sites import Site, declined_site, items, site_of
+from kgen.ops import LAYOUTS
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Group:
     # Each tensor, with the stride of the layer's channels in its fake value. That follows them through any view.
     channel_strides: dict[Node, int] = field(default_factory=dict)
     # For each layout, the µs that it would take to copy the tensors that must have it.
-    fixed: Counter[str] = field(default_factory=Counter)
+    fixed: dict[str, float] = field(default_factory=lambda: dict.fromkeys(LAYOUTS, 0.0))
     end_count: int = 0  # how many of the passes' ends lie in it
 
 
@@ -53,7 +53,7 @@ def planar_passes(graph: torch.fx.Graph) -> list[PlanarPass]:
     """kgen's, and the convolutions that it has left to PyTorch because that is quicker."""
     found = []
     for node in graph.nodes:
-        site = site_of(node) or node.meta.get("kgen_declined")
+        site = site_of(node) or declined_site(node)
         if site and site.layer.rank == 2:
             other = node if not site_of(node) else node.args[1] if site.pass_ == "grad_weight" else items(node).get(0)
             if isinstance(other, Node):

@@ -54,8 +54,7 @@ def enforce_layouts(graph: torch.fx.Graph) -> None:
             tensor: Any = each.node.args[index]
             if is_inlined(tensor) and layout_of(tensor) != layout:
                 # For all its readers, since the first view of it would settle its strides.
-                pin = pinned(tensor, layout, fake(tensor))
-                tensor.replace_all_uses_with(pin, lambda user, pin=pin: user is not pin)  # type: ignore[misc]
+                _pin_for_all(tensor, layout)
     output = graph.output_node()
     wanted = output.meta.pop("kgen_saved_layouts", {}) | _weight_gradient_layouts(graph)
     for index, node in enumerate(inductor.outputs_of(output)):
@@ -76,7 +75,7 @@ def _plans(groups: list[Group]) -> list[Plan]:
     """Eager mode's layouts; channels-last where that needs no copy; and channels-last wherever layers meet."""
 
     def unless_fixed(group: Group, layout: str) -> str:
-        return max(LAYOUTS, key=group.fixed.__getitem__) if group.fixed else layout
+        return max(LAYOUTS, key=group.fixed.__getitem__) if any(group.fixed.values()) else layout
 
     plans = [
         {group: unless_fixed(group, group.eager_layout) for group in groups},
@@ -87,7 +86,7 @@ def _plans(groups: list[Group]) -> list[Plan]:
 
 
 def _plan_us(plan: Plan, passes: list[PlanarPass], groups: Mapping[Node, Group]) -> float:
-    copies = sum(group.fixed.total() - group.fixed[layout] for group, layout in plan.items())
+    copies = sum(sum(group.fixed.values()) - group.fixed[layout] for group, layout in plan.items())
     return copies + sum(
         (costs.pytorch_us if each.is_pytorchs else costs.kernel_us)(each.site, *_layouts(each, plan, groups))
         for each in passes
@@ -104,8 +103,7 @@ def _steer_pytorchs_layer(each: PlanarPass) -> None:
     """Inductor gives a convolution the strides of its fake input."""
     x, y = each.ends
     if layout_of(x) != each.site.layout:
-        after = pinned(y, each.site.layout, fake(y))  # so that no later fake value changes
-        y.replace_all_uses_with(after, lambda user: user is not after)
+        _pin_for_all(y, each.site.layout)  # so that no later fake value changes
         y.update_arg(0, pinned(x, each.site.layout, _in_layout(x, each.site.layout)))
 
 
@@ -137,6 +135,11 @@ def pinned(node: Node, layout: str, example: torch.Tensor) -> Node:
         pin = node.graph.call_function(kgen_laid_out, (node,))
     pin.meta.update(val=example, kgen_layout=layout)
     return pin
+
+
+def _pin_for_all(node: Node, layout: str) -> None:
+    pin = pinned(node, layout, fake(node))
+    node.replace_all_uses_with(pin, lambda user: user is not pin)
 
 
 def _in_layout(node: Node, layout: str) -> torch.Tensor:

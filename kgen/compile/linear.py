@@ -30,7 +30,8 @@ def find_linear_layers(graph: torch.fx.Graph) -> None:
 
 def _take(product: Node) -> None:
     arguments: Any = product.args
-    bias, rows, transposed = arguments if len(arguments) == 3 else (None, *arguments)
+    rows, transposed = arguments[-2:]
+    bias = arguments[0] if len(arguments) == 3 else None
     last = product
     if bias is None and (added := only_user(product, aten.add.Tensor)):  # on a GPU, Inductor splits the bias off
         bias, last = next((each for each in added.args if each is not product), None), added

@@ -96,7 +96,7 @@ def _arrange_input(node: Node, site: Site, tensors: list[Buffer]) -> tuple[str, 
     else:
         # A max pool's gradient follows its saved offsets, since Inductor can often compute dy in either layout.
         leader = int(site.pass_ == "grad_input" and tensors[1] is not None)
-        tensors[leader], layout = _in_a_layout(tensors[leader], site.layout or layout_of(node.args[leader]))
+        tensors[leader], layout = _in_a_layout(tensors[leader], site.layout or _eager_layout(node, leader))
         layout, _ = site.layer.layouts(site.pass_, layout, None)
     if site.pass_ != "grad_input" and site.layer.takes_sliced_input:
         found = [inductor.realize(tensors[index])[1] for index in alike]
@@ -125,7 +125,7 @@ def _arrange_epilogue(node: Node, site: Site, tensors: list[Buffer]) -> Expressi
     for index, operand in enumerate(operands):
         if operand.is_full:
             position = len(tensors) - len(operands) + index
-            tensors[position], layout = _in_a_layout(tensors[position], planned or layout_of(node.args[position]))
+            tensors[position], layout = _in_a_layout(tensors[position], planned or _eager_layout(node, position))
             operands[index] = replace(operand, layout=layout)
     return replace(site.fusion.epilogue, operands=tuple(operands))
 
@@ -161,6 +161,12 @@ def _in_a_layout(tensor: Buffer, preferred: str) -> tuple[Buffer, str]:
     if strides:
         return tensor, "channels_last" if strides[1] == 1 and strides[-1] != 1 else "contiguous"
     return tensor, preferred
+
+
+def _eager_layout(node: Node, position: int) -> str:
+    argument = node.args[position]
+    assert isinstance(argument, Node)
+    return layout_of(argument)
 
 
 def _has_whole_planes(sizes: Sizes, strides: Sizes) -> bool:

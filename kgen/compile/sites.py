@@ -96,6 +96,11 @@ def site_of(node: Node) -> Site | None:
     return node.meta["kgen_site"] if node.target is kgen_layer else None
 
 
+def declined_site(node: Node) -> Site | None:
+    """What a 2D `convolution` node would have become, if kgen has left it to PyTorch because that is quicker."""
+    return node.meta.get("kgen_declined")
+
+
 def sites_in(graph: torch.fx.Graph) -> list[tuple[Node, Site]]:
     return [(node, site) for node in graph.nodes if (site := site_of(node))]
 

@@ -13,6 +13,7 @@ from kgen.compile.frames import weight_layout_of
 from kgen.compile.launch_weights import DerivedWeights
 from kgen.compile.nodes import CAST, arguments_of, aten, constant_size, dtype_name, example_shape, fake
 from kgen.generator.conv.derived_weights import MOST_WEIGHTS
+from kgen.nn.layouts import same_order
 from kgen.ops import DTYPES, Shape, dense_strides
 
 
@@ -25,7 +26,9 @@ class _Weight:
 
 
 def derive_weights(graph: torch.fx.Graph, barrier: Node) -> None:
-    convolutions = [node for node, site in sites.sites_in(graph) if _reads_weight(site) and node < barrier]
+    """Also those of the layers that stay with cuDNN, each of which would otherwise take a kernel of Inductor's."""
+    found = ((node, sites.site_of(node) or sites.declined_site(node)) for node in graph.nodes)
+    convolutions = [node for node, site in found if site and _reads_weight(site) and node < barrier]
     groups: dict[Any, list[_Weight]] = defaultdict(list)
     for node in dict.fromkeys(node.args[1] for node in convolutions):
         if weight := _match(node):
@@ -60,11 +63,15 @@ def kgen_weights(*parameters: inductor.Buffer | None) -> list[inductor.Buffer | 
     maker = inductor.Definition(DerivedWeights, (described, dtype_name(first), dtype, str(fake(first).device)))
     dense = [None if p is None else inductor.in_layout(p, each) for p, each in zip(parameters, layouts, strict=True)]
     call = inductor.PythonCall(maker, None, dense)
-    shapes = [None if each is None else example_shape(each.shape) for each in examples]
-    return [
-        shape and call.result(index, examples[index].dtype, shape, dense_strides(shape, layouts[index]))
-        for index, shape in enumerate(shapes)
-    ]
+    pairs = enumerate(zip(examples, layouts, strict=True))
+    return [None if each is None else call.result(index, *_kind(each, layout)) for index, (each, layout) in pairs]
+
+
+def _kind(example: torch.Tensor, layout: str) -> tuple[torch.dtype, Shape, Shape]:
+    """Its dtype, shape and strides. Strides of size-1 axes are the fake value's, so that saving it needs no view."""
+    shape, strides = example_shape(example.shape), example_shape(example.stride())
+    dense = dense_strides(shape, layout)
+    return example.dtype, shape, strides if same_order(shape, strides, dense) else dense
 
 
 def described_weights(node: Node) -> list[tuple[Shape, bool, str]]:

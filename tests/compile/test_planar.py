@@ -197,6 +197,13 @@ def test_pytorch_keeps_a_layer_that_it_wins_and_follows_the_plan(device, x, time
     assert layouts(calls) == [("co", "ch"), *[("ch", "ch")] * 2, ("ch", "co")]
 
 
+def test_the_weight_of_a_layer_that_pytorch_keeps_is_cast_with_the_others(device, x, times):
+    times["Conv2d(4, 4, 3, bias=False)"] = 1
+    model = nn.Sequential(nn.Conv2d(8, 4, 1), nn.Conv2d(4, 4, 3, bias=False)).to(device, memory_format=LAST)
+    with torch.autocast(device, torch.bfloat16):
+        assert rewritten(model, x.to(torch.bfloat16, memory_format=LAST)).left == ["convolution"]
+
+
 @pytest.mark.parametrize(("after", "is_taken"), [(F.relu, True), (lambda y: y - y.mean(1, keepdim=True), False)])
 def test_the_pass_that_fusion_saves_counts_against_pytorch(device, x, times, after, is_taken):
     times["Conv2d(8, 4, 3, bias=False)"] = 110
