@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from kgen import cache
 from kgen.compile.frames import layout_of
-from kgen.compile.nodes import fake
+from kgen.compile.nodes import constant_size, fake
 from kgen.compile.rivals import pytorch_is_quicker
 from kgen.compile.sites import Site
 from kgen.generator import PYTORCH, spaces
@@ -24,7 +24,8 @@ from kgen.selection.winners import version, winners_of
 def kgen_should_run(site: Site, x: Node, result: Node | None = None) -> bool:
     """`x` is the layer's input. If the sizes are fixed, PyTorch keeps a pass where tuning found it faster.
 
-    Given the `result` of a 2D convolution's pass, PyTorch also keeps one where it is expected to be faster.
+    Given the `result` of a 2D convolution's pass, PyTorch also keeps one where it is expected to be faster, at the
+    first call's batch size.
     """
     settings, device = Settings.current(), fake(x).device
     if settings.fallback_reason(device, fake(x).dtype):
@@ -37,15 +38,16 @@ def kgen_should_run(site: Site, x: Node, result: Node | None = None) -> bool:
     target = backend_for(device).target
     if not spaces(problem, target):
         return False
-    if settings.strict or settings.deterministic or site.is_dynamic:
+    if settings.strict or settings.deterministic:
         return True
     if site.is_conv2d:
-        if result and pytorch_is_quicker(site, x, result):
-            if site.pass_ == "forward":
-                result.meta["kgen_declined"] = site  # its layouts are still planned
-            return False
-        return True
-    if not any(winner.config == PYTORCH for winner in winners_of(problem.layer)):
+        # cuDNN makes a new plan for each new size, which costs more than it could win where planes vary.
+        has_fixed_planes = all(map(constant_size, site.shape[2:]))
+        is_declined = result is not None and has_fixed_planes and pytorch_is_quicker(site, x, result)
+        if result and is_declined and site.pass_ == "forward":
+            result.meta["kgen_declined"] = site  # its layouts are still planned
+        return not is_declined
+    if site.is_dynamic or not any(winner.config == PYTORCH for winner in winners_of(problem.layer)):
         return True
     return choose(problem, site.example_shape, target).config != PYTORCH
 

@@ -100,16 +100,9 @@ def _arrange_input(node: Node, site: Site, tensors: list[Buffer]) -> tuple[str, 
         layout, _ = site.layer.layouts(site.pass_, layout, None)
     if site.pass_ != "grad_input" and site.layer.takes_sliced_input:
         found = [inductor.realize(tensors[index])[1] for index in alike]
-        strides, inner = found[0], 1 if layout == "channels_last" else -1
+        strides = found[0]
         is_shared = strides and all(each and _same_strides(sizes, each, strides) for each in found)
-        is_slice = strides and is_shared and not _same_strides(sizes, strides, inductor.dense_strides(sizes, layout))
-        if (
-            strides
-            and is_slice
-            and inductor.always_equal(strides[inner], 1)
-            and 0 not in strides
-            and _has_whole_planes(sizes, strides)
-        ):
+        if strides and is_shared and _is_readable_slice(sizes, strides, layout):
             for index in alike:
                 tensors[index] = inductor.realize(tensors[index])[0]
             return layout, strides
@@ -169,9 +162,12 @@ def _eager_layout(node: Node, position: int) -> str:
     return layout_of(argument)
 
 
-def _has_whole_planes(sizes: Sizes, strides: Sizes) -> bool:
-    """Whether each row follows the last without a gap, as kernels assume."""
-    return len(sizes) == 3 or 1 in sizes[2:] or inductor.always_equal(strides[2], sizes[3] * strides[3])
+def _is_readable_slice(sizes: Sizes, strides: Sizes, layout: str) -> bool:
+    """Whether it has gaps, but none along its innermost axis or between the rows of a plane."""
+    if _same_strides(sizes, strides, inductor.dense_strides(sizes, layout)) or 0 in strides:
+        return False
+    has_whole_planes = len(sizes) == 3 or 1 in sizes[2:] or inductor.always_equal(strides[2], sizes[3] * strides[3])
+    return has_whole_planes and inductor.always_equal(strides[1 if layout == "channels_last" else -1], 1)
 
 
 def _same_strides(sizes: Sizes, a: Sizes, b: Sizes) -> bool:

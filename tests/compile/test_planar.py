@@ -197,6 +197,21 @@ def test_pytorch_keeps_a_layer_that_it_wins_and_follows_the_plan(device, x, time
     assert layouts(calls) == [("co", "ch"), *[("ch", "ch")] * 2, ("ch", "co")]
 
 
+@pytest.mark.parametrize(("axis", "is_taken"), [(0, False), (2, True)])
+def test_pytorch_keeps_a_layer_at_any_batch_but_not_at_any_height(device, x, times, axis, is_taken):
+    times["Conv2d(8, 4, 3)"] = 1
+    torch._dynamo.mark_dynamic(x, axis)
+    assert bool(rewritten(nn.Conv2d(8, 4, 3, device=device), x).sites) == is_taken
+
+
+@pytest.mark.parametrize("view", [lambda x: x[:, 2:6], lambda x: x[:, :4, 1:], lambda x: x[:, 4:, :, :-1]])
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, LAST])
+def test_a_slice_is_read_in_place_if_its_planes_are_whole(device, x, view, memory_format):
+    x = view(x.to(memory_format=memory_format))
+    (call,), kernels = run_compiled(nn.Conv2d(4, 4, 3, device=device), x)
+    assert bool(call.call.x_strides) == (x.shape[3] == 10) == (not kernels)
+
+
 def test_the_weight_of_a_layer_that_pytorch_keeps_is_cast_with_the_others(device, x, times):
     times["Conv2d(4, 4, 3, bias=False)"] = 1
     model = nn.Sequential(nn.Conv2d(8, 4, 1), nn.Conv2d(4, 4, 3, bias=False)).to(device, memory_format=LAST)
