@@ -97,10 +97,12 @@ template <int GRAIN, class GrainWalk, class IsReal>
 DEVICE Run<T, GRAIN> through_prologue(const GrainWalk& walk, int i, const Tensors& io, const float* values,
                                       const Words<Prologue::OPERANDS>* operands, IsReal is_real) {
   Prologue rows[GRAIN];
+  // The channel seems to depend on the slot. Else the operands of all rounds would be loaded before the loop, and spilled.
+  const int zero = GrainWalk::ROUNDS > 1 ? (u32)opaque(walk.first_slot) >> 30 : 0;
 #pragma unroll
   for (int e = 0; e < GRAIN; ++e) {
     const Place place = walk.origin(i, e).place;
-    rows[e] = Prologue::for_row(io, place.item, min(place.channel, GROUPS * GROUP_IN - 1));
+    rows[e] = Prologue::for_row(io, place.item, min(place.channel + zero, GROUPS * GROUP_IN - 1));
   }
   const auto results = Prologue::apply<GRAIN, 1>(rows, values, operands);
   return Run<T, GRAIN>::rounded(each<GRAIN>([&](int e) { return is_real(e) ? results.at[0].at[e] : 0.0f; }).at);
@@ -108,9 +110,11 @@ DEVICE Run<T, GRAIN> through_prologue(const GrainWalk& walk, int i, const Tensor
 
 // Each thread runs the prologue on the grains that it has copied itself, so it needs no barrier.
 template <int GRAIN, class Panel> DEVICE void rewrite_grains(const Panel& panel, const Tensors& io, int warp) {
-  CopyWalk<GRAIN, Panel>::for_each_task(panel, warp, [&](const auto& walk) {
+  using Copies = CopyWalk<GRAIN, Panel>;
+  Copies::for_each_task(panel, warp, [&](const Copies& walk) {
 #pragma unroll
-    for (int i = 0; i < CopyWalk<GRAIN, Panel>::COUNT; ++i) {
+    for (int nth = 0; nth < Copies::COUNT; ++nth) {
+      const int i = nth % Copies::PASSES * Copies::ROUNDS + nth / Copies::PASSES;  // one channel's operands at a time
       const bool wanted = walk.is_wanted(i) & walk.origin(i).real;
       T* grain = walk.destination(i);
       const auto raw = wanted ? Run<T, GRAIN>::read(grain) : Run<T, GRAIN>{};

@@ -62,27 +62,27 @@ template <bool FINAL, class E> DEVICE void store_columns(E* weights, const Share
   }
 }
 
-DEVICE void stage_columns(Shared& shared, const Accumulators& acc, int first, const u32 (&rows)[2 * REPEATS]) {
-  float* to = shared.staging[threadIdx.x % 4 * 2];
+DEVICE void stage_columns(float* const (&rows)[2 * REPEATS], const Accumulators& acc, int first) {
 #pragma unroll
   for (int repeat = 0; repeat < REPEATS; ++repeat)
 #pragma unroll
-    for (int i = 0; i < STORED_COLUMNS / 2; ++i) to[(i / 4 * 8 + i % 2) * STAGING_PITCH + rows[2 * repeat + i / 2 % 2]] = acc[repeat][first / 2 + i];
+    for (int i = 0; i < STORED_COLUMNS / 2; ++i) rows[2 * repeat + i / 2 % 2][(i / 4 * 8 + i % 2) * STAGING_PITCH] = acc[repeat][first / 2 + i];
 }
 
 DEVICE void store_tile(Shared& shared, const Destination& to, const Accumulators& acc, const Tile& tile, int warp) {
-  u32 rows[2 * REPEATS];
+  float* rows[2 * REPEATS];  // this thread's, in its first column
 #pragma unroll
   for (int i = 0; i < 2 * REPEATS; ++i) {
     const u32 band = 2 * REPEATS * warp + i, feature = threadIdx.x % 32 / 4;
-    rows[i] = STORES_VECTORS && TAPS_INNERMOST && band >= TILE_BANDS ? 8 * band + feature : staged_row(band, feature);
+    const u32 row = STORES_VECTORS && band >= TILE_BANDS ? 8 * band + feature : staged_row(band, feature);
+    rows[i] = opaque_shared(shared.staging[threadIdx.x % 4 * 2] + row);
   }
 #pragma unroll 1
   for (int first = 0; first < tile.columns; first += STORED_COLUMNS) {
     sync_threads(CONSUMERS_BARRIER, CONSUMERS);
 #pragma unroll
     for (int known = 0; known < COLUMNS; known += STORED_COLUMNS)  // registers cannot be indexed at run time
-      if (first == known) stage_columns(shared, acc, known, rows);
+      if (first == known) stage_columns(rows, acc, known);
     sync_threads(CONSUMERS_BARRIER, CONSUMERS);
     if (to.partial) store_columns<false>(to.partial, shared, to.io, tile, first);
     else store_columns<true>(to.io.dw, shared, to.io, tile, first);
