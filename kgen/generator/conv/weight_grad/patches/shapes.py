@@ -117,12 +117,13 @@ def choose_patch(box: Box, batch: int, plane: Plane, step: int, grain: int, has_
     """
     widest = min(box.depth, box.phase_slots // (1 + box.vertical.halo) - box.horizontal.halo) // 8 * 8
     aligned = gcd(plane.width, grain)
+    # Whole rows are one run in memory, which stays as aligned as the plane if they come in multiples of this.
+    aligned_rows = gcd(plane.length, grain) // aligned
 
     def shaped(limit: int) -> Patch:
         columns = least(round_up(even_size(plane.width, limit), aligned), plane.width)
         room = least(box.depth // columns, box.phase_slots // (columns + box.horizontal.halo) - box.vertical.halo)
-        # Whole rows are one run in memory, which stays aligned if they come in multiples of this.
-        multiple = where((columns == plane.width) & (room * aligned >= grain), grain // aligned, 1)
+        multiple = where((columns == plane.width) & (room >= aligned_rows), aligned_rows, 1)
         rows = round_up(even_size(plane.height, room // multiple * multiple), multiple)
         rows = where(room >= plane.height, plane.height, rows)
         planes = least(box.depth // plane.length, box.phase_slots // box.slots(*plane))
