@@ -260,7 +260,7 @@ COMPILER_NAMES = {
     "torch._inductor.ir": """
         BaseView ConstantBuffer ExternKernel ExternKernel.realize_input ExternKernel.require_exact_strides
         ExternKernel.unwrap_storage_for_input ExternKernelAlloc FixedLayout FlexibleLayout FlexibleLayout.fill_ordered
-        InputBuffer MultiOutput MultiOutputLayout StorageBox TensorBox TensorBox.create
+        InputBuffer MultiOutput MultiOutputLayout ReinterpretView StorageBox TensorBox TensorBox.create
     """,
     "torch._inductor.lowering": "fallback_handler",
     "torch._inductor.pattern_matcher": "stable_topological_sort",

@@ -167,6 +167,17 @@ def boxed(tensor: Buffer) -> Buffer:
     )
 
 
+def as_vector(tensor: Buffer) -> Buffer:
+    """The 1D input of the graph that a dense tensor is a whole view of, or else itself. Each view costs host time."""
+    view = _storage(tensor)
+    if not isinstance(view, _names.ReinterpretView) or view.get_layout().offset != 0:
+        return tensor
+    base = _storage(view.data)
+    is_vector = isinstance(base, _names.InputBuffer) and list(base.get_stride()) == [1]
+    is_whole = is_vector and base.get_dtype() == view.get_dtype() and always_equal(base.get_numel(), view.get_numel())
+    return base if is_whole else tensor
+
+
 def is_computed(tensor: Buffer) -> bool:
     """Whether it is more than a whole input of the graph or result of a call: a copy, for example."""
     return not isinstance(_storage(tensor), _names.InputBuffer | _names.MultiOutput)

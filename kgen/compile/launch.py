@@ -13,7 +13,7 @@ from kgen.generator.conv.tensor.packing import PackedWeights, packed_weights
 from kgen.nn import layouts
 from kgen.nn.passes import LayerPass, PreparedPass, Results
 from kgen.nn.settings import Settings, allows_tf32, settings_key
-from kgen.problems import Call, Problem, Shape, dense_strides
+from kgen.problems import Call, Operand, Problem, Shape, dense_strides
 from kgen.runtime import backend_for
 from kgen.selection import background, binaries
 from kgen.selection.choice import selector
@@ -170,6 +170,12 @@ class CompiledLayer:
 
         def copy_and_run(*inputs: Tensor | None) -> Results:
             pairs = zip(operands, inputs, strict=False)
-            return run(*(layouts.with_strides(x, like.strides) if like and x is not None else x for like, x in pairs))
+            return run(*(_laid_out_as(like, x) if like and x is not None else x for like, x in pairs))
 
         return copy_and_run
+
+
+def _laid_out_as(operand: Operand, tensor: Tensor) -> Tensor:
+    """A linear layer's weight, and a vector of values for each channel, come without their axes of size 1."""
+    shaped = tensor if tensor.dim() == len(operand.shape) else tensor.reshape(operand.shape)
+    return layouts.with_strides(shaped, operand.strides)

@@ -36,7 +36,7 @@ def lower(node: Node, given: Sequence[Buffer | None]) -> list[Buffer | None]:
         if operand.name == "w":
             tensors[index], weight_stride = _arrange_weight(tensor, operand.layout)
         else:
-            tensors[index] = inductor.in_layout(tensor, operand.layout)
+            tensors[index] = inductor.as_vector(inductor.in_layout(tensor, operand.layout))
     device = fake(node.all_input_nodes[0]).device
     compile_ahead(problem, site.example_shape, device, site.is_dynamic)
     shape = [inductor.as_expression(size) for size in site.shape]

@@ -139,6 +139,16 @@ def test_a_contiguous_model_runs_channels_last_inside_and_copies_nothing(device,
     assert calls[0].problem.weight_layout == "contiguous"
 
 
+@pytest.mark.parametrize("disabled", [False, True])
+def test_a_norms_vectors_are_passed_without_views(device, x, monkeypatch, disabled):
+    model = nn.Sequential(nn.Conv2d(8, 4, 1), batch_norm(4)).to(device).eval()
+    function = torch.compile(model, backend="kgen", fullgraph=True)
+    _, (program,) = run_and_get_code(results_of, function, model, [x], False)
+    assert "reinterpret_tensor(" not in program
+    monkeypatch.setenv("KGEN_DISABLE", str(int(disabled)))
+    assert_as_accurate_as_eager(function, model, x)
+
+
 def test_a_channels_last_model_stays_so_at_any_size(device):
     model = bottleneck(device).eval().to(memory_format=LAST)
     function = torch.compile(model, backend="kgen", fullgraph=True, dynamic=True)
