@@ -17,6 +17,8 @@ HEADLINES = {
     "dac_decoder float32": "DAC's decoder, float32",
     "wav2vec2_features bfloat16": "Wav2Vec2's feature extractor, bfloat16",
     "bigvgan_blocks float32": "BigVGAN's blocks, float32",
+    "resnet50 float16": "ResNet-50, float16",
+    "mobilenetv2 float16": "MobileNetV2, float16",
     "hifigan train": "HiFi-GAN, forward and backward",
     "dac_decoder train": "DAC's decoder, forward and backward",
 }
@@ -40,7 +42,7 @@ def table(labels: dict[str, str]) -> str:
 
 def pages() -> dict[Path, str]:
     """Each page as it should be."""
-    names = [name for group in ("audio", "train", "others", "images") for name in GROUPS[group]]
+    names = [name for group in ("audio", "train", "others", "images", "image_training") for name in GROUPS[group]]
     every = {name: f"{name}, {'x'.join(map(str, CASES[name].shape))}" for name in names}
     return {
         path: re.sub(re.escape(HEADER) + r"(?:\|.*\n)*", table(labels), path.read_text("utf-8"))
