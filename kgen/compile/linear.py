@@ -34,7 +34,7 @@ def _take(product: Node) -> None:
     bias = arguments[0] if len(arguments) == 3 else None
     last = product
     if bias is None and (added := only_user(product, aten.add.Tensor)):  # on a GPU, Inductor splits the bias off
-        bias, last = next((each for each in added.args if each is not product), None), added
+        bias, last = added.args[added.args[0] is product], added
     y = only_user(last, aten.reshape.default)
     if not y or product.kwargs or last.kwargs or rows.target is not aten.reshape.default:
         return

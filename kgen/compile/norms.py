@@ -131,7 +131,7 @@ def _is_inverse_deviation(node: Any) -> bool:
     """Whether it is 1 / sqrt(variance + eps) in float32, with a positive eps. Then it is finite."""
     while is_rearrangement(node) or (node.target is aten.mul.Tensor and node.args[1] == 1):
         node = node.args[0]
-    if dtype_name(node) != "float32":
+    if dtype_name(node) != "float32" or not fake(node).ndim:  # a scalar would take the weight's dtype
         return False
     for target in (aten.reciprocal.default, aten.sqrt.default):
         if node.target is not target:

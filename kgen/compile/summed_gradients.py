@@ -22,7 +22,9 @@ SUM = aten.sum.dim_IntList
 def prepare_summed_gradients(node: Node, site: sites.Site, barrier: Node) -> None:
     region = region_after(node, sites.items(node)[0], barrier)
     reductions = dict.fromkeys(user for each in region for user in each.users if is_reduction(user))
-    sums = [each for each in reductions if _is_plain_sum(each)]
+    sums = [each for each in reductions if dtype_name(each.all_input_nodes[0]) == "float32"]  # not a bias's gradient
+    if not all(map(_is_plain_sum, sums)):  # as in a norm's gradient, for which Inductor reads the plain result anyway
+        return
     if len(sums) == 2 and (merged := _merged(sums[0], sums[1], barrier)):
         sums = [merged]
     # Each term is proportional to the gradient, which eager mode rounds alike. Float16 could overflow.

@@ -261,6 +261,21 @@ def test_linear_layers_over_channels_take_their_activation_and_residual(device, 
     assert [call.problem.fusion.epilogue.summary for call in calls[1:]] == ["gelu", "mul add"]
 
 
+@pytest.mark.parametrize(
+    ("summand", "sites"), [(lambda y, bias: bias, 2), (lambda y, bias: y, 1), (lambda y, bias: 2, 1)]
+)
+def test_only_a_vector_that_is_added_to_the_product_is_its_bias(device, x, summand, sites):
+    def model(x, weight, bias, conv):
+        y = conv(x).permute(0, 2, 3, 1).reshape(-1, 8) @ weight.t()
+        return (y + summand(y, bias)).view(2, 9, 10, 4).relu()
+
+    inputs = (each.bfloat16() for each in (x.to(memory_format=LAST), x[0, :4, 0, :8].clone(), x[1, 0, 0, :4].clone()))
+    options = {"pattern_matcher": False}  # which would make an addmm of it on the CPU
+    assert (
+        len(rewritten(Model(model, nn.Conv2d(8, 8, 1).to(device, torch.bfloat16)), *inputs, **options).sites) == sites
+    )
+
+
 def test_linear_layers_train_under_autocast_and_stay_with_cublas_in_float32(device, x):
     model = convnext_block(device)
     assert len(rewritten(model, x).sites) == 1
