@@ -4,13 +4,18 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from kgen.check.checker import check, default_backend
 from kgen.generator import H100, Config, plan, ranked_guesses
+from kgen.generator.conv.weight_grad.base import Plane
+from kgen.generator.conv.weight_grad.patches.shapes import WIDTHS, choose_patch, make_box
 from kgen.problems import Call, Problem, make_layer
 from kgen.runtime import compile_cubin
 from tests.generator.test_weight_grad import tensor
 from tests.generator.test_weight_grad_fused import EPILOGUES, affine, masked
+from tests.support import examples
 
 FILLS = ("integers", "special")
 UP, LAST = "conv_transpose2d", "channels_last"
@@ -67,6 +72,20 @@ def test_planes_around_a_patch(problem, config):
     """Several planes in a patch, whole rows, strips, and rows that allow each size of copy."""
     for sizes, misalign in (((5, 4, 4), 0), ((2, 14, 14), 0), ((1, 5, 72), 0), ((2, 3, 70), 2), ((3, 7, 7), (1, 3, 1))):
         check(problem, config, shape_for(problem, *sizes), fills=FILLS, misalign=misalign)
+
+
+SIZES = st.integers(1, 20) | st.integers(1, 30_000)
+
+
+@examples(400)
+@given(st.sampled_from([*PATHS]), st.sampled_from(WIDTHS), st.sampled_from([1, 4, 8]), SIZES, SIZES, SIZES)
+def test_a_patch_fits_its_box_at_any_size(path, width, grain, batch, rows, columns):
+    box = make_box(PATHS[path][0].layer.row, max(width, 64), width, False, grain == 8)
+    patch = choose_patch(box, batch, Plane(rows, columns), 16, grain, True)
+    assert 1 <= patch.items <= batch and 1 <= patch.rows <= rows and 1 <= patch.columns <= columns
+    assert patch.items == 1 or patch[1:] == (rows, columns)
+    assert patch.items * patch.rows * patch.columns <= box.depth
+    assert patch.items * box.slots(patch.rows, patch.columns) <= box.phase_slots
 
 
 FUSED = ("copied across channels", "float32 rows", "float32 channels", "a stem with fillers", "bias between windows")
