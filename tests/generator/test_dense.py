@@ -34,7 +34,6 @@ SMALL_TILE = {
     "strip": 0,
     "fold": 0,
     "copies": 0,
-    "ahead": 0,
 }
 
 
@@ -50,7 +49,7 @@ def config(problem, **knobs):
     knobs = SMALL_TILE | {"taps": space[name]["taps"][-1]} | knobs
     return Config.of(
         name,
-        knobs | ({} if name == "wgmma" else {"bulk": 0, "producers": 1, "turns": 0, "copies": min(knobs["copies"], 1)}),
+        knobs | ({} if name == "wgmma" else {"bulk": 0, "producers": 1, "turns": 0}),
     )
 
 

@@ -37,10 +37,10 @@ CASES = {
     "a short last chunk of lines": (SQUARE, {"taps_h": 2, "strip": 16}),
     "planes of both strides": (layer("conv2d", 3, stride=2, padding=2, padding_mode="reflect"), STRIPS),
     "an upright filter": (layer("conv2d", (5, 1), stride=(3, 1), padding=(2, 0)), {"taps_h": 5, "strip": 8, "bulk": 1}),
-    "copies and a residual": (fused(SQUARE_LAST, epilogue=RESIDUAL), STRIPS | {"copies": 2, "row_warps": 8}),
+    "copies and a residual": (fused(SQUARE_LAST, epilogue=RESIDUAL), STRIPS | {"copies": 1, "row_warps": 8}),
     "copies of a pointwise layer": (
         layer("conv2d", 1, "float16", LAST, in_channels=32),
-        {"copies": 2, "depth": 2, "weights": 2},
+        {"copies": 1, "depth": 2, "weights": 2},
     ),
     "values for each item": (fused(SQUARE_LAST, epilogue=FILM_AND_MASK), STRIPS | {"columns": 80}),
     "phases of both axes in rows": (upsample(4, 2, padding=1, out_channels=3), {"taps_h": 2, "strip": 8}),

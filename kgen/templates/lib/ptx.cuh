@@ -149,7 +149,6 @@ template <int BYTES> DEVICE void copy_async_if(bool wanted, void* to, const void
   else KGEN_COPY("ca");
 #undef KGEN_COPY
 }
-DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 // Writes zeros unless `real`. It also asks L2 for the rest of the 128-byte line, for a neighbouring block that will read it.
 template <int BYTES> DEVICE void copy_async_sharing_line(void* to, const void* from, bool real) {
 #define KGEN_COPY(cache)                                                                                                        \

@@ -54,6 +54,7 @@ class TensorRates:
     run_bytes: float = 10  # or a position's channels, if they are neighbours
     short_read_bytes: float = 15  # what it costs to read only part of a position's channels at a time
     small_l1_slowdown: float = 0.044
+    crowded_slowdown: float = 0.08  # where the accumulators leave the stores few registers
     epilogue_instruction: float = 0.2
     prologue_instruction: float = 2
     exposed_epilogue: float = 1.1  # more for each instruction, even where other work could overlap it
@@ -101,10 +102,11 @@ def tensor_cost(s: TensorKernel, call: Call) -> Cost:
         total += written * RATES.run_bytes / (min(tiling.rows, s.layer.group_out) * size)
     else:
         total += written * (RATES.row_bytes + RATES.seam_bytes * splits_sectors) / row_bytes
-    if tiling.loads_vectors and tiling.cut.run > tiling.units * tiling.unit and not knobs.ahead:
+    if tiling.loads_vectors and tiling.cut.run > tiling.units * tiling.unit:
         total += sizes.batch * s.layer.in_channels * sizes.length * size * RATES.short_read_bytes / (tiling.units * 16)
     has_small_l1 = (tiling.shared_bytes + 1024) * knobs.blocks > 196 * 1024
-    memory = total * (1 + RATES.small_l1_slowdown * has_small_l1) / BYTES_PER_US
+    is_crowded = tiling.accumulators > 120 and not s.io.out_channels_last
+    memory = total * (1 + RATES.small_l1_slowdown * has_small_l1 + RATES.crowded_slowdown * is_crowded) / BYTES_PER_US
     return Cost(memory, rounds * tile / CLOCKS_PER_US, latency)
 
 
@@ -161,7 +163,7 @@ def _pipe_clocks(s: TensorKernel, sizes: TensorSizes, share: float) -> float:
     else:
         wavefronts += input_units * tiling.unit / 32 * min(tiling.taps.position_step, 2 if knobs.fold else 8)
     from_l2 = (input_units + weight_units * tiling.parts) * UNIT_BYTES * RATES.l2_byte
-    from_l2 += input_units * RATES.scattered_copy * (knobs.copies == 1)
+    from_l2 += input_units * RATES.scattered_copy * (knobs.copies and not s.wgmma)
     return max(tensor, wavefronts * RATES.shared_wavefront, from_l2) + RATES.chunk * 8 / tiling.consumer_warps
 
 

@@ -38,7 +38,6 @@ class TensorKernel(Strategy[Knobs]):
     knob_changes = (
         AddedKnob("turns", 0),
         *(AddedKnob("taps_h", 1), AddedKnob("strip", 0), AddedKnob("fold", 0), AddedKnob("copies", 0)),
-        AddedKnob("ahead", 0),
     )
     PACK_THREADS = 256
 
@@ -50,7 +49,7 @@ class TensorKernel(Strategy[Knobs]):
         self.is_cut = cut is not None
         if cut is None:
             return
-        self.tiling = tiling = Tiling(problem, cut, knobs, target)
+        self.tiling = tiling = Tiling(problem, cut, knobs, target, self.wgmma)
         self.threads = 32 * tiling.consumer_warps + 128 * knobs.producers
         self.chunks_in_flight = int(self.wgmma and tiling.parts == 1 and knobs.stages > 2)
 
@@ -95,7 +94,6 @@ class TensorKernel(Strategy[Knobs]):
             and (stores_rows or knobs.overlap == knobs.bulk == 0)
             and (knobs.strip >= max(tiling.taps.halo, 1) if tiling.cut.down.halo else knobs.strip == 0)
             and (tiling.loads_vectors or not knobs.copies)
-            and (not knobs.ahead or (tiling.loads_vectors and not knobs.fold))
             and (self.layer.group_in >= 4 or knobs.fold > 0 or tiling.cut.in_lines)
             and 2 * knobs.overlap < knobs.columns
             and (knobs.splits == 1 or (tiling.weights != Weights.RESIDENT and knobs.overlap == 0))

@@ -84,11 +84,7 @@ def space(problem: Problem, wgmma: bool) -> Space:
         "taps_h": tuple(sorted({1, *(count for chunks in (1, 2, 4) if (count := ceil_div(lines, chunks)) <= 16)})),
         "strip": (0, *STRIPS) if lines > 1 else (0,),
         "fold": (0, *folds),
-        "copies": (0, 1, 2)[: 2 + wgmma] if can_copy else (0,),
-        "ahead": (
-            0,
-            *(each for each in (128, 256, 512) if each < layer.group_in * problem.item_size * problem.channels_last),
-        ),
+        "copies": (0, 1) if can_copy else (0,),
     }
 
 
@@ -96,6 +92,8 @@ def _folds(problem: Problem) -> tuple[int, ...]:
     layer = forward_layer(problem)
     if layer.transposed or layer.kernel_area == 1 or layer.group_in >= FOLDED_CHANNELS or layer.group_out < 8:
         return ()
+    if not problem.is_conv2d and layer.group_in < 4 and layer.group_in * layer.kernel_size < 32:
+        return ()  # direct_stream is quicker
     has_both_axes = layer.kernel_size > 1 and layer.vertical.kernel_size > 1
     return (int(Fold.ALONG_ROWS), int(Fold.ALL)) if has_both_axes else (int(Fold.ALL),)
 
@@ -136,7 +134,7 @@ def guesses(problem: Problem, target: Target, shape: Shape, wgmma: bool) -> Iter
             )
             overlap = round_up(ceil_div(32, problem.item_size * taps.up), 8)
             for tiled in _widths(problem, target, cut, columns, base, wgmma):
-                for knobs in _pipelines(problem, target, cut, tiled, options):
+                for knobs in _pipelines(problem, target, cut, tiled, wgmma):
                     yield knobs
                     if has_seams and knobs.splits == 1:
                         yield replace(knobs, overlap=overlap, bulk=int(wgmma))
@@ -223,28 +221,27 @@ def _window_units(cut: Cut) -> int:
     return 3000 if cut.down.halo else 2200
 
 
-def _pipelines(problem: Problem, target: Target, cut: Cut, knobs: Knobs, options: Space) -> Iterator[Knobs]:
+def _pipelines(problem: Problem, target: Target, cut: Cut, knobs: Knobs, wgmma: bool) -> Iterator[Knobs]:
     """For each way to bring the weights, the two deepest chunks that fit."""
+    options = space(problem, wgmma)
     for weights in list(Weights)[knobs.splits > 1 :]:
         found = 0
         for depth in reversed(options["depth"]):
-            if depth * 2 * UNIT_BYTES >= 2 * cut.runs * round_up(cut.run * problem.item_size, UNIT_BYTES) and depth > 1:
+            if depth > 1 and depth * UNIT_BYTES >= cut.runs * round_up(cut.run * problem.item_size, UNIT_BYTES):
                 continue
             start = replace(knobs, depth=depth, weights=int(weights))
-            tiling = Tiling(problem, cut, start, target)
-            if tiling.shared_bytes > tiling.room or (
-                depth > 1 and tiling.positions * tiling.units > _window_units(cut)
-            ):
+            tiling = Tiling(problem, cut, start, target, wgmma)
+            is_long = depth > 1 and tiling.positions * tiling.units > _window_units(cut)
+            if tiling.shared_bytes > tiling.room or is_long:
                 continue
             stage_bytes = (tiling.x_stage + tiling.w_stage * (weights != Weights.RESIDENT)) * UNIT_BYTES
             # Producers hold a chunk each in registers, so more stages only take room from L1, where loads wait.
             has_room = tiling.shared_bytes + stage_bytes <= tiling.room - L1_BYTES // knobs.blocks
             yield replace(start, stages=3 if has_room or knobs.producers == 3 else 2)
-            if knobs.producers == 1 and options["copies"][-1] and tiling.loads_vectors:  # copies wait in their stages
-                most = 2 + (tiling.room - tiling.shared_bytes - 128) // stage_bytes
-                yield replace(
-                    start, copies=1, stages=max(count for count in options["stages"] if count <= max(most, 2))
-                )
+            can_copy = options["copies"][-1] and tiling.loads_vectors and weights != Weights.DIRECT
+            if can_copy and knobs.producers == 1:  # copies wait in their stages
+                most = 2 + max(tiling.room - tiling.shared_bytes - 2048, 0) // stage_bytes
+                yield replace(start, copies=1, stages=max(count for count in options["stages"] if count <= most))
             found += not tiling.late_pieces
             if found == 2:
                 break

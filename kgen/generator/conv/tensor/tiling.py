@@ -47,8 +47,7 @@ class Knobs:
     taps_h: int  # vertical taps in a chunk
     strip: int  # the most columns of a plane's line, or 0 for whole rows, where a window needs no further lines
     fold: int  # a `Fold`
-    copies: int  # whether whole vectors go to shared memory by asynchronous copies; with 2, into swizzled rows
-    ahead: int  # how many bytes further on a position's channels are prefetched
+    copies: int  # whether whole vectors go to shared memory by asynchronous copies
 
 
 def parts(problem: Problem) -> int:
@@ -66,10 +65,10 @@ def group_rows(problem: Problem) -> int:
 class Tiling:
     """The template's constants. Pitches and stages count units of 16 bytes."""
 
-    def __init__(self, problem: Problem, cut: Cut, knobs: Knobs, target: Target) -> None:
+    def __init__(self, problem: Problem, cut: Cut, knobs: Knobs, target: Target, wgmma: bool) -> None:
         layer, size, taps, down = forward_layer(problem), problem.item_size, cut.along, cut.down
         self.problem, self.layer, self.knobs, self.cut, self.taps = problem, layer, knobs, cut, taps
-        self.weights, self.parts = Weights(knobs.weights), parts(problem)
+        self.weights, self.parts, self.is_swizzled = Weights(knobs.weights), parts(problem), wgmma and knobs.copies > 0
         self.unit, self.units, self.chunk_taps = UNIT_BYTES // size, 2 * knobs.depth, knobs.taps * knobs.taps_h
         self.chunks = ceil_div(cut.runs * ceil_div(cut.run, self.unit), self.units) * taps.chunks * down.chunks
 
@@ -98,13 +97,13 @@ class Tiling:
         self.plane_pitch = padded(window_columns, _plane_skew(taps.planes))
         lanes_cross_units = self.folds_vectors if knobs.fold else problem.channels_last
         self.x_pitch = padded(down.planes * taps.planes * self.plane_pitch, max(8 // self.units, 1) * lanes_cross_units)
-        if knobs.copies == 2:
+        if self.is_swizzled:
             self.x_pitch = round_up(self.x_pitch, 8)
         self.x_stage = self.parts * self.units * self.x_pitch
 
         self.seam_bytes = min(1 << (max(knobs.overlap * taps.up, 1) * size).bit_length() - 1, 128)
         weight_stages = self.chunks if self.weights == Weights.RESIDENT else knobs.stages
-        alignment = 1024 if knobs.copies == 2 else UNIT_BYTES
+        alignment = 1024 if self.is_swizzled else UNIT_BYTES
         pipeline_bytes = round_up(RING_BYTES + weight_stages * self.w_stage * UNIT_BYTES, alignment)
         pipeline_bytes += knobs.stages * self.x_stage * UNIT_BYTES
         if is_channels_last:

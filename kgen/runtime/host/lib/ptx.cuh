@@ -61,7 +61,6 @@ template <int BYTES> DEVICE void copy_async(void* to, const void* from, int vali
 template <int BYTES> DEVICE void copy_async_if(bool wanted, void* to, const void* from, bool real) {
   if (wanted) copy_async<BYTES>(to, from, real ? BYTES : 0);
 }
-DEVICE void prefetch_to_l2(const void*) {}
 template <int BYTES> DEVICE void copy_async_sharing_line(void* to, const void* from, bool real) { copy_async_if<BYTES>(true, to, from, real); }
 DEVICE void copy_commit() { emulator::copy_commit(); }
 template <int PENDING> DEVICE void copy_wait() { emulator::copy_wait(PENDING); }

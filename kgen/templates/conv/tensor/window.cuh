@@ -83,16 +83,6 @@ DEVICE void gather_window(Unit* to, const Tensors& io, const Sizes& n, const Til
     if constexpr (HAS_PROLOGUE) return ThroughPrologue<(Prologue::BY_ITEM && !INSIDE) ? 1 : THREAD_POSITIONS>{io, n, channel_step};
     else return AsLoaded{};
   };
-  // A chunk is only part of a position's channels, so it fetches those of later chunks into L2, in longer runs.
-  if constexpr (VECTOR && AHEAD > 0) {
-    constexpr int CHUNK_CHANNELS = UNITS * UNIT, RUN = CHUNK_CHANNELS * sizeof(T) < 128 ? 128 / sizeof(T) : CHUNK_CHANNELS;
-    const int channel = weight_layout().chunk_channel(chunk, 0), on = AHEAD / sizeof(T) + first_unit * (RUN / UNITS - UNIT);
-    if (channel % RUN == 0 && first_channel + on < GROUP_IN && first_unit * (RUN / UNITS) * sizeof(T) % 64 == 0) {
-#pragma unroll
-      for (int i = 0; i < COUNT; ++i)
-        if (const auto source = locate(i); source.real && source.slot >= 0) prefetch_to_l2(source.first + on);
-    }
-  }
   if constexpr (VECTOR && ASYNC_COPIES) copy_units<COUNT>(to, locate, ready);
   else gather<COUNT, BATCH, VECTOR>(to, X_STAGE / PARTS, channel_step, locate, convert(), ready);
 }
