@@ -206,6 +206,8 @@ def _widths(problem: Problem, target: Target, cut: Cut, columns: int, knobs: Kno
     fitting = min(widths, key=lambda width: ceil_div(tiles(width), slots) * (width + 32))
     yield replace(knobs, columns=fitting)
     io = conv_io(problem)
+    if io.has_prologue and tiles(fitting) > slots and fitting - 32 in widths:  # a shorter window is less to convert
+        yield replace(knobs, columns=fitting - 32)
     takes_room = planes > 1 or knobs.fold or bool(io.epilogue.streams) or len(io.results) > 1
     if tiles(fitting) > slots and takes_room and len(widths) > 2:
         yield replace(knobs, columns=widths[len(widths) * 2 // 3 - 1])
