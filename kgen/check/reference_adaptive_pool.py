@@ -52,7 +52,8 @@ class AdaptivePoolReference(BasePoolReference[AdaptivePool]):
             view = [1] * 2 * rank
             view[axis], view[rank + axis] = taps.shape
             positions.append((first[:, None] + taps).view(view))
-        return x[:, :, *positions]
+        index: list[slice | Tensor] = [slice(None), slice(None), *positions]
+        return x[tuple(index)]
 
     def random_offsets(self, index: Index, generator: torch.Generator) -> Tensor:
         indices = torch.zeros_like(self.tensors["offsets"][index])

@@ -5,9 +5,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kgen.generator.formula import gcd, least, most, where
+from kgen.generator.formula import least, most, where
 from kgen.generator.pool.adaptive.base import (
-    SECTOR_BYTES,
     THREADS,
     adaptive_layer,
     bits_for,
@@ -99,10 +98,6 @@ class Planes(TeamStrategy[PlanesKnobs]):
         # Staged: the threads that a tile's outputs leave over form teams.
         to_fill = ceil_div(all_slots, 2 * self.target.sms)
         tile_slots = most(least(k.threads // outputs, slots_that_fit, to_fill), 1)
-        # Where it can, a tile has slots whose outputs fill whole sectors, so that no two warps store to the same one.
-        per_sector = SECTOR_BYTES // self.io.result_sizes[0]
-        aligned_slots = per_sector // gcd(outputs, per_sector)
-        tile_slots = where(tile_slots > aligned_slots, tile_slots - tile_slots % aligned_slots, tile_slots)
         tile_places = tile_slots * outputs
         part_bits = most(least(k.threads // tile_places, rows * runs // LEAST_STEPS), 1).bit_length() - 1
         tile_threads = round_up(even_size(tile_places << part_bits, k.threads), 32)

@@ -18,6 +18,8 @@ MOST_TAPS = 1400
 MOST_ROWS = 48  # of windows: a max pool's are nested instantiations of a template
 MOST_ROW_TAPS = 64  # of an average: a loop is faster beyond, as it tests no window
 LOOP_UNROLLS = (1, 1, 8)
+# A 2D max pool that tests more taps than this for each element is slower for each, as timed at 5x5 and 13x13.
+MOST_QUICK_TAPS, SLOW_TAP = 16, 3
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,8 @@ class TileStrategy(GradientStrategy[Knobs]):
         conversions = (self.windows + math.prod(self.tile)) * (self.problem.item_size == 2)
         if self.layer.is_max:
             taps = self.cells * self.layer.taps
+            if self.layer.rank == 2 and self.layer.taps > MOST_QUICK_TAPS * math.prod(self.layer.stride):
+                taps *= SLOW_TAP
             return conversions + (1.4 * taps + 2 * self.windows if self.knobs.one_hot else 2.3 * taps)
         d, h, w = self.reaches
         sums = (d.additions * h.tile + d.windows() * h.additions) * w.tile + d.windows() * h.windows() * w.additions

@@ -18,10 +18,10 @@ from kgen.generator.targets import Target
 from kgen.ops import Pool
 from kgen.problems import Call, Problem, Shape
 
-LEAST_CELL = 16  # outputs. With less overlap, a gather is quicker.
+LEAST_CELL = 20  # outputs. With less overlap, a gather is quicker.
 MOST_CELL_WIDTH = 32  # outputs, which a thread holds in registers
-MOST_TAPS = 2**15  # below it, one multiplication finds a tap's row
 STORE_RUN = 4  # elements
+INSTRUCTION_CLOCKS = 4  # of a thread that copies or stores, with few other warps beside it
 STEP_CLOCKS, ROW_CLOCKS = 50, 120  # that a thread waits for each output of its cell, and for each row besides
 
 
@@ -71,7 +71,7 @@ class Scatter(GradientStrategy[ScatterKnobs]):
         layer = pool_layer(problem)
         if not layer.is_max or layer.dilation != (1, 1):
             return {}
-        if math.prod(_cell(layer)) < LEAST_CELL or layer.taps > MOST_TAPS or _cell(layer)[1] > MOST_CELL_WIDTH:
+        if math.prod(_cell(layer)) < LEAST_CELL or _cell(layer)[1] > MOST_CELL_WIDTH:
             return {}
         return {
             "threads": (64, 128, 256, 512),
@@ -102,7 +102,7 @@ class Scatter(GradientStrategy[ScatterKnobs]):
 
     @cached_property
     def _tile_bytes(self) -> int:
-        """Enough for any one plane's tile. The largest covers whole axes, up to where another window would fit."""
+        """About enough for any one plane's tile. The largest covers whole axes, up to where another window would fit."""
         rows, columns = self._most_outputs
         axes = zip(self._most_outputs, self.axes[1:], strict=True)
         sums = math.prod(axis.span(count + 1) - 2 * axis.padding for count, axis in axes)
@@ -138,8 +138,7 @@ class Scatter(GradientStrategy[ScatterKnobs]):
         dy = Box.of(e.result, (1, *outputs), items, whole)
         regions = [16]  # the barrier comes first
         for size in (self.problem.item_size, self.offset_size):
-            # A box grows to whole chunks, and a cell reads past the end of its row.
-            regions.append(round_up(regions[-1] + (dy.elements + self.cell[1]) * size + 32, 16))
+            regions.append(round_up(regions[-1] + dy.elements * size + 32, 16))  # in whole chunks
         tiles = (ceil_div(height, rows), ceil_div(width, columns))
         copy_pitch = round_up(items * rows * columns, STORE_RUN)
         tiling = (*tiles, rows, columns, cells_h, cells_w, rows_in_warp, whole, items, dy.row_pitch, copy_pitch)
@@ -160,7 +159,7 @@ class Scatter(GradientStrategy[ScatterKnobs]):
         copying = 2 * 40 * 32 * dy.runs
         moved = dy.elements * self.read_bytes + points * self.result_bytes
         work = BlockWork(
-            instructions=200 + (32 * warps * steps * (13 if n.whole else 16) + storing + copying) / threads,
+            instructions=200 + (32 * warps * steps * 20 + storing + copying) / threads,
             accesses=warps * steps * 9 + self.knobs.copies * points / 16 + moved / 128,
             cached_bytes=moved,
             in_flight=self.problem.nbytes(call.shape) / launch.blocks,
@@ -172,4 +171,5 @@ class Scatter(GradientStrategy[ScatterKnobs]):
         resident = max(1, self.target.blocks_per_sm(threads, launch.shared_bytes, work.registers))
         waves = ceil_div(launch.blocks, resident * self.target.sms)
         chain_us = ceil_div(self.cell[0], self.knobs.copies) * (self.cell[1] * STEP_CLOCKS + ROW_CLOCKS) / CLOCKS_PER_US
+        chain_us += (copying + storing) / threads * INSTRUCTION_CLOCKS / CLOCKS_PER_US
         return Cost(cost.memory, cost.compute + (waves - 1) * chain_us, cost.latency + chain_us)
