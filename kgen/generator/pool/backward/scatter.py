@@ -20,6 +20,7 @@ from kgen.problems import Call, Problem, Shape
 
 LEAST_CELL = 20  # outputs. With less overlap, a gather is quicker.
 MOST_CELL_WIDTH = 32  # outputs, which a thread holds in registers
+LONG_WALK = 49  # outputs in a cell. With fewer, further copies of the sums cost more than they save.
 STORE_RUN = 4  # elements
 INSTRUCTION_CLOCKS = 4  # of a thread that copies or stores, with few other warps beside it
 STEP_CLOCKS, ROW_CLOCKS = 50, 120  # that a thread waits for each output of its cell, and for each row besides
@@ -83,7 +84,8 @@ class Scatter(GradientStrategy[ScatterKnobs]):
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[ScatterKnobs]:
-        for threads, h, w, copies in itertools.product((128, 256, 512), (2, 4, 6), (4, 8, 16), (1, 2, 3)):
+        counts = (1, 2, 3) if math.prod(_cell(pool_layer(problem))) >= LONG_WALK else (1,)
+        for threads, h, w, copies in itertools.product((128, 256, 512), (2, 4, 6), (4, 8, 16), counts):
             if threads < 512 or copies > 1:
                 yield ScatterKnobs(threads, h, w, copies, overlap_space(target)[-1])
 
@@ -102,7 +104,7 @@ class Scatter(GradientStrategy[ScatterKnobs]):
 
     @cached_property
     def _tile_bytes(self) -> int:
-        """About enough for any one plane's tile. The largest covers whole axes, up to where another window would fit."""
+        """About enough for one plane's largest tile, which covers whole axes and is just short of another window."""
         rows, columns = self._most_outputs
         axes = zip(self._most_outputs, self.axes[1:], strict=True)
         sums = math.prod(axis.span(count + 1) - 2 * axis.padding for count, axis in axes)
