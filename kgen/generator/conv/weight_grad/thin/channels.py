@@ -43,6 +43,7 @@ class ChannelsRates:
     final_sum: float = 40  # instructions to add up one sum and store it
     stretch_bytes: float = 8  # that are wasted for each stretch of channels that is read
     part_line_bytes: float = 16  # and more, if it is not whole lines of the cache
+    ramp: float = 1  # rounds at the two ends whose loads and products do not overlap
     halo: float = 0.3  # the share of what two strips read that costs as much as a read from memory
 
 
@@ -201,4 +202,5 @@ class Channels(BandStrategy[ChannelsKnobs]):
             + CHANNELS.final_sum * blocks * self.block_sums / 128
         )
         latency = Ceilings.launch_us + RATES.round_trip_us + clocks_to_us(ends) + self.finish_us(walk.splits)
+        latency += CHANNELS.ramp * min(memory, clocks_to_us(compute)) / (walk.rounds * turns)
         return Cost(overlapped(memory, waiting), clocks_to_us(compute), latency)

@@ -28,7 +28,7 @@ from kgen.problems import Call, Problem, Shape
 
 MAX_WARPS = 16
 MAX_GROUP_PAIRS = 16  # of a plain and a shifted channel; each has blocks of its own
-LEAST_TAPS = 5  # in a row of the filter
+LEAST_TAPS = {1: 16, 2: 5}  # in a row of the filter, by rank
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Diagonals(SplitStrategy[DiagonalsKnobs]):
         if not is_weight_grad(problem) or problem.item_size != 2:
             return {}
         layer, is_planar = row_conv(problem), problem.layer.rank == 2
-        if layer.kernel_size < LEAST_TAPS or math.prod(side_channels(layer)) > MAX_GROUP_PAIRS:
+        if layer.kernel_size < LEAST_TAPS[problem.layer.rank] or math.prod(side_channels(layer)) > MAX_GROUP_PAIRS:
             return {}
         if max(layer.stride, layer.dilation) > UNIT or max(layer.vertical.stride, layer.vertical.dilation) > MAX_STEP:
             return {}
