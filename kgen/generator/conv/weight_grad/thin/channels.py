@@ -165,12 +165,13 @@ class Channels(BandStrategy[ChannelsKnobs]):
         bands = {"band_rows": walk.band_rows, "band_steps": walk.band_steps, "row_strips": row_strips}
         return self.split_schedule(call, walk.bands * row_strips, walk.splits, launch, **bands)
 
-    def _fetch(self, columns: int, units: int, channels: int, is_x: bool) -> tuple[float, bool]:
-        """A warp's instructions for one line, and whether it waits for its loads."""
+    def _fetch(self, columns: int, units: int, channels: int, is_x: bool) -> tuple[float, int]:
+        """A warp's instructions for one line, and how many loads it waits for in turn for every four lines."""
         slots, grain = self.items * columns * units / (32 * self.warps), math.gcd(UNIT, self.layer.groups * channels)
         if grain > 1 and not (is_x and self.io.has_prologue):
-            return slots * CHANNELS.copy * UNIT / grain, False
-        return slots * (CHANNELS.loaded_unit + is_x * UNIT * self.io.input_instructions), True
+            return slots * CHANNELS.copy * UNIT / grain, 0
+        waits = math.ceil(slots) * (1 if grain == UNIT else 4)  # single elements are packed as soon as they load
+        return slots * (CHANNELS.loaded_unit + is_x * UNIT * self.io.input_instructions), waits
 
     def cost(self, call: Call) -> Cost:
         knobs, layer = self.knobs, self.layer
