@@ -27,7 +27,7 @@ def gradient(inputs, outputs, taps, dtype="float16", layout="contiguous", op="co
 
 
 def patches(columns, warpgroups=1, repeats=1, depth=64, width=16, stages=3, helpers=128, blocks=1, unfold=0, wgmma=1):
-    early = wgmma = wgmma and default_backend().target.hopper
+    wgmma = wgmma and default_backend().target.hopper
     return Config.of("wgrad_patches", locals())
 
 
@@ -49,7 +49,7 @@ PATHS = {
     "raw rows in pairs": (gradient(9, 8, 4, op=UP, stride=2, padding=1, bias=False), tensor(16, pieces=8, paired=1)),
     "a raw box for each tap": (gradient(9, 8, 2, "float32", dilation=(2, 50), padding=(3, 60)), tensor(8, pieces=2)),
     "a plane as one row": (gradient(70, 8, 1, op=UP), tensor(72)),
-    "bias from the boxes": (gradient(72, 24, 4, "bfloat16", LAST, UP, stride=2, padding=1), patches(24, 3)),
+    "bias from the boxes": (gradient(72, 24, 4, "bfloat16", LAST, UP, stride=2, padding=1), patches(32, 3)),
     "swizzled blocks": (gradient(128, 16, 1, layout=LAST, stride=2), patches(16, 2)),
     "whole octets in order": (gradient(32, 20, 3, padding=1), patches(24, 3)),
     "a pair of phases": (gradient(16, 16, 3, "bfloat16", stride=2, padding=1), patches(16)),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kgen.generator.conv.weight_grad.base import Plane, clocks_to_us, side_planes
 from kgen.generator.conv.weight_grad.patches.shapes import Patch, choose_patch
-from kgen.generator.conv.weight_grad.patches.tiling import PatchTiling
+from kgen.generator.conv.weight_grad.patches.tiling import CROWDING_BYTES, PatchTiling
 from kgen.generator.conv.weight_grad.patches.traffic import Traffic, box_traffic, plain_traffic
 from kgen.generator.conv.weight_grad.tensor_cores import Splitter, Workload, cost_of_blocks
 from kgen.generator.fitted import fitted
@@ -13,8 +13,6 @@ from kgen.generator.sizes import ceil_div
 from kgen.generator.strategy import Cost, overlapped
 from kgen.generator.targets import Ceilings
 from kgen.problems import Call
-
-CROWDING_BYTES = 195 * 1024  # more shared memory than this leaves 28 KiB of L1 cache, and not 60
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,8 @@ class PatchClocks:
     gather_access: float = 1.1  # by the consumers
     helper_access: float = 1.0
     wide_copy: float = 3  # a warp's instruction, beside its bytes: an asynchronous copy of 16 bytes each
-    narrow_copy: float = 3.5
+    split_copy: float = 4  # how much longer it takes from inside a 32-byte sector
+    narrow_copy: float = 3.5  # of 4 bytes each
     load: float = 2
     small_cache: float = 0.15  # not clocks: what those two lose where shared memory leaves little of the L1 cache
     fetched_sector: float = 0.6  # from L2
@@ -39,11 +38,13 @@ class PatchClocks:
     helper_chunk: float = 900  # what a helper does once for each chunk
     helper_instruction: float = 3.5  # one after the other in a warp
     round_trip: float = 1000  # of a load
+    arrival: float = 1200  # from a chunk's last copy to its first product
     stored_sector: float = 1.2
     stored_singles: float = 5  # a warp's store of one weight each, beside its sectors
     stored_round: float = 200
     start: float = 3500
-    stretch_bytes: float = 12  # not clocks: the memory traffic that is wasted for each stretch that is read
+    lone_chunk: float = 0.2  # not clocks: how much slower the memory is with one chunk in flight that must be prepared
+    stretch_bytes: float = 12  # nor this: the memory traffic that is wasted for each stretch that is read
 
 
 CLOCKS = fitted(PatchClocks)
@@ -87,8 +88,10 @@ def _helper_work(tiling: PatchTiling, plain: Traffic, box: Traffic) -> tuple[flo
     crowds_cache = tiling.shared_bytes * tiling.knobs.blocks > CROWDING_BYTES
     for panel in (plain, box):
         moves = panel.elements / panel.grain
-        cached = (CLOCKS.narrow_copy if panel.is_copied else CLOCKS.load) * (1 + CLOCKS.small_cache * crowds_cache)
-        shared += moves / 32 * (CLOCKS.wide_copy if panel.grain == tiling.unit else cached)
+        cached = CLOCKS.narrow_copy * math.sqrt(panel.grain * size / 4) if panel.is_copied else CLOCKS.load
+        cached *= 1 + CLOCKS.small_cache * crowds_cache
+        wide = CLOCKS.wide_copy + CLOCKS.split_copy * (panel.alignment * size % 32 > 0)
+        shared += moves / 32 * (wide if panel.grain == tiling.unit else cached)
         sectors = (panel.stretch * size + 32 - math.gcd(panel.alignment * size, 32)) / 32
         fetched += panel.elements / panel.stretch * (sectors * CLOCKS.fetched_sector + CLOCKS.fetched_stretch)
         instructions += moves * panel.instructions
@@ -105,7 +108,7 @@ def _chunk_clocks(tiling: PatchTiling, patch: Patch, steps: float, plain: Traffi
     issue = CLOCKS.issue * (helping / 128 + 1.5 * knobs.helpers + knobs.warpgroups * (30 + steps * gathering))
     consumer = overlapped(steps * CLOCKS.step, knobs.blocks * overlapped(tensor, shared, issue)) + CLOCKS.handover
     helper = CLOCKS.helper_chunk + helping / knobs.helpers * CLOCKS.helper_instruction + waits * CLOCKS.round_trip
-    arrival = max(helper, fetched) + CLOCKS.round_trip * (waits == 0)
+    arrival = max(helper, fetched) + CLOCKS.arrival * (waits == 0)
     in_flight = tiling.lag or knobs.stages - 1
     return overlapped(consumer, knobs.blocks * fetched, helper, arrival / in_flight), arrival + consumer
 
@@ -139,5 +142,6 @@ def patches_cost(tiling: PatchTiling, call: Call) -> Cost:
     work = work._replace(chunk_clocks=chunk, fill_clocks=max(journey - chunk, 0))
     blocks_us = Splitter(tiling, tiling.tiles, splitter.slots, work).blocks_us(splits)
     waste = CLOCKS.stretch_bytes / max(plain.stretch * tiling.problem.item_size, 32)
+    waste += CLOCKS.lone_chunk * (tiling.lag == 1) / tiling.knobs.blocks
     memory_us = tiling.problem.nbytes(call.shape) / Ceilings.bytes_per_s * 1e6 * (1 + waste)
     return cost_of_blocks(memory_us, blocks_us, clocks_to_us(CLOCKS.start) + tiling.finish_us(splits))

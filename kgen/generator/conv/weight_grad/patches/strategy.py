@@ -26,7 +26,6 @@ from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
 UNFOLDED_CHANNELS = 16  # with this many, octets of channels waste little
-LARGE_STAGES = 100 * 1024  # bytes of two stages, above which a fourth would only crowd out the L1 cache
 
 
 @dataclass(frozen=True)
@@ -59,14 +58,13 @@ class Patches(PatchTiling):
         return {
             "warpgroups": (1, 2, 3)[: ceil_div(rows, 64)],
             "repeats": (1, 2, 3)[: ceil_div(rows, 64)],
-            "columns": even_tiles(columns, (32, 64, 80, 96, 112, 128, 160, 192, 256), 8),
+            "columns": _column_counts(problem, columns),
             "depth": (64, 128, 256) if problem.item_size == 2 else (32, 64, 128, 256),
             "width": WIDTHS,
             "stages": (2, 3, 4, 6),
             "helpers": (128, 256, 384),
             "blocks": (1, 2),
             "unfold": (0, 1) if channels < UNFOLDED_CHANNELS and layer.kernel_size > 1 else (0,),
-            "early": (0, 1) if target.hopper else (0,),
             "wgmma": (0, 1) if target.hopper else (0,),
         }
 
@@ -79,7 +77,7 @@ class Patches(PatchTiling):
         bands = ceil_div(features, 8) if unfold else ceil_div(channels, 8) * layer.kernel_size
         for warpgroups, repeats, columns in _tiles(space, bands * layer.vertical.kernel_size, tf32_terms(problem)):
             for helpers, blocks in _helpers_and_blocks(warpgroups, repeats * columns // 2 * tf32_terms(problem)):
-                tile = PatchKnobs(warpgroups, repeats, columns, 0, 0, 2, helpers, blocks, unfold, 0, target.hopper)
+                tile = PatchKnobs(warpgroups, repeats, columns, 0, 0, 2, helpers, blocks, unfold, target.hopper)
                 yield from cls._deepest(problem, target, tile, space["depth"], plane)
 
     @classmethod
@@ -92,8 +90,9 @@ class Patches(PatchTiling):
             if not (probe := cls(problem, target, knobs)).has_registers():
                 return
             if probe.most_stages >= 2:
-                stages = min(probe.most_stages, 3 if probe.shared_bytes * knobs.blocks > LARGE_STAGES else 4)
-                yield replace(knobs, stages=stages, early=target.hopper and (stages > 2 or probe.lag > 0))
+                # Narrow copies of float32 pass through the L1 cache, which a large fourth stage would crowd out.
+                stages = min(probe.most_stages, 4 if probe.half or probe.most_stages > 4 else 3)
+                yield replace(knobs, stages=stages)
                 if stages > 2:
                     return
 
@@ -116,6 +115,13 @@ class Patches(PatchTiling):
 
     def cost(self, call: Call) -> Cost:
         return patches_cost(self, call)
+
+
+def _column_counts(problem: Problem, channels: int) -> tuple[int, ...]:
+    """A channels-last tile that starts inside a 32-byte sector is copied at half the speed, so none does."""
+    counts = even_tiles(channels, (32, 64, 80, 96, 112, 128, 160, 192, 256), 8)
+    sector = 32 // problem.item_size if interleaved_sides(problem)[0] else 8
+    return tuple(sorted({count if count >= channels else round_up(count, sector) for count in counts}))
 
 
 def _tiles(space: Space, bands: int, terms: int) -> Iterator[tuple[int, int, int]]:

@@ -12,7 +12,7 @@ from kgen.ops import Axis
 from kgen.problems import Problem
 
 BYTES_IN_FLIGHT = 32 * 1024  # that keep a multiprocessor's share of the memory busy
-STAGING_BYTES = 20 * 1024
+CROWDING_BYTES = 195 * 1024  # more shared memory than this leaves 28 KiB of L1 cache, and not 60
 HELPER_REGISTERS = 56  # the fewest that a helper can work with
 MAX_TAPS = 1024
 
@@ -28,7 +28,6 @@ class PatchKnobs:
     helpers: int  # threads that fill the stages
     blocks: int  # on one multiprocessor
     unfold: int  # 1: the columns of the filter count as channels
-    early: int  # 1: consumers wait for the next chunk during the last product of this one
     wgmma: int  # 0: mma.sync
 
 
@@ -118,16 +117,24 @@ class PatchTiling(SplitStrategy[PatchKnobs]):
         knobs = self.knobs
         staged_rows = (64 if self.stores_vectors else 72) * knobs.warpgroups * knobs.repeats
         self.staging_pitch = round_up(staged_rows - 4, 16) + 4
-        is_wide = knobs.columns % 16 == 0 and 64 * self.staging_pitch * knobs.blocks <= STAGING_BYTES
-        self.stored_columns = 16 if is_wide else 8
         columns = round_up(knobs.columns, 64) if self.plain_transposed else self.terms * knobs.columns
         elements, words = columns * knobs.depth + self.layout.elements, knobs.depth + 2 * self.unit + 2
         stage = round_up(elements * self.problem.item_size + 4 * words, 1024)
-        sums = self.bias_ways * (self.bias_channels + 4) + self.stored_columns * self.staging_pitch
-        fixed, room = round_up(384 + 4 * sums, 1024), (self.target.shared_bytes + 1024) // knobs.blocks - 1024
-        self.shared_bytes, self.most_stages = knobs.stages * stage + fixed, (room - fixed) // stage
+        room = (self.target.shared_bytes + 1024) // knobs.blocks - 1024
+        self.most_stages = (room - self._other_bytes(8)) // stage
+        # A round of stores takes about as long for any number of columns, so they get what the stages leave.
+        stages, uncrowded = knobs.stages * stage, CROWDING_BYTES // knobs.blocks
+        spare = (min(room, uncrowded) if stages + self._other_bytes(8) <= uncrowded else room) - stages
+        counts = (count for count in range(64, 8, -8) if knobs.columns % count == 0)
+        self.stored_columns = next((count for count in counts if self._other_bytes(count) <= spare), 8)
+        self.shared_bytes = stages + self._other_bytes(self.stored_columns)
         prepares = not self.half or self.layer.bias or self.io.has_prologue
         self.lag = min(1 + ceil_div(BYTES_IN_FLIGHT, stage * knobs.blocks), knobs.stages - 1) if prepares else 0
+
+    def _other_bytes(self, stored_columns: int) -> int:
+        """The shared memory beside the stages."""
+        sums = self.bias_ways * (self.bias_channels + 4) + stored_columns * self.staging_pitch
+        return round_up(384 + 4 * sums, 1024)
 
     def _share_registers(self) -> None:
         knobs, consumers = self.knobs, 128 * self.knobs.warpgroups

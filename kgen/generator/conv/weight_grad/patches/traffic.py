@@ -47,7 +47,14 @@ def box_traffic(tiling: PatchTiling, plane: Plane, patch: Patch, share: float) -
     if tiling.knobs.unfold:
         step = tiling.shifted_channels if tiling.shifted_interleaved else 1
         grain, is_copied = _moved(tiling, is_x, tiling.features.grain, plane.width * step)
-        return Traffic(slots * width, patch.columns * tiling.features.run, 1, grain, is_copied, 12 if is_copied else 20)
+        return Traffic(
+            slots * width,
+            patch.columns * tiling.features.run,
+            tiling.features.run,
+            grain,
+            is_copied,
+            16 if is_copied else 20,
+        )
     if tiling.shifted_interleaved:
         tile = 8 * tiling.tile_octets if tiling.tile_bands % tiling.band_taps == 0 else 8
         return _across_channels(tiling, is_x, slots, width, tiling.shifted_channels, tile)

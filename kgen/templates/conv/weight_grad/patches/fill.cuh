@@ -27,17 +27,19 @@ template <class Panel, int GRAIN, int MOST, bool COPIED, int SLOTS = 1> struct W
   static constexpr int PASSES = Panel::LANES_ACROSS ? at_most(LIMIT / ROUNDS, FEATURE_LANES) : 1;
   static constexpr int TASK_SLOTS = PASSES * SLOT_LANES * GRAIN_SLOTS, COUNT = PASSES * ROUNDS;
 
+  // A small task is repeated for several sheets, which share most of the work of finding their origins.
+  static constexpr int TASK_SHEETS = COPIED ? at_most(LIMIT / COUNT, 4) : 1, SHEET_PARTS = parts_of(Panel::SHEETS, TASK_SHEETS);
+
   const Panel& panel;
   int sheet, first_slot, first_feature;  // this thread's
   int slots_left, features_left;  // from those on
   Origin<E> origins[PASSES];
 
   // With several passes, each lane finds the origin of one slot, and the lanes that need it get it by a shuffle.
-  DEVICE Walk(const Panel& panel, u32 task) : panel(panel) {
+  DEVICE Walk(const Panel& panel, u32 task, int sheet) : panel(panel), sheet(sheet) {
     const u32 lane = threadIdx.x % 32, slot_lane = Panel::LANES_ACROSS ? lane / FEATURE_LANES : lane % SLOT_LANES;
     const u32 feature_lane = Panel::LANES_ACROSS ? lane % FEATURE_LANES : lane / SLOT_LANES;
-    const int start = task / (PARTS * Panel::SHEETS) * TASK_SLOTS;
-    sheet = task / PARTS % Panel::SHEETS;
+    const int start = task / (PARTS * SHEET_PARTS) * TASK_SLOTS;
     first_slot = start + slot_lane * GRAIN_SLOTS;
     first_feature = (task % PARTS * (ROUNDS * FEATURE_LANES) + feature_lane) * GRAIN_FEATURES;
     slots_left = opaque(panel.slots() - first_slot), features_left = opaque(panel.features() - first_feature);
@@ -74,9 +76,14 @@ template <class Panel, int GRAIN, int MOST, bool COPIED, int SLOTS = 1> struct W
   }
 
   template <class Visit> static DEVICE void for_each_task(const Panel& panel, int warp, Visit visit) {
-    const u32 tasks = (u32)(panel.slots() + TASK_SLOTS - 1) / TASK_SLOTS * (PARTS * Panel::SHEETS);
+    const u32 tasks = (u32)(panel.slots() + TASK_SLOTS - 1) / TASK_SLOTS * (PARTS * SHEET_PARTS);
 #pragma unroll 1
-    for (u32 task = warp; task < tasks; task += HELPER_WARPS) visit(Walk(panel, task));
+    for (u32 task = warp; task < tasks; task += HELPER_WARPS) {
+      const int first_sheet = task / PARTS % SHEET_PARTS * TASK_SHEETS;
+#pragma unroll
+      for (int i = 0; i < at_most(TASK_SHEETS, Panel::SHEETS); ++i)
+        if (Panel::SHEETS % TASK_SHEETS == 0 || first_sheet + i < Panel::SHEETS) visit(Walk(panel, task, first_sheet + i));
+    }
   }
 };
 

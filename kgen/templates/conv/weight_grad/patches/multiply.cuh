@@ -44,27 +44,9 @@ struct Gatherer {
   }
 };
 
-// A chunk that has arrived.
-struct Arrival {
-  int steps;
-  bool is_last;
-  Gatherer::Places places;  // of its first step
-
-  static DEVICE Arrival await(Shared& shared, u32 step) {
-    const Stage& stage = shared.stages[step % STAGES];
-    shared.ring.await_full(step);
-    // The shuffle and the vote tell the compiler that the lanes stay together.
-    const Arrival arrival = {__shfl_sync(~0u, stage.steps, 0), __any_sync(~0u, stage.is_last) != 0, Gatherer::places(stage, 0)};
-    if constexpr (WGMMA) fence_async_proxy();  // in a helper, this memory barrier could wait for later chunks' copies
-    return arrival;
-  }
-};
-
-// The fragments are double-buffered: one set is loaded while the tensor cores read the other. `meanwhile` runs during the last step.
-template <class Meanwhile>
-DEVICE void add_chunk(Accumulators& acc, const Gatherer& gatherer, const Stage& stage, Arrival arrival, Meanwhile meanwhile) {
+// The fragments are double-buffered: one set is loaded while the tensor cores read the other.
+DEVICE void add_chunk(Accumulators& acc, const Gatherer& gatherer, const Stage& stage, int steps, Gatherer::Places places) {
   Fragments sets[2];
-  Gatherer::Places places = arrival.places;
   auto add = [&](Fragments& a, int step) {
     gatherer.gather(a, places);
     places = Gatherer::places(stage, step + 1);
@@ -80,10 +62,9 @@ DEVICE void add_chunk(Accumulators& acc, const Gatherer& gatherer, const Stage& 
 #pragma unroll 1
   do {  // with the odd step after the loop, ptxas would serialise the products
     add(sets[0], step);
-    if (++step == arrival.steps) break;
+    if (++step == steps) break;
     add(sets[1], step);
-  } while (++step < arrival.steps);
-  meanwhile();
+  } while (++step < steps);
   if constexpr (WGMMA) wgmma_wait<0>();
   pin(acc);
 }
@@ -93,18 +74,18 @@ DEVICE void multiply_chunks(Shared& shared, const Job& job, int warp) {
   for_each_tile<Tile>(job.n, [&](const Tile& tile) {
     const Gatherer gatherer(job.n, tile, warp);
     Accumulators acc = {};
-    Arrival next = Arrival::await(shared, done);
     bool is_last;
 #pragma unroll 1
     do {
-      is_last = next.is_last;
-      accumulate(acc, [&](Accumulators& sums) {
-        add_chunk(sums, gatherer, shared.stages[done % STAGES], next, [&] {
-          if (AWAITS_EARLY && !is_last) next = Arrival::await(shared, done + 1);
-        });
-      });
+      const Stage& stage = shared.stages[done % STAGES];
+      shared.ring.await_full(done);
+      // The shuffle and the vote tell the compiler that the lanes stay together.
+      const int steps = __shfl_sync(~0u, stage.steps, 0);
+      is_last = __any_sync(~0u, stage.is_last);
+      const Gatherer::Places places = Gatherer::places(stage, 0);
+      if constexpr (WGMMA) fence_async_proxy();  // in a helper, this memory barrier could wait for later chunks' copies
+      accumulate(acc, [&](Accumulators& sums) { add_chunk(sums, gatherer, stage, steps, places); });
       shared.ring.release(done++);
-      if (!AWAITS_EARLY && !is_last) next = Arrival::await(shared, done);
     } while (!is_last);
     store_tile(shared, tile.destination(job), acc, tile, warp);
   });

@@ -35,7 +35,7 @@ struct Weight {
 // A thread takes the same COUNT weights of every WAYSth column.
 template <bool FINAL, class E> DEVICE void store_columns(E* weights, const Shared& shared, const Tensors& io, const Tile& tile, int first) {
   constexpr int COUNT = STORES_VECTORS ? PER_VECTOR<E> : 1, RUNS = Weight::COUNT / COUNT;
-  constexpr int WAYS = at_most(power_of_two_from(CONSUMERS / RUNS / 2 + 1), STORED_COLUMNS);
+  constexpr int WAYS = at_most(power_of_two_from(CONSUMERS / RUNS / 2 + 1), 8);
   const bool is_aligned = Run<E, COUNT>::is_aligned(weights);
 #pragma unroll 1
   for (u32 task = threadIdx.x; task < RUNS * WAYS; task += CONSUMERS) {
@@ -51,7 +51,7 @@ template <bool FINAL, class E> DEVICE void store_columns(E* weights, const Share
       }).at);
     };
     if (COUNT == 1 || is_aligned) {
-#pragma unroll(FINAL && HAS_EPILOGUE ? 1 + 3 / COUNT : STORED_COLUMNS)
+#pragma unroll(FINAL && HAS_EPILOGUE ? 1 + 3 / COUNT : COUNT > 1 ? 8 : 16)
       for (int column = 0; column < STORED_COLUMNS; column += WAYS)
         results(column).write_if(first + way + column < tile.columns, weights + index + column * FILTER);
     } else {
