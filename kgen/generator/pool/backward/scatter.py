@@ -85,7 +85,7 @@ class Scatter(GradientStrategy[ScatterKnobs]):
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[ScatterKnobs]:
         counts = (1, 2, 3) if math.prod(_cell(pool_layer(problem))) >= LONG_WALK else (1,)
-        for threads, h, w, copies in itertools.product((128, 256, 512), (2, 4, 6), (4, 8, 16), counts):
+        for threads, h, w, copies in itertools.product((128, 256, 512), (2, 4, 8), (4, 8, 16), counts):
             if threads < 512 or copies > 1:
                 yield ScatterKnobs(threads, h, w, copies, overlap_space(target)[-1])
 
