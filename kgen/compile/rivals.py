@@ -14,6 +14,8 @@ from kgen.runtime import backend_for
 from kgen.selection.choice import LEAD_OVER_PYTORCH, choose
 from kgen.selection.winners import winners_of
 
+PYTORCH_HOST_US = 30  # to call cuDNN. A model of shorter layers would wait for that.
+
 
 def pytorch_is_quicker(site: Site, x: Node, result: Node) -> bool:
     """Even with a pass for the elementwise work that kgen would fuse, and in each layout that may be planned."""
@@ -39,4 +41,5 @@ def _loses(site: Site, x: Node, layout: str, saved_us: float) -> bool:
         if choice.winner and choice.winner.time_us and choice.origin in ("tuned", "shipped"):
             is_won_back = saved_us and costs.kernel_us(site, layout, layout) < choice.winner.time_us + saved_us
             return choice.config == PYTORCH and not is_won_back
-    return costs.kernel_us(site, layout, layout) > LEAD_OVER_PYTORCH * costs.pytorch_us(site, layout, layout) + saved_us
+    theirs = LEAD_OVER_PYTORCH * costs.pytorch_us(site, layout, layout) + saved_us
+    return costs.kernel_us(site, layout, layout) > max(theirs, PYTORCH_HOST_US)

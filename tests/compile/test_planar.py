@@ -207,6 +207,12 @@ def test_pytorch_keeps_a_layer_that_it_wins_and_follows_the_plan(device, x, time
     assert layouts(calls) == [("co", "ch"), *[("ch", "ch")] * 2, ("ch", "co")]
 
 
+def test_a_pass_that_is_shorter_than_a_call_of_cudnn_is_taken(device, x, times, monkeypatch):
+    times["Conv2d(8, 4, 3)"] = 1
+    monkeypatch.setattr(costs, "kernel_us", lambda *_: 20)
+    assert rewritten(nn.Conv2d(8, 4, 3, device=device), x).sites
+
+
 @pytest.mark.parametrize(("axis", "is_taken"), [(0, False), (2, True)])
 def test_pytorch_keeps_a_layer_at_any_batch_but_not_at_any_height(device, x, times, axis, is_taken):
     times["Conv2d(8, 4, 3)"] = 1
