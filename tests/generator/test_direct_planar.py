@@ -44,7 +44,7 @@ def channels(width, run, rows=4, ahead=1, threads=64, prefetch=0, overlap=0):
     return Config.of("direct_channels", locals())
 
 
-def planes(run, rows, width=1, threads=32, prefetch=0, overlap=0):
+def planes(run, rows, width=1, threads=32, overlap=0):
     return Config.of("direct_planes", locals())
 
 
@@ -76,7 +76,7 @@ def funnel(tiles, warps=2, waves=1, overlap=0):
 TILES = {
     "channels, a block's weights wrap around": (
         fused(depthwise(296, 3, "float16", LAST, padding=1), prologue=SHIFTED, epilogue=NORM_AND_CLAMP),
-        channels(2, 4, ahead=2),
+        channels(2, 4, ahead=2, prefetch=1),
         (4, 4),
     ),
     "channels, a multiplier": (layer(4, 8, 7, "bfloat16", LAST, stride=2, padding=3, groups=4), channels(2, 3), (8, 6)),
@@ -101,7 +101,7 @@ TILES = {
     "planes, transposed groups": (transposed(4, 6, 4, stride=2, padding=1, groups=2), planes(3, 4, width=3), (4, 12)),
     "planes, tiles of padding alone": (depthwise(2, 3, padding=(9, 70)), planes(1, 1), (3, 3)),
     "banded, 31 taps": (depthwise(2, 31, padding=15), banded(1, repeats=2, blocks=3, copies=1), (32, 24)),
-    "banded, vectors": (depthwise(24, 7, "bfloat16", LAST, padding=3), banded(16, blocks=1, turns=4), (16, 8)),
+    "banded, vectors": (depthwise(24, 7, "bfloat16", LAST, padding=3), banded(16, blocks=1, turns=4, prefetch=1), (16, 8)),
     "banded, fused": (
         fused(depthwise(3, (3, 9), padding=(2, 4), padding_mode="circular"), prologue=SHIFTED, epilogue=RESIDUAL),
         banded(2),

@@ -40,8 +40,11 @@ class PlanarRates(DirectRates):
     row_wait_products: float = 100  # in a step, at which half of the wait for a row is hidden
     few_warps_traffic: float = 0.3  # divided by the warps on a multiprocessor
     few_blocks_traffic: float = 0.15  # divided by the blocks on one, where each loads, computes and stores in turn
+    split_sector_traffic: float = 0.4  # of output whose sectors two blocks share
+    sector_accesses: float = 1.0  # for each sector that a scattered store touches
     spill_slowdown: float = 0.1  # of a kernel that needs nearly all registers
     tile_instructions: float = 300  # with which a block of direct_planes starts
+    ramp_share: float = 0.5  # of one wave's memory or compute time there, that nothing overlaps
     conflict_accesses: float = 1.0  # for each turn that a bank conflict adds
 
 

@@ -1,7 +1,7 @@
 """Thin layers with a channels-last output: lanes lie across channels, and each thread walks down a strip of a plane."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kgen.generator.conv.direct.base import PLANAR_RATES, DirectStrategy, TiledSizes, Work, overlap_values, points
 from kgen.generator.conv.direct.prefetch import PrefetchSizes, prefetch_values, with_prefetch
@@ -17,6 +17,8 @@ MOST_WINDOW = 64  # of one output of a 1D layer
 MOST_STRIDE = 8  # of a 1D layer
 MOST_PRODUCTS = 1280  # in a thread's loop
 MOST_CONTIGUOUS_INPUTS = 4  # channels. All lanes at one position then load the same elements.
+MOST_PREFETCHED_BYTES = 7 * 2**20  # blocks read them slowly, while as much output fills L2
+PREFETCHED_TRAFFIC = 0.9  # L2 then reads the input in order, and only once
 BAND_CUTS = (1, 2, 3, 4, 7, 14, 64)  # into which a band may be cut, to fill the GPU evenly
 
 
@@ -27,7 +29,7 @@ class ChannelsKnobs:
     run: int  # its neighbouring columns in each
     rows: int = 1  # the most steps that it takes down a plane
     ahead: int = 1  # steps whose loads are in flight
-    prefetch: int = 0  # 1 asks L2 for the next blocks' input, and 2 also for the first blocks'
+    prefetch: int = 0  # whether a block asks L2 for the input of the next
     overlap: int = 0
 
 
@@ -83,7 +85,7 @@ class Channels(DirectStrategy[ChannelsKnobs]):
                 "run": runs,
                 "rows": (1,),
                 "ahead": (1,),
-                "prefetch": prefetch_values(problem, target, 2),
+                "prefetch": prefetch_values(problem, target),
                 "overlap": overlap_values(problem, target),
             }
         if not can_walk(layer) or not (problem.channels_last or layer.in_channels <= MOST_CONTIGUOUS_INPUTS):
@@ -100,7 +102,7 @@ class Channels(DirectStrategy[ChannelsKnobs]):
             "run": (1, 2, 3, 4, 5, 6, 7, 8, 14),
             "rows": (1, 4, 8, 16, 32, 64),
             "ahead": (1, 2, 3),
-            "prefetch": prefetch_values(problem, target, 2),
+            "prefetch": prefetch_values(problem, target),
             "overlap": overlap_values(problem, target),
         }
 
@@ -108,7 +110,10 @@ class Channels(DirectStrategy[ChannelsKnobs]):
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterable[ChannelsKnobs]:
         space = cls.space(problem, target)
         chosen = {"run": (1, 2, 4, 7, 8), "rows": (8, 32, 64), "ahead": (1, 2, 3)} if problem.layer.rank == 2 else {}
-        return (ChannelsKnobs(**point) for point in points(space, threads=(128,), **chosen))
+        yield from (ChannelsKnobs(**point) for point in points(space, threads=(128,), **chosen))
+        if len(space["prefetch"]) > 1:  # it needs short bands
+            short = points(space, threads=(128,), run=(4,), rows=(4,), ahead=(2,), prefetch=(1,))
+            yield from (ChannelsKnobs(**point) for point in short)
 
     def legal(self) -> bool:
         return (
@@ -126,7 +131,9 @@ class Channels(DirectStrategy[ChannelsKnobs]):
             bands = ceil_div(walk.steps(sizes), steps) * walk.row_spacing
         units = band_units * bands
         launch = self.launch(ceil_div(units, knobs.threads), knobs.threads, self.shared_bytes)
-        sizes = with_prefetch(self.problem, sizes, launch.blocks, self.target.sms * self.least_blocks)
+        sizes = with_prefetch(
+            self.problem, sizes, launch.blocks, self.target.sms * self.least_blocks, MOST_PREFETCHED_BYTES
+        )
         return Schedule(ChannelsSizes(**vars(sizes), tiles=tiles, units=units, bands=bands, steps=steps), (launch,))
 
     def _band_steps(self, all_steps: int, band_units: int) -> int:
@@ -191,5 +198,7 @@ class Channels(DirectStrategy[ChannelsKnobs]):
         )
         # Neighbouring strips and bands read the overlap again, mostly from L2.
         across, down = walk.inputs / new_inputs - 1, walk.pending / steps * (sizes.bands > walk.row_spacing)
+        if knobs.prefetch and sizes.is_prefetched(ceil_div(sizes.units, knobs.threads)):
+            return replace(work, round_trips=1), PREFETCHED_TRAFFIC + rates.narrow_load_traffic / (knobs.width * size)
         overlaps = rates.column_overlap_traffic * across + rates.row_overlap_traffic * down
         return work, 1 + overlaps + rates.narrow_load_traffic / (knobs.width * size)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kgen.generator.conv.direct.base import (
+    PLANAR_RATES,
     DirectStrategy,
     TiledSizes,
     Work,
@@ -76,7 +77,9 @@ class Funnel(DirectStrategy[FunnelKnobs]):
         # A strided convolution would use only some of the products.
         uses_all = max(layer.stride, layer.vertical.stride) <= (MOST_STRIDE if layer.transposed else 1)
         is_plain = layer.padding_mode == "zeros" and not conv_io(problem).has_prologue
-        if not (narrows and uses_all and is_plain) or layer.in_channels * problem.item_size % 16:
+        # Where windows do not overlap, the layer is a plain matrix product, which `mma` and `wgmma` store faster.
+        is_patchwise = layer.transposed and all(axis.window == axis.stride > 2 for axis in (layer, layer.vertical))
+        if not (narrows and uses_all and is_plain) or is_patchwise or layer.in_channels * problem.item_size % 16:
             return {}
         return {
             "warps": (2, 4, 8),
@@ -120,10 +123,12 @@ class Funnel(DirectStrategy[FunnelKnobs]):
         turns = ceil_div(self.columns, 32) * self.step_outputs * layer.group_out
         outputs, gathered = turns * out_step(layer), turns * layer.kernel_size
         staged_weights = self.weight_units / knobs.warps * 16 / size
+        lane_bytes = size * out_step(layer) * (layer.group_out if self.io.out_channels_last else 1)
+        stores = PLANAR_RATES.sector_accesses * min(lane_bytes, 32) * min(self.columns / 32, 1) * 2
         step = self.products + self.weight_units + 2 * words + 4 * loads + 2 * gathered + 6 * outputs + 30
         work = Work(
             instructions=100 + 6 * staged_weights + steps * step,
-            accesses=2 * steps * (4 * self.weight_units + 6 * loads + 2 * gathered + 3 * outputs),
+            accesses=2 * steps * (4 * self.weight_units + 6 * loads + 2 * gathered) + sizes.steps * outputs * stores,
             round_trips=1 + staged_weights / 48 + steps * 0.7,
             flight_bytes=128 * words * min(sizes.width / (16 * knobs.tiles * sizes.tiles), 1),
             registers=self.registers,

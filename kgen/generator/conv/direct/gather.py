@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kgen.generator.conv.direct.base import (
+    PLANAR_RATES,
     DirectStrategy,
     Work,
     channel_tiles,
@@ -182,8 +183,9 @@ class Gather(DirectStrategy[GatherKnobs]):
         reads = 1.5 * loads * lines + weights / self.weight_vector * (weight_lines + (self.weight_vector > 1))
         writes = sectors * min(rows + 1, 8) / 2 / slices + 2 * (slices > 1)
         if self.planar_layer and sizes.span * self.phases * item_size < 32:  # short rows follow each other in a plane
-            writes = (self.phases * knobs.columns * item_size + 1) / slices
+            writes = PLANAR_RATES.sector_accesses * (self.phases * knobs.columns * item_size + 1) / slices
         waits = turns * (1 + loads / 32 if self.unrolled else self.piece_taps / 8) - self.unrolls_rows * (turns - 1)
+        waits += self.unrolls_rows * turns * weights * knobs.columns / 64  # their loads cannot all be in flight
         work = Work(
             instructions=70 + 1.3 * turns * (piece + 15 * self.planar_layer) + self.sums * 6 + (slices > 1) * 90,
             accesses=turns * reads + stored * writes,

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kgen.generator.conv.direct.base import (
+    PLANAR_RATES,
     DirectStrategy,
     TiledSizes,
     Work,
@@ -50,6 +51,12 @@ def _set_channels(layer: RowConv) -> tuple[int, int]:
 def _weight_registers(layer: RowConv) -> int:
     inputs, outputs = _set_channels(layer)
     return layer.kernel_area * inputs * outputs // 64
+
+
+def _splits_sectors(layer: RowConv, sets: int) -> bool:
+    """Whether blocks with so many sets write parts of the same 32 bytes."""
+    channels = sets * _set_channels(layer)[1]
+    return channels % 16 > 0 and channels < layer.out_channels
 
 
 class Groups(DirectStrategy[GroupsKnobs]):
@@ -103,10 +110,12 @@ class Groups(DirectStrategy[GroupsKnobs]):
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterable[GroupsKnobs]:
-        space, set_in = cls.space(problem, target), _set_channels(forward_layer(problem))[0]
-        # A block's channels should be about a cache line.
-        sets = tuple(sorted(space["sets"], key=lambda count: abs(count * set_in - 72))[:2])
-        chosen = points(space, sets=sets, rows=(4, 7, 8), columns=(7, 8, 14, 16), stages=(1, 2))
+        space, layer = cls.space(problem, target), forward_layer(problem)
+        set_in = _set_channels(layer)[0]
+        # A block's channels should be about a cache line, and best whole sectors.
+        nearest = sorted(space["sets"], key=lambda count: abs(count * set_in - 72))
+        sets = (*nearest[:2], *[count for count in nearest if not _splits_sectors(layer, count)][:1])
+        chosen = points(space, sets=sets, rows=(2, 4, 7, 8), columns=(7, 8, 14, 16), stages=(1, 2))
         return (
             GroupsKnobs(**point) for point in chosen if point["sets"] * point["sharers"] >= 4 or point["sharers"] == 4
         )
@@ -154,6 +163,19 @@ class Groups(DirectStrategy[GroupsKnobs]):
         overlap = (
             sizes.tiles * sizes.bands * self.in_rows * self.in_columns / sizes.length - 1
         )  # read again, mostly from L2
+        written = layer.out_channels * sizes.out_length
+        splits_sectors = _splits_sectors(layer, knobs.sets)
+        split = (
+            splits_sectors * PLANAR_RATES.split_sector_traffic * written / (written + layer.in_channels * sizes.length)
+        )
+        in_turn = PLANAR_RATES.few_blocks_traffic / self.least_blocks
         return self.launch_cost(
-            call, launch, work, traffic=1.05 + 0.2 * max(overlap, 0) + 4 / (knobs.sets * self.set_in)
+            call,
+            launch,
+            work,
+            traffic=1
+            + PLANAR_RATES.row_overlap_traffic * max(overlap, 0)
+            + 4 / (knobs.sets * self.set_in)
+            + split
+            + in_turn,
         )

@@ -6,7 +6,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from kgen.generator.conv.direct.base import DirectStrategy, TiledSizes, Work, offset_range, overlap_values, points
+from kgen.generator.conv.direct.base import (
+    PLANAR_RATES,
+    DirectStrategy,
+    TiledSizes,
+    Work,
+    offset_range,
+    overlap_values,
+    points,
+)
 from kgen.generator.conv.direct.prefetch import PrefetchSizes, prefetch_values, with_prefetch
 from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
 from kgen.generator.conv.io import conv_io
@@ -20,6 +28,7 @@ MOST_WINDOW = 64  # along either axis
 MOST_TABLE_ENTRIES = 2560  # a warp holds them in registers
 MOST_UNROLLED_PRODUCTS = 320  # on tensor cores
 MOST_LOOP_PRODUCTS = 1800  # on the float32 units
+MOST_PREFETCHED_BYTES = 14 * 2**20
 HALF_DEPTH_SHARE = 0.68  # the time of mma_half_depth, over that of mma
 
 
@@ -30,7 +39,7 @@ class LargeKnobs:
     repeats: int  # a tile has 16 times as many rows
     blocks: int  # and 8 times as many columns
     copies: int  # whether contiguous rows come by asynchronous copies
-    prefetch: int = 0  # 1 asks L2 for the next blocks' input
+    prefetch: int = 0  # whether a block asks L2 for the input of the next
     overlap: int = 0
 
 
@@ -113,7 +122,11 @@ class LargeFilter(DirectStrategy[LargeKnobs]):
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterable[LargeKnobs]:
         is_last = "channels_last" in (problem.layout, problem.output_layout)
-        teams = {"channels": (8, 16, 32), "turns": (1, 2, 4)} if is_last else {"channels": (1, 4), "turns": (1,)}
+        teams = (
+            {"channels": (8, 16, 32), "turns": (1, 2, 4), "prefetch": (1,)}
+            if is_last
+            else {"channels": (1, 4), "turns": (1,)}
+        )
         chosen = points(cls.space(problem, target), repeats=(1, 2, 4), blocks=(1, 2, 4, 7, 8), **teams)
         return (LargeKnobs(**point) for point in chosen)
 
@@ -130,7 +143,7 @@ class LargeFilter(DirectStrategy[LargeKnobs]):
         tiles, bands = ceil_div(sizes.out_width, 8 * knobs.blocks), ceil_div(sizes.out_height, 16 * knobs.repeats)
         blocks = sizes.batch * bands * tiles * ceil_div(self.layer.groups, knobs.channels)
         launch = self.launch(blocks, self.threads, self.shared_bytes)
-        sizes = with_prefetch(self.problem, sizes, blocks, self.target.sms * self.least_blocks)
+        sizes = with_prefetch(self.problem, sizes, blocks, self.target.sms * self.least_blocks, MOST_PREFETCHED_BYTES)
         return Schedule(LargeSizes(**vars(sizes), tiles=tiles, bands=bands), (launch,))
 
     def cost(self, call: Call) -> Cost:
@@ -167,7 +180,10 @@ class LargeFilter(DirectStrategy[LargeKnobs]):
         )
         is_last = self.problem.channels_last or io.out_channels_last
         unused = max(32 / (knobs.channels * self.item_size) - 1, 0) * is_last  # of each sector
-        return self.launch_cost(call, schedule.launches[0], work, traffic=1.1 + 0.5 * unused)
+        launch = schedule.launches[0]
+        is_prefetched = knobs.prefetch and sizes.is_prefetched(launch.blocks)
+        in_turn = 0 if is_prefetched else PLANAR_RATES.few_blocks_traffic / self.least_blocks**0.5
+        return self.launch_cost(call, launch, work, traffic=1 + 0.5 * unused + 2 * in_turn)
 
 
 class Banded(LargeFilter):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kgen.generator.conv.direct.base import (
     PLANAR_RATES,
@@ -12,9 +12,8 @@ from kgen.generator.conv.direct.base import (
     overlap_values,
     points,
 )
-from kgen.generator.conv.direct.prefetch import PrefetchSizes, prefetch_values, with_prefetch
 from kgen.generator.conv.direct.walk import Walk, can_walk
-from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
+from kgen.generator.conv.forward import ConvSizes, conv_sizes, forward_layer, is_forward_like
 from kgen.generator.conv.io import conv_io
 from kgen.generator.formula import least, most, where
 from kgen.generator.sizes import Divisor, Long, ceil_div, even_size, round_up
@@ -34,7 +33,6 @@ class PlanesKnobs:
     width: int  # output channels of one thread, all in one group
     run: int  # its neighbouring columns in each
     rows: int  # the most steps that it takes down a plane
-    prefetch: int = 0  # 1 asks L2 for the next blocks' input
     overlap: int = 0
 
 
@@ -62,7 +60,7 @@ class Region:
 
 
 @dataclass(frozen=True)
-class PlanesSizes(PrefetchSizes):
+class PlanesSizes(ConvSizes):
     x_extent: Long  # elements from the input's first to its last
     # Of a tile.
     strips: Divisor
@@ -128,7 +126,6 @@ class Planes(DirectStrategy[PlanesKnobs]):
             "width": tuple(width for width in (1, 2, 3, 4, 8) if layer.group_out % width == 0),
             "run": (1, 2, 3, 4, 5, 7, 9, 11, 14),
             "rows": (1, 2, 4, 7, 8, 14, 16, 28),
-            "prefetch": prefetch_values(problem, target),
             "overlap": overlap_values(problem, target),
         }
 
@@ -194,9 +191,8 @@ class Planes(DirectStrategy[PlanesKnobs]):
         output_region, weights_region, shared_bytes = self._regions(inputs, outputs, channels)
         channel_tiles = ceil_div(layer.out_channels, channels)
         blocks = sizes.batch * channel_tiles * tiles_down * tiles_across
-        resident = least(self.least_blocks, (self.target.shared_bytes + 1024) // (shared_bytes + 1024))
         own = PlanesSizes(
-            **vars(with_prefetch(self.problem, sizes, blocks, self.target.sms * resident)),
+            **vars(sizes),
             x_extent=contiguous_extent(layer, sizes),
             strips=across * walk.spacing,
             bands=down * walk.row_spacing,
@@ -271,5 +267,10 @@ class Planes(DirectStrategy[PlanesKnobs]):
             outputs=sizes.steps * walk.outputs,
         )
         overlap = walk.pending / (sizes.steps * sizes.bands) * (sizes.tiles_down > 1)  # read again, mostly from L2
-        in_turn = PLANAR_RATES.few_blocks_traffic * self.target.sms / sizes.wave_blocks
-        return self.launch_cost(call, launch, work, traffic=1 + PLANAR_RATES.row_overlap_traffic * overlap + in_turn)
+        resident = self.resident_blocks(launch.threads, launch.shared_bytes, work.registers)
+        traffic = 1 + PLANAR_RATES.row_overlap_traffic * overlap + PLANAR_RATES.few_blocks_traffic / resident
+        cost = self.launch_cost(call, launch, work, traffic)
+        # The first wave of blocks computes nothing while it loads, and the last moves nothing while it computes.
+        waves = ceil_div(launch.blocks, self.target.sms * resident)
+        ramp = PLANAR_RATES.ramp_share * min(cost.memory, cost.compute) / waves
+        return replace(cost, latency=cost.latency + ramp)
