@@ -101,7 +101,11 @@ TILES = {
     "planes, transposed groups": (transposed(4, 6, 4, stride=2, padding=1, groups=2), planes(3, 4, width=3), (4, 12)),
     "planes, tiles of padding alone": (depthwise(2, 3, padding=(9, 70)), planes(1, 1), (3, 3)),
     "banded, 31 taps": (depthwise(2, 31, padding=15), banded(1, repeats=2, blocks=3, copies=1), (32, 24)),
-    "banded, vectors": (depthwise(24, 7, "bfloat16", LAST, padding=3), banded(16, blocks=1, turns=4, prefetch=1), (16, 8)),
+    "banded, vectors": (
+        depthwise(24, 7, "bfloat16", LAST, padding=3),
+        banded(16, blocks=1, turns=4, prefetch=1),
+        (16, 8),
+    ),
     "banded, fused": (
         fused(depthwise(3, (3, 9), padding=(2, 4), padding_mode="circular"), prologue=SHIFTED, epilogue=RESIDUAL),
         banded(2),
