@@ -55,7 +55,7 @@ def terms(problem: Problem, shape: Shape, target: Target = H100) -> Terms:
     else:
         padded = math.prod(math.ceil(size / LEAST_TILE) * LEAST_TILE for size in (rows, columns)) * depth
         flops = 2 * padded if kind in ("dense", "pointwise") else layer.flops(shape)
-        seconds, steps = flops / peak.flops_per_s(problem), depth * problem.item_size / STEP_BYTES
+        seconds, steps = flops / getattr(peak, _arithmetic(problem)), depth * problem.item_size / STEP_BYTES
         steps = math.sqrt(steps) if problem.pass_ == "grad_weight" else steps  # which cuDNN splits among blocks
         steps /= max(math.ceil(rows / TILE) * math.ceil(columns / TILE) * layer.groups / target.sms, 1)
     return Terms(
@@ -73,14 +73,13 @@ def traits(problem: Problem, shape: Shape) -> dict[str, float]:
     layer = _conv(problem)
     kind, layout = _kind(layer), problem.output_layout
     role = "weights" if problem.pass_ == "grad_weight" else "scatter" if _scatters(problem) else "gather"
-    number = "half" if problem.dtype != "float32" else "tf32" if problem.tf32 else "float32"
     return {
         "all": 1,
         kind: 1,
         role: 1,
         f"{kind} {layout}": 1,
         f"{kind} {layout} {role}": 1,
-        f"{kind} {layout} {number}": 1,
+        f"{kind} {layout} {_arithmetic(problem)}": 1,
         f"{kind} {layout} large filter": layer.row.kernel_area > 9,
         f"{kind} {role} strided": layer.vertical.stride * layer.row.stride > 1,
         "multiplier": kind == "depthwise" and layer.group_out > 1,
@@ -99,6 +98,14 @@ def _kind(layer: Conv) -> str:
     if min(layer.in_channels, layer.out_channels) < 8:
         return "few channels"
     return "pointwise" if layer.is_pointwise else "dense"
+
+
+def _arithmetic(problem: Problem) -> str:
+    """As `Ceilings` names it. With a single input channel kgen never uses TF32, but by default cuDNN does."""
+    if problem.dtype != "float32":
+        return "half"
+    layer = _conv(problem)
+    return "tf32" if problem.tf32 or layer.in_channels == 1 else "float32"
 
 
 def _scatters(problem: Problem) -> bool:

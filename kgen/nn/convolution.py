@@ -51,7 +51,7 @@ def forward(reason: str, original: Kernel, x: Tensor, w: Tensor, b: Tensor | Non
 def forward_shortcut(original: Kernel, x: Tensor, w: Tensor, b: Tensor | None, *rest: Any) -> Kernel | None:
     op, args = _conv_arguments(w, rest)
     plan = conv_plan(op, args, x, w, b is not None) if op else None
-    return plan.forward_shortcut(b, partial(left_to_pytorch, original)) if plan else None
+    return plan.forward_shortcut(b, original) if plan else None
 
 
 def _has_bias(bias_sizes: list[int] | None, wanted: list[bool]) -> bool:

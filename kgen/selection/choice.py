@@ -23,6 +23,7 @@ NEAR_FOR_PYTORCH = 0.25  # its lead is narrow, and it picks another algorithm at
 DISTANT_MARGIN, UNFUSED_MARGIN = 1.1, 1.3
 # An unmeasured 2D kernel runs only if the cost model predicts at most this share of the estimate of PyTorch's time.
 LEAD_OVER_PYTORCH = 0.9
+DENSE_LEAD = 0.75  # for a dense layer with nothing fused, where the two are often close and both figures are rough
 MAX_BUCKETED_ELEMENTS = 2**29  # larger calls are chosen for one by one, since some configs' grids would be too large
 MAX_BUCKETS = 4096  # that one problem remembers
 
@@ -178,7 +179,7 @@ class Selector:
         def share(size: Shape) -> float:
             return predicted_us(problem, kernel.config, self.target, size) / pytorch_us(problem, size, self.target)
 
-        most = LEAD_OVER_PYTORCH
+        most = DENSE_LEAD if problem.layer.family == "dense" else LEAD_OVER_PYTORCH
         if winner and winner.config == PYTORCH:
             most *= min(share(winner.shape), 1)
         elif winner and winner.time_us and winner.torch_us:

@@ -12,7 +12,7 @@ from tests.support import ROOT, random_planar_call
 WORKLOADS = ROOT / "benchmarks/workloads"
 
 
-def test_it_is_close_on_the_listed_layers_which_it_was_not_fitted_to():
+def test_it_is_close_to_separate_measurements_of_the_listed_layers():
     with open(WORKLOADS / "h100_baselines.csv") as file:
         measured = {row["name"]: row["eager_us"] for row in csv.DictReader(file) if row["pass"] == "forward"}
     items = json.loads((WORKLOADS / "images.json").read_bytes())
