@@ -101,6 +101,12 @@ def test_prologues(path, fusion):
         check(problem, config, shape_for(problem, *sizes), fills=FILLS, misalign=misalign, sliced=sliced)
 
 
+def test_an_operand_follows_each_batch_item_of_a_patch():
+    """A thread takes slots of several items, whose origins it gets from other lanes."""
+    problem = replace(gradient(8, 8, 3, "float32", LAST), fusion=masked("float32"))
+    check(problem, patches(8, depth=256), (9, 8, 5, 5), fills=FILLS)
+
+
 @pytest.mark.parametrize("layout", ["contiguous", LAST])
 def test_an_epilogue_with_and_without_splits(layout):
     problem = replace(gradient(20, 11, 3, "bfloat16", layout), fusion=EPILOGUES["scaled and accumulated"])

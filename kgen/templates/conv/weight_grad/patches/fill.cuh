@@ -55,7 +55,8 @@ template <class Panel, int GRAIN, int MOST, bool COPIED, int SLOTS = 1> struct W
   static DEVICE Origin<E> shuffled(Origin<E> origin, int lane) {
     origin.address = (const E*)__shfl_sync(~0u, (u64)origin.address, lane);
     if constexpr (Panel::UNFOLDS) origin.column = __shfl_sync(~0u, origin.column, lane);
-    if constexpr (Panel::Source::TAKES_PROLOGUE && Prologue::BY_ITEM) origin.place.item = __shfl_sync(~0u, origin.place.item, lane);
+    if constexpr (Panel::Source::TAKES_PROLOGUE && (Prologue::BY_ITEM || Prologue::OPERANDS > 0))
+      origin.place.item = __shfl_sync(~0u, origin.place.item, lane);
     if constexpr (Panel::Source::TAKES_PROLOGUE && Prologue::OPERANDS > 0) origin.place.t = __shfl_sync(~0u, origin.place.t, lane);
     return origin;
   }
