@@ -6,6 +6,10 @@ constexpr bool TRANSPOSED = true, HAS_BIAS = false, CHANNELS_LAST = true;
 constexpr int GROUPS = 24, GROUP_IN = 1, GROUP_OUT = 2;  // channels are per group
 constexpr int KERNEL_SIZE = 7, STRIDE = 4, DILATION = 9;
 constexpr int PADDING = 27, RIGHT_PADDING = 27;
+// The same down a plane. A 1D layer's planes have one row.
+constexpr int KERNEL_HEIGHT = 1, STRIDE_H = 1, DILATION_H = 1, KERNEL_AREA = KERNEL_HEIGHT * KERNEL_SIZE;
+constexpr int TOP_PADDING = 0, BOTTOM_PADDING = 0;
+constexpr bool PLANAR = false, WEIGHTS_CHANNELS_LAST = false;
 // Kernels include no toolkit header: that keeps NVRTC quick, and needs no toolkit.
 #define DEVICE __device__ __forceinline__
 
@@ -63,6 +67,40 @@ template <class E> DEVICE E* opaque(E* global) {
   return global;
 }
 template <class E> DEVICE E* opaque_shared(E* p) { return (E*)__cvta_shared_to_generic((u32)opaque((int)shared_address(p))); }
+// Like opaque_shared, and the address is also worked out here, not again behind each condition that guards an access.
+template <class E> DEVICE E* pinned_shared(E* p) {
+  u32 address = shared_address(p);
+  asm volatile("" : "+r"(address));
+  return (E*)__cvta_shared_to_generic(address);
+}
+
+// A predicated store of 1 to 16 aligned bytes to global memory. Given an `if`, the compiler makes a branch, and moves
+// the arithmetic that only this store needs behind it.
+template <class V> DEVICE void store_if(bool wanted, V* to, const V& v) {
+#define KGEN_STORE(store, ...) \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global." store "; }" ::"r"((u32)wanted), "l"(to), __VA_ARGS__ : "memory")
+  if constexpr (sizeof(V) == 16) KGEN_STORE("v4.b32 [%1], {%2, %3, %4, %5}", "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+  else if constexpr (sizeof(V) == 8) KGEN_STORE("v2.b32 [%1], {%2, %3}", "r"(v.x), "r"(v.y));
+  else if constexpr (sizeof(V) == 4) KGEN_STORE("b32 [%1], %2", "r"(v));
+  else if constexpr (sizeof(V) == 2) KGEN_STORE("b16 [%1], %2", "h"(v));
+  else KGEN_STORE("b8 [%1], %2", "h"((u16)v));
+#undef KGEN_STORE
+}
+
+// A predicated load through the read-only cache, or zero if `wanted` is 0. One or two bytes are widened to a word. A load
+// behind a branch is often followed by a move of its result, which waits for it there, however much later it is used.
+template <class V> DEVICE void load_or_zero(u32 wanted, u32* words, const V* from) {
+#define KGEN_LOAD(load, ...) asm volatile("{ .reg .pred p; setp.ne.u32 p, " load "; }" : __VA_ARGS__ : "r"(wanted), "l"(from))
+#pragma unroll
+  for (int i = 0; i < (sizeof(V) + 3) / 4; ++i) words[i] = 0;
+  if constexpr (sizeof(V) == 16)
+    KGEN_LOAD("%4, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%5]", "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]));
+  else if constexpr (sizeof(V) == 8) KGEN_LOAD("%2, 0; @p ld.global.nc.v2.b32 {%0, %1}, [%3]", "+r"(words[0]), "+r"(words[1]));
+  else if constexpr (sizeof(V) == 4) KGEN_LOAD("%1, 0; @p ld.global.nc.b32 %0, [%2]", "+r"(words[0]));
+  else if constexpr (sizeof(V) == 2) KGEN_LOAD("%1, 0; @p ld.global.nc.u16 %0, [%2]", "+r"(words[0]));
+  else KGEN_LOAD("%1, 0; @p ld.global.nc.u8 %0, [%2]", "+r"(words[0]));
+#undef KGEN_LOAD
+}
 
 // ---- Numbers
 
@@ -96,6 +134,10 @@ DEVICE float round_tf32(float v) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(r) : "f"(v));
 #endif
   return __uint_as_float(r);
+}
+// Adds a * b to `sum`, unless `wanted` is 0. For an `if` around many of these, the compiler would make a divergent branch.
+DEVICE void fma_if(u32 wanted, float& sum, float a, float b) {
+  asm("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p fma.rn.f32 %0, %1, %2, %0; }" : "+f"(sum) : "f"(a), "f"(b), "r"(wanted));
 }
 // The larger value, or NaN if either is.
 DEVICE float max_nan(float a, float b) {
@@ -141,6 +183,26 @@ template <int BYTES> DEVICE void copy_async(void* to, const void* from, int vali
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid_bytes) : "memory");
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(BYTES), "r"(valid_bytes) : "memory");
+}
+// Does nothing unless `wanted`, and writes zeros unless `real`. Unlike an `if`, it leaves an unrolled loop without branches,
+// so that the copies share their address arithmetic.
+template <int BYTES> DEVICE void copy_async_if(bool wanted, void* to, const void* from, bool real) {
+#define KGEN_COPY(cache)                                                                                            \
+  asm volatile("{ .reg .pred wanted, zero; setp.ne.b32 wanted, %0, 0; setp.eq.b32 zero, %4, 0;"                     \
+               "@wanted cp.async." cache ".shared.global [%1], [%2], %3, zero; }"                                   \
+               ::"r"((int)wanted), "r"(shared_address(to)), "l"(from), "n"(BYTES), "r"((int)real) : "memory")
+  if constexpr (BYTES == 16) KGEN_COPY("cg");
+  else KGEN_COPY("ca");
+#undef KGEN_COPY
+}
+// Writes zeros unless `real`. It also asks L2 for the rest of the 128-byte line, for a neighbouring block that will read it.
+template <int BYTES> DEVICE void copy_async_sharing_line(void* to, const void* from, bool real) {
+#define KGEN_COPY(cache)                                                                                                        \
+  asm volatile("{ .reg .pred zero; setp.eq.b32 zero, %3, 0; cp.async." cache ".shared.global.L2::128B [%0], [%1], %2, zero; }" \
+               ::"r"(shared_address(to)), "l"(from), "n"(BYTES), "r"((int)real) : "memory")
+  if constexpr (BYTES == 16) KGEN_COPY("cg");
+  else KGEN_COPY("ca");
+#undef KGEN_COPY
 }
 DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void copy_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
@@ -213,6 +275,7 @@ DEVICE void bulk_load(void* to, const void* from, int bytes, Barrier* b) {
 DEVICE void bulk_store(void* to, const void* from, int bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(shared_address(from)), "r"(bytes) : "memory");
 }
+DEVICE void bulk_prefetch(const void* from, int bytes) { asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory"); }
 DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Waits until all but PENDING groups of this thread's stores have read their source. Call it before the block ends.
 template <int PENDING> DEVICE void bulk_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
@@ -240,6 +303,15 @@ template <class E> DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) 
   else KGEN_MMA("m16n8k8", "tf32");
 #undef KGEN_MMA
 }
+// The same over 16 bytes of f16 or bf16.
+template <class E> DEVICE void mma_half_depth(float* d, u32 a0, u32 a1, u32 b) {
+#define KGEN_MMA(type)                                                                                                 \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a0), "r"(a1), "r"(b))
+  if constexpr (is_same<E, f16>) KGEN_MMA("f16");
+  else KGEN_MMA("bf16");
+#undef KGEN_MMA
+}
 
 // ---- Tensor cores, four warps at a time (sm_90a). The product itself is in wgmma.jinja.
 
@@ -251,7 +323,13 @@ DEVICE u64 matrix_descriptor(const void* start, int depth_bytes, int rows_bytes)
 }
 // An operand with rows of 128 bytes, from a multiple of 1024. The 16-byte unit u of row r lies at unit u ^ r % 8.
 // Adding 2, 4 or 6 to the descriptor moves it along the reduction.
-DEVICE u64 swizzled_descriptor(const void* start) { return matrix_descriptor(start, 16, 1024) | 1ull << 62; }
+// Rows of 64 or 32 bytes are swizzled in the same way, by the low bits of their address over 128.
+template <int ROW_BYTES = 128> DEVICE u64 swizzled_descriptor(const void* start) {
+  return matrix_descriptor(start, 16, 8 * ROW_BYTES) | (ROW_BYTES == 128 ? 1ull : ROW_BYTES == 64 ? 2ull : 3ull) << 62;
+}
+// A 16-bit operand for wgmma's transposed form. Each step of the reduction is a swizzled row of 64 columns, and the next 64
+// columns are `block_bytes` on. Adding 128 to the descriptor moves it by 16 steps.
+DEVICE u64 transposed_descriptor(const void* start, int block_bytes) { return matrix_descriptor(start, block_bytes, 1024) | 1ull << 62; }
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
@@ -305,6 +383,10 @@ struct alignas(8) Sizes {
   i64 x_batch_stride;
   i64 x_pitch;
   i64 w_pitch;
+  int height;
+  int width;
+  int out_height;
+  int out_width;
   Divisor tiles;
 };
 
@@ -394,10 +476,23 @@ template <class E, int COUNT> struct Run {
     for (int i = 0; i < BYTES / ACCESS; ++i) ((Access*)to)[i] = accesses[i];
   }
 
+  // The same for global memory, as a predicated store and never a branch.
+  DEVICE void write_if(bool wanted, E* to) const {
+#pragma unroll
+    for (int i = 0; i < BYTES / ACCESS; ++i) store_if(wanted, (Access*)to + i, accesses[i]);
+  }
+
   DEVICE static Run load_aligned(const E* from) {
     Run run = {};
 #pragma unroll
     for (int i = 0; i < BYTES / ACCESS; ++i) run.accesses[i] = load((const Access*)from + i);
+    return run;
+  }
+
+  DEVICE static Run load_aligned_or_zero(u32 wanted, const E* from) {
+    Run run = {};
+#pragma unroll
+    for (int i = 0; i < BYTES / ACCESS; ++i) load_or_zero(wanted, run.words + 4 * i, (const Access*)from + i);
     return run;
   }
 
@@ -525,7 +620,9 @@ template <class Visit> DEVICE void for_each_result(const Tensors& io, Visit visi
 
 // Where position `t` of the padded row comes from (0 is the first real element), or -1 for a zero.
 DEVICE int source_position(int t, int length) { return padded_position<PADDING_MODE, PADDING, RIGHT_PADDING>(t, length); }
+DEVICE int source_row(int row, int height) { return padded_position<PADDING_MODE, TOP_PADDING, BOTTOM_PADDING>(row, height); }
 
+// `t` counts through the whole plane.
 DEVICE i64 input_offset(const Sizes& n, int item, int channel, int t) {
   return item * n.x_batch_stride + (CHANNELS_LAST ? t * n.x_pitch + channel : channel * n.x_pitch + t);
 }
@@ -698,51 +795,76 @@ template <class... Bases> DEVICE Digits<sizeof...(Bases) + 1> digits_of(i64 inde
   return digits;
 }
 
-// Both ops as a walk over columns. A column is one output of a convolution, or STRIDE neighbouring outputs (its phases)
-// of a transposed one. Tap k adds input `column * IN_STEP + tap_offset(k)` to output `column * OUT_STEP + tap_phase(k)`.
-[[maybe_unused]] constexpr int IN_STEP = TRANSPOSED ? 1 : STRIDE, OUT_STEP = TRANSPOSED ? STRIDE : 1;
 
 DEVICE constexpr int floor_div(int a, int b) { return a / b - (a % b < 0); }
-DEVICE constexpr int tap_offset(int k) {
-  return TRANSPOSED ? -floor_div(k * DILATION - PADDING, STRIDE) : k * DILATION - PADDING;
-}
-DEVICE constexpr int tap_phase(int k) { return TRANSPOSED ? k * DILATION - PADDING + tap_offset(k) * STRIDE : 0; }
+
+// Both ops as a walk over the columns of one axis. A column is one output of a convolution, or `stride` neighbouring
+// outputs (its phases) of a transposed one. Tap k adds input `column * IN_STEP + offset(k)` to output
+// `column * OUT_STEP + phase(k)`.
+template <int TAPS, int AXIS_STRIDE, int AXIS_DILATION, int AXIS_PADDING> struct Taps {
+  static constexpr int COUNT = TAPS, IN_STEP = TRANSPOSED ? 1 : AXIS_STRIDE, OUT_STEP = TRANSPOSED ? AXIS_STRIDE : 1;
+
+  DEVICE static constexpr int reach(int k) { return k * AXIS_DILATION - AXIS_PADDING; }
+  DEVICE static constexpr int offset(int k) { return TRANSPOSED ? -floor_div(reach(k), AXIS_STRIDE) : reach(k); }
+  DEVICE static constexpr int phase(int k) { return TRANSPOSED ? reach(k) + offset(k) * AXIS_STRIDE : 0; }
+  DEVICE static constexpr int least_offset() { return offset(TRANSPOSED ? TAPS - 1 : 0); }
+  // The same offset, counted from the least.
+  DEVICE static constexpr int distance(int k) { return offset(k) - least_offset(); }
+};
+
+using VerticalTaps = Taps<KERNEL_HEIGHT, STRIDE_H, DILATION_H, TOP_PADDING>;
+// Along a row.
+using RowTaps = Taps<KERNEL_SIZE, STRIDE, DILATION, PADDING>;
+[[maybe_unused]] constexpr int IN_STEP = RowTaps::IN_STEP, OUT_STEP = RowTaps::OUT_STEP;
+DEVICE constexpr int tap_offset(int k) { return RowTaps::offset(k); }
+DEVICE constexpr int tap_phase(int k) { return RowTaps::phase(k); }
+
+// Distances in the weight: between the taps of a filter, which count row by row, and along its second axis.
+[[maybe_unused]] constexpr i64 TAP_PITCH = !WEIGHTS_CHANNELS_LAST ? 1 : TRANSPOSED ? GROUP_OUT : GROUP_IN;
+constexpr int SECOND_AXIS_PITCH = WEIGHTS_CHANNELS_LAST ? 1 : KERNEL_AREA;
 
 // The filter from input channel `in` to output channel `out` of a group, and the distances to its neighbours.
 DEVICE const T* filter_of(const T* w, const Sizes& n, int group, int in, int out) {
-  return TRANSPOSED ? w + (group * GROUP_IN + in) * n.w_pitch + (i64)out * KERNEL_SIZE
-                    : w + (group * GROUP_OUT + out) * n.w_pitch + (i64)in * KERNEL_SIZE;
+  return TRANSPOSED ? w + (group * GROUP_IN + in) * n.w_pitch + (i64)out * SECOND_AXIS_PITCH
+                    : w + (group * GROUP_OUT + out) * n.w_pitch + (i64)in * SECOND_AXIS_PITCH;
 }
-DEVICE i64 filter_in_pitch(const Sizes& n) { return TRANSPOSED ? n.w_pitch : KERNEL_SIZE; }
-DEVICE i64 filter_out_pitch(const Sizes& n) { return TRANSPOSED ? KERNEL_SIZE : n.w_pitch; }
+DEVICE i64 filter_in_pitch(const Sizes& n) { return TRANSPOSED ? n.w_pitch : SECOND_AXIS_PITCH; }
+DEVICE i64 filter_out_pitch(const Sizes& n) { return TRANSPOSED ? SECOND_AXIS_PITCH : n.w_pitch; }
+
+// The length of one row. A 1D kernel reads only `length`, so that it holds one size and not two equal ones.
+DEVICE int in_width(const Sizes& n) { return PLANAR ? n.width : n.length; }
+DEVICE int out_width(const Sizes& n) { return PLANAR ? n.out_width : n.out_length; }
 
 DEVICE i64 channel_pitch(const Sizes& n) { return CHANNELS_LAST ? 1 : n.x_pitch; }
 DEVICE i64 position_pitch(const Sizes& n) { return CHANNELS_LAST ? n.x_pitch : 1; }
 
 // Whether position `t` of a padded row is an element of the input, and not a zero.
 DEVICE bool is_real(const Sizes& n, int t) {
-  return (u32)(PADDING_MODE == Pad::zeros ? t : source_position(t, n.length)) < (u32)n.length;
+  return (u32)(PADDING_MODE == Pad::zeros ? t : source_position(t, in_width(n))) < (u32)in_width(n);
 }
+
+// Every tap of a convolution's window that starts here falls before its row. This stands for a row of zeros.
+[[maybe_unused]] constexpr int BEFORE_ROW = -(KERNEL_SIZE - 1) * DILATION - 1;
 
 // Where position `start + offset` of a padded row comes from, given the address that position `start` would have.
 template <class E> DEVICE const E* padded_address(const E* at, const Sizes& n, int start, int offset) {
-  return at + (PADDING_MODE == Pad::zeros ? offset : (i64)source_position(start + offset, n.length) - start) * position_pitch(n);
+  return at + (PADDING_MODE == Pad::zeros ? offset : (i64)source_position(start + offset, in_width(n)) - start) * position_pitch(n);
 }
 // What lies there, before any prologue.
 template <class V = X> DEVICE V padded_input(const X* at, const Sizes& n, int start, int offset) {
   return is_real(n, start + offset) ? load((const V*)padded_address(at, n, start, offset)) : V{};
 }
 
-// One channel of the input, padded, as the prologue gives it.
+// One row of one channel of the input, padded, as the prologue gives it.
 struct InputRow {
-  int item, channel;
+  Place first;
   Prologue prologue;
 
-  DEVICE static InputRow at(const Tensors& io, int item, int channel) { return {item, channel, Prologue::for_row(io, item, channel)}; }
+  DEVICE static InputRow at(const Tensors& io, const Place& first) { return {first, Prologue::for_row(io, first.item, first.channel)}; }
   DEVICE T read(const Tensors& io, const Sizes& n, const X* at, int start, int offset) const {
     if constexpr (!HAS_PROLOGUE) return padded_input<T>(at, n, start, offset);
     const bool real = is_real(n, start + offset);
-    const Place place = {item, channel, source_position(start + offset, n.length)};
+    const Place place = {first.item, first.channel, first.t + source_position(start + offset, in_width(n))};
     return after_prologue(prologue, RawInput::load_if(real, io, n, padded_address(at, n, start, offset), place), real);
   }
 };

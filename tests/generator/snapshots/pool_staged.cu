@@ -59,6 +59,40 @@ template <class E> DEVICE E* opaque(E* global) {
   return global;
 }
 template <class E> DEVICE E* opaque_shared(E* p) { return (E*)__cvta_shared_to_generic((u32)opaque((int)shared_address(p))); }
+// Like opaque_shared, and the address is also worked out here, not again behind each condition that guards an access.
+template <class E> DEVICE E* pinned_shared(E* p) {
+  u32 address = shared_address(p);
+  asm volatile("" : "+r"(address));
+  return (E*)__cvta_shared_to_generic(address);
+}
+
+// A predicated store of 1 to 16 aligned bytes to global memory. Given an `if`, the compiler makes a branch, and moves
+// the arithmetic that only this store needs behind it.
+template <class V> DEVICE void store_if(bool wanted, V* to, const V& v) {
+#define KGEN_STORE(store, ...) \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global." store "; }" ::"r"((u32)wanted), "l"(to), __VA_ARGS__ : "memory")
+  if constexpr (sizeof(V) == 16) KGEN_STORE("v4.b32 [%1], {%2, %3, %4, %5}", "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+  else if constexpr (sizeof(V) == 8) KGEN_STORE("v2.b32 [%1], {%2, %3}", "r"(v.x), "r"(v.y));
+  else if constexpr (sizeof(V) == 4) KGEN_STORE("b32 [%1], %2", "r"(v));
+  else if constexpr (sizeof(V) == 2) KGEN_STORE("b16 [%1], %2", "h"(v));
+  else KGEN_STORE("b8 [%1], %2", "h"((u16)v));
+#undef KGEN_STORE
+}
+
+// A predicated load through the read-only cache, or zero if `wanted` is 0. One or two bytes are widened to a word. A load
+// behind a branch is often followed by a move of its result, which waits for it there, however much later it is used.
+template <class V> DEVICE void load_or_zero(u32 wanted, u32* words, const V* from) {
+#define KGEN_LOAD(load, ...) asm volatile("{ .reg .pred p; setp.ne.u32 p, " load "; }" : __VA_ARGS__ : "r"(wanted), "l"(from))
+#pragma unroll
+  for (int i = 0; i < (sizeof(V) + 3) / 4; ++i) words[i] = 0;
+  if constexpr (sizeof(V) == 16)
+    KGEN_LOAD("%4, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%5]", "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]));
+  else if constexpr (sizeof(V) == 8) KGEN_LOAD("%2, 0; @p ld.global.nc.v2.b32 {%0, %1}, [%3]", "+r"(words[0]), "+r"(words[1]));
+  else if constexpr (sizeof(V) == 4) KGEN_LOAD("%1, 0; @p ld.global.nc.b32 %0, [%2]", "+r"(words[0]));
+  else if constexpr (sizeof(V) == 2) KGEN_LOAD("%1, 0; @p ld.global.nc.u16 %0, [%2]", "+r"(words[0]));
+  else KGEN_LOAD("%1, 0; @p ld.global.nc.u8 %0, [%2]", "+r"(words[0]));
+#undef KGEN_LOAD
+}
 
 // ---- Numbers
 
@@ -92,6 +126,10 @@ DEVICE float round_tf32(float v) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(r) : "f"(v));
 #endif
   return __uint_as_float(r);
+}
+// Adds a * b to `sum`, unless `wanted` is 0. For an `if` around many of these, the compiler would make a divergent branch.
+DEVICE void fma_if(u32 wanted, float& sum, float a, float b) {
+  asm("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p fma.rn.f32 %0, %1, %2, %0; }" : "+f"(sum) : "f"(a), "f"(b), "r"(wanted));
 }
 // The larger value, or NaN if either is.
 DEVICE float max_nan(float a, float b) {
@@ -137,6 +175,26 @@ template <int BYTES> DEVICE void copy_async(void* to, const void* from, int vali
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid_bytes) : "memory");
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(BYTES), "r"(valid_bytes) : "memory");
+}
+// Does nothing unless `wanted`, and writes zeros unless `real`. Unlike an `if`, it leaves an unrolled loop without branches,
+// so that the copies share their address arithmetic.
+template <int BYTES> DEVICE void copy_async_if(bool wanted, void* to, const void* from, bool real) {
+#define KGEN_COPY(cache)                                                                                            \
+  asm volatile("{ .reg .pred wanted, zero; setp.ne.b32 wanted, %0, 0; setp.eq.b32 zero, %4, 0;"                     \
+               "@wanted cp.async." cache ".shared.global [%1], [%2], %3, zero; }"                                   \
+               ::"r"((int)wanted), "r"(shared_address(to)), "l"(from), "n"(BYTES), "r"((int)real) : "memory")
+  if constexpr (BYTES == 16) KGEN_COPY("cg");
+  else KGEN_COPY("ca");
+#undef KGEN_COPY
+}
+// Writes zeros unless `real`. It also asks L2 for the rest of the 128-byte line, for a neighbouring block that will read it.
+template <int BYTES> DEVICE void copy_async_sharing_line(void* to, const void* from, bool real) {
+#define KGEN_COPY(cache)                                                                                                        \
+  asm volatile("{ .reg .pred zero; setp.eq.b32 zero, %3, 0; cp.async." cache ".shared.global.L2::128B [%0], [%1], %2, zero; }" \
+               ::"r"(shared_address(to)), "l"(from), "n"(BYTES), "r"((int)real) : "memory")
+  if constexpr (BYTES == 16) KGEN_COPY("cg");
+  else KGEN_COPY("ca");
+#undef KGEN_COPY
 }
 DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void copy_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
@@ -209,6 +267,7 @@ DEVICE void bulk_load(void* to, const void* from, int bytes, Barrier* b) {
 DEVICE void bulk_store(void* to, const void* from, int bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(shared_address(from)), "r"(bytes) : "memory");
 }
+DEVICE void bulk_prefetch(const void* from, int bytes) { asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory"); }
 DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Waits until all but PENDING groups of this thread's stores have read their source. Call it before the block ends.
 template <int PENDING> DEVICE void bulk_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
@@ -236,6 +295,15 @@ template <class E> DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) 
   else KGEN_MMA("m16n8k8", "tf32");
 #undef KGEN_MMA
 }
+// The same over 16 bytes of f16 or bf16.
+template <class E> DEVICE void mma_half_depth(float* d, u32 a0, u32 a1, u32 b) {
+#define KGEN_MMA(type)                                                                                                 \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a0), "r"(a1), "r"(b))
+  if constexpr (is_same<E, f16>) KGEN_MMA("f16");
+  else KGEN_MMA("bf16");
+#undef KGEN_MMA
+}
 
 // ---- Tensor cores, four warps at a time (sm_90a). The product itself is in wgmma.jinja.
 
@@ -247,7 +315,13 @@ DEVICE u64 matrix_descriptor(const void* start, int depth_bytes, int rows_bytes)
 }
 // An operand with rows of 128 bytes, from a multiple of 1024. The 16-byte unit u of row r lies at unit u ^ r % 8.
 // Adding 2, 4 or 6 to the descriptor moves it along the reduction.
-DEVICE u64 swizzled_descriptor(const void* start) { return matrix_descriptor(start, 16, 1024) | 1ull << 62; }
+// Rows of 64 or 32 bytes are swizzled in the same way, by the low bits of their address over 128.
+template <int ROW_BYTES = 128> DEVICE u64 swizzled_descriptor(const void* start) {
+  return matrix_descriptor(start, 16, 8 * ROW_BYTES) | (ROW_BYTES == 128 ? 1ull : ROW_BYTES == 64 ? 2ull : 3ull) << 62;
+}
+// A 16-bit operand for wgmma's transposed form. Each step of the reduction is a swizzled row of 64 columns, and the next 64
+// columns are `block_bytes` on. Adding 128 to the descriptor moves it by 16 steps.
+DEVICE u64 transposed_descriptor(const void* start, int block_bytes) { return matrix_descriptor(start, block_bytes, 1024) | 1ull << 62; }
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
@@ -448,10 +522,23 @@ template <class E, int COUNT> struct Run {
     for (int i = 0; i < BYTES / ACCESS; ++i) ((Access*)to)[i] = accesses[i];
   }
 
+  // The same for global memory, as a predicated store and never a branch.
+  DEVICE void write_if(bool wanted, E* to) const {
+#pragma unroll
+    for (int i = 0; i < BYTES / ACCESS; ++i) store_if(wanted, (Access*)to + i, accesses[i]);
+  }
+
   DEVICE static Run load_aligned(const E* from) {
     Run run = {};
 #pragma unroll
     for (int i = 0; i < BYTES / ACCESS; ++i) run.accesses[i] = load((const Access*)from + i);
+    return run;
+  }
+
+  DEVICE static Run load_aligned_or_zero(u32 wanted, const E* from) {
+    Run run = {};
+#pragma unroll
+    for (int i = 0; i < BYTES / ACCESS; ++i) load_or_zero(wanted, run.words + 4 * i, (const Access*)from + i);
     return run;
   }
 
@@ -609,24 +696,29 @@ template <class... Bases> DEVICE Digits<sizeof...(Bases) + 1> digits_of(i64 inde
   return digits;
 }
 
-// Finding an output from its number, and the input under it.
+// Positions in the planes of a pool's input and output. The axes that its RANK lacks come first, with size 1.
 
 struct Position {
   int d, h, w;
 };
 
-DEVICE int input_volume(const Sizes& n) { return Depth::size(n.depth) * Height::size(n.height) * n.width; }
-DEVICE int output_volume(const Sizes& n) { return Depth::size(n.out_depth) * Height::size(n.out_height) * n.out_width; }
+// Neighbouring positions along one axis.
+struct Range {
+  int first, count;
+};
+
+DEVICE int input_volume(const Sizes& n) { return (RANK >= 3 ? n.depth : 1) * (RANK >= 2 ? n.height : 1) * n.width; }
+DEVICE int output_volume(const Sizes& n) { return (RANK >= 3 ? n.out_depth : 1) * (RANK >= 2 ? n.out_height : 1) * n.out_width; }
 
 // The number of a position within its plane. It means nothing for one in the padding.
 DEVICE i64 input_number(const Position& p, const Sizes& n) { return ((i64)p.d * n.height + p.h) * n.width + p.w; }
 DEVICE int output_number(const Position& o, const Sizes& n) { return (o.d * n.out_height + o.h) * n.out_width + o.w; }
-DEVICE Position window_corner(const Position& o) { return {Depth::start(o.d), Height::start(o.h), Width::start(o.w)}; }
 
-// Whether position p after the start of output `o` is in the input. Most of a real output's own window always is.
-template <class A> DEVICE bool inside(int o, int p, int size) {
-  constexpr int SURE = A::window - A::padding - (CEIL_MODE ? A::stride - 1 : 0);
-  return (p >= A::padding || p >= -A::start(o)) & (p < SURE || p < size - A::start(o));
+// Takes a position off the low digits of `index`. An axis that the rank lacks costs no division.
+template <class Index, class Base> DEVICE Position take_position(Index& index, Base depth, Base height, Base width) {
+  const int w = take_digit(index, width);
+  const int h = RANK >= 2 ? take_digit(index, height) : 0;
+  return {RANK >= 3 ? take_digit(index, depth) : 0, h, w};
 }
 
 // Runs a pool's prologue and epilogue. It needs `Tensors`, `Prologue`, `Epilogue` and the constants of pool/fusion.jinja.
@@ -760,6 +852,9 @@ DEVICE Single merge(const Single& first, const Single& second) {
   return {later ? b : a, later ? second.tap : first.tap};
 }
 
+// For taps that were dealt out to threads in turn, so that only their numbers say which of two results comes first.
+DEVICE Single merge_any(const Single& a, const Single& b) { return !IS_MAX || a.tap < b.tap ? merge(a, b) : merge(b, a); }
+
 DEVICE u32 blend(u32 mask, u32 set, u32 unset) { return (mask & set) | (~mask & unset); }
 
 template <class Half = T> DEVICE Pair merge(const Pair& first, const Pair& second) {
@@ -864,7 +959,17 @@ template <int N, int V> DEVICE Vec<T, N> load_or_pad(const Reader<V>& reader, co
   }
 }
 
-// From the merged taps of a window to what is stored for it.
+// The input under an output, where windows are fixed.
+
+DEVICE Position window_corner(const Position& o) { return {Depth::start(o.d), Height::start(o.h), Width::start(o.w)}; }
+
+// Whether position p after the start of output `o` is in the input. Most of a real output's own window always is.
+template <class A> DEVICE bool inside(int o, int p, int size) {
+  constexpr int SURE = A::window - A::padding - (CEIL_MODE ? A::stride - 1 : 0);
+  return (p >= A::padding || p >= -A::start(o)) & (p < SURE || p < size - A::start(o));
+}
+
+// Stores the results of any forward pool. It needs CHANNELS_APART: whether channels-last input gives contiguous output.
 
 template <int V> struct Writer : Fused<Epilogue, V> {
   DEVICE Writer(const Tensors& io, const Sizes& n, i64 item, int channel) : Fused<Epilogue, V>(io, n, item, channel, output_volume(n)) {}
@@ -880,16 +985,51 @@ DEVICE bool results_aligned(const Tensors& io) {
 DEVICE i64 channel_pitch(const Sizes& n) { return CHANNELS_APART ? (i64)n.out_depth * n.out_height * n.out_width : 1; }
 
 // The sum over the divisor, rounded as a division would round it: a product, corrected by its remainder.
+DEVICE float divided(float sum, float divisor, float inverse) {
+  const float rough = fmaf(sum, inverse, 0.0f);
+  const float remainder = fmaxf(fmaf(-rough, divisor, sum), -3e38f);  // an infinite sum would make it NaN
+  return fmaf(remainder, inverse, rough);
+}
+
+// Stores value(0) to value(N - 1) in accesses of up to 16 bytes. `to` lies a multiple of N past an aligned start.
+template <int N, class E, class Value> DEVICE void store_each(E* to, Value value) {
+  constexpr int WIDTH = (N & -N) * sizeof(E) < 16 ? N & -N : 16 / sizeof(E);
+  using Bits = typename BitsOf<WIDTH * sizeof(E)>::type;
+#pragma unroll
+  for (int first = 0; first < N; first += WIDTH) {
+    Vec<E, WIDTH> piece;
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) piece.at[i] = (E)value(first + i);
+    *(Bits*)(to + first) = bit_cast<Bits>(piece);
+  }
+}
+
+template <int N, class Index>
+DEVICE void store_plain(const Tensors& io, Index at, const Several<Single, N>& p, const Sizes& n) {
+  const auto value = [&](int i) { return p.at[i].value; };
+  if constexpr (CHANNELS_APART) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) io.y[at + i * channel_pitch(n)] = from_float<Y>(value(i));
+  } else if constexpr (sizeof(Y) == 2 && N > 1) {
+    store_each<N / 2>((u32*)(io.y + at), [&](int i) { return pair_from_floats<Y>(value(2 * i), value(2 * i + 1)); });
+  } else {
+    store_each<N>(io.y + at, [&](int i) { return from_float<Y>(value(i)); });
+  }
+}
+template <int N, class Index> DEVICE void store_plain(const Tensors& io, Index at, const Several<Pair, N>& p, const Sizes&) {
+  store_each<N>((u32*)(io.y + at), [&](int i) { return p.at[i].value; });
+}
+
+// From the merged taps of a window to what is stored for it.
+
 DEVICE float average(float sum, const Position& o, const Sizes& n) {
   constexpr int FIXED = DIVISOR_OVERRIDE ? DIVISOR_OVERRIDE : TAPS;
   // In two factors, which the outputs of a patch's row or column share.
   const float rows = Depth::counted(o.d, n.depth) * Height::counted(o.h, n.height), columns = Width::counted(o.w, n.width);
   const float divisor = FIXED_DIVISOR ? FIXED : rows * columns;
   const float inverse = FIXED_DIVISOR ? 1.0f / FIXED : __fdividef(1.0f, rows) * __fdividef(1.0f, columns);
-  const float rough = fmaf(sum, inverse, 0.0f);
-  if (FIXED_DIVISOR && (FIXED & (FIXED - 1)) == 0) return rough;
-  const float remainder = fmaxf(fmaf(-rough, divisor, sum), -3e38f);  // an infinite sum would make it NaN
-  return fmaf(remainder, inverse, rough);
+  if (FIXED_DIVISOR && (FIXED & (FIXED - 1)) == 0) return fmaf(sum, inverse, 0.0f);
+  return divided(sum, divisor, inverse);
 }
 
 // Turns the sums of each channel of output `o` into averages.
@@ -914,45 +1054,16 @@ DEVICE i64 index_in_plane(u32 tap, const Position& o, const Sizes& n) {
   return ((Depth::present ? d * n.height : 0) + h) * n.width + w;
 }
 
-// Stores value(0) to value(N - 1) in accesses of up to 16 bytes. `to` lies a multiple of N past an aligned start.
-template <int N, class E, class Value> DEVICE void store_each(E* to, Value value) {
-  constexpr int WIDTH = (N & -N) * sizeof(E) < 16 ? N & -N : 16 / sizeof(E);
-  using Bits = typename BitsOf<WIDTH * sizeof(E)>::type;
-#pragma unroll
-  for (int first = 0; first < N; first += WIDTH) {
-    Vec<E, WIDTH> piece;
-#pragma unroll
-    for (int i = 0; i < WIDTH; ++i) piece.at[i] = (E)value(first + i);
-    *(Bits*)(to + first) = bit_cast<Bits>(piece);
-  }
-}
-
 // Where the i-th of the outputs that follow `o` in memory lies: in the next channels, or further along the row.
 DEVICE Position neighbour(const Position& o, int i) { return {o.d, o.h, CHANNELS_LAST ? o.w : o.w + i}; }
 
 template <int N, class Index, class Tap>
 DEVICE void store_taps(const Tensors& io, Index at, const Position& o, const Sizes& n, Tap tap) {
+  static_assert(!CHANNELS_APART || !IS_MAX);
   const auto winner = [&](int i) { return real_tap(tap(i), neighbour(o, i)); };
   if constexpr (SAVES_OFFSETS) store_each<N>(io.offsets + at, winner);
   if constexpr (RETURNS_INDICES)
     store_each<N>(io.indices + at, [&](int i) { return index_in_plane(winner(i), neighbour(o, i), n); });
-}
-
-template <int N, class Index>
-DEVICE void store_plain(const Tensors& io, Index at, const Several<Single, N>& p, const Sizes& n) {
-  const auto value = [&](int i) { return p.at[i].value; };
-  if constexpr (CHANNELS_APART) {
-    static_assert(!CHANNELS_APART || !IS_MAX);
-#pragma unroll
-    for (int i = 0; i < N; ++i) io.y[at + i * channel_pitch(n)] = from_float<Y>(value(i));
-  } else if constexpr (sizeof(Y) == 2 && N > 1) {
-    store_each<N / 2>((u32*)(io.y + at), [&](int i) { return pair_from_floats<Y>(value(2 * i), value(2 * i + 1)); });
-  } else {
-    store_each<N>(io.y + at, [&](int i) { return from_float<Y>(value(i)); });
-  }
-}
-template <int N, class Index> DEVICE void store_plain(const Tensors& io, Index at, const Several<Pair, N>& p, const Sizes&) {
-  store_each<N>((u32*)(io.y + at), [&](int i) { return p.at[i].value; });
 }
 
 // Stores the finished outputs from `o` on, at element `at` of each result. They form a run, as pool/fusion.cuh has it.
@@ -1071,10 +1182,6 @@ DEVICE void store_row(const Writer<V>& to, Index at, Index pitch, const Several<
 
 // A block's tile of outputs, and the input under it.
 
-struct Range {
-  int first, count;
-};
-
 // The input positions under `count` outputs from `o` on, or all of them.
 template <class A> DEVICE Range input_range(int o, int count, int size, bool whole = false) {
   if (!A::present || whole) return {0, A::size(size)};
@@ -1101,6 +1208,7 @@ DEVICE Tile tile_of(int number, const Sizes& n) {
 
 // Moves a box of a dense tensor between global and shared memory, as runs of contiguous elements at any alignment.
 // The pitches in shared memory equal the tensor's modulo 16 bytes, so every run is aligned alike on both sides.
+// It needs RANK, the most axes that a box has, and BULK: whether the copy engine moves the runs.
 
 struct Pitches {
   int slice, row;
@@ -1109,7 +1217,11 @@ struct Pitches {
 struct Box {
   i64 first;  // element of the tensor
   int slices, rows, length;
-  Pitches global, shared;
+  struct {
+    i64 slice;
+    int row;
+  } global;
+  Pitches shared;
 
   // Joins the runs along the innermost `whole` axes, which the box covers from end to end.
   DEVICE Box joined(int whole) const {
