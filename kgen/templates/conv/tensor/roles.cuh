@@ -21,9 +21,9 @@ DEVICE void copy_packed_weights(Unit* to, const Unit* from, Barrier* tracker, in
 }
 
 DEVICE void stream_weights(Unit* to, const T* w, const Sizes& n, const Tile& tile, int chunk, int thread) {
-  if constexpr (LOADS_FILTERS) {
-    if ((misalignment<16>(w) | n.w_pitch) % UNIT == 0) return gather_filters(to, w, n, tile, chunk, thread);
-  }
+#if LOADS_FILTERS
+  if ((misalignment<16>(w) | n.w_pitch) % UNIT == 0) return gather_filters(to, w, n, tile, chunk, thread);
+#endif
 #pragma unroll 1
   for (int first = 0; first < W_GATHERED; first += 128 * W_BATCH) gather_weights<W_BATCH, 128>(to, w, n, tile, chunk, first + thread, W_GATHERED);
 }
