@@ -12,6 +12,8 @@ from kgen.export.errors import ExportError
 from kgen.generator import PYTORCH, Config, Target
 from kgen.generator.geometry import print_output_shape, print_schedule
 from kgen.generator.listing import compact
+from kgen.generator.listing.layout import squeezed
+from kgen.generator.listing.tokens import parse
 from kgen.generator.plans import instantiate
 from kgen.generator.printing import GLOBALS
 from kgen.problems import OPS, Call, Problem, Shape
@@ -70,7 +72,7 @@ def render(
         variants=["any_size", "exact_size"] if config.exact else ["any_size"],
         before=before,
         sizes=_SIZES.findall(general)[0],
-        exact_sizes=_SIZES.findall(exact)[0],
+        exact_sizes=squeezed(parse(_SIZES.findall(exact)[0])),
         after=after,
     )
 

@@ -66,16 +66,24 @@ def test_right_results_pass(monkeypatch, piece_elements):
         Checker(operands).check(float32_kernel(operands), FILLS)
 
 
-def test_a_result_that_is_off_by_a_few_percent_fails_in_nearly_every_random_case():
-    rng, caught = random.Random(0), 0
+def test_sums_that_are_off_by_a_few_percent_fail_wherever_that_shows():
+    def results(operands, kernel):
+        operands.fill("normal")
+        kernel(*operands.arguments)
+        written = (each for each in operands.problem.operands(operands.shape) if each and each.written)
+        return torch.cat([operands.tensors[each.name].flatten().double() for each in written])
+
+    rng, shown = random.Random(0), 0
     for _ in range(40):
-        problem, shape = random_fused_call(rng)
-        operands = Operands(problem, shape, CPU)
-        try:
-            Checker(operands).check(float32_kernel(operands, spoil_sums=lambda sums: sums * 1.03))
-        except WrongResult:
-            caught += 1
-    assert caught >= 34  # some expressions keep only a sign, or make NaN of every sum
+        operands = Operands(*random_fused_call(rng), CPU)
+        spoiled = float32_kernel(operands, spoil_sums=lambda sums: sums * 1.03)
+        right = results(operands, float32_kernel(operands))
+        # Some expressions keep only a sign, or make NaN of every sum.
+        if not torch.allclose(results(operands, spoiled), right, rtol=0.01, atol=1e-5, equal_nan=True):
+            shown += 1
+            with pytest.raises(WrongResult):
+                Checker(operands).check(spoiled)
+    assert shown >= 30
 
 
 def test_pytorchs_call_passes_its_own_check_and_has_the_problems_layouts(device):

@@ -14,7 +14,7 @@ PRELUDE = """
 #define LOAD if (t == 0) bulk_load(s, x, 512, b), barrier_arrive(b)
 #define STORE if (t == 0) bulk_store(y, s, 512), bulk_commit(), bulk_wait<0>()
 #define MATRIX matrix_descriptor(s, 0, 0)
-#define PRODUCT float d[4]; wgmma_fence(), emulated_wgmma<float, 8>(d, MATRIX, MATRIX, false)
+#define PRODUCT float d[4]; wgmma_fence(), emulated_wgmma<float, 8, false>(d, MATRIX, MATRIX, false)
 #define COPY copy_async<4>(s + t, x + t), copy_commit()
 #define FINISH wgmma_commit(), wgmma_wait<0>()
 """

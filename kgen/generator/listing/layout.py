@@ -8,7 +8,7 @@ from kgen.generator.listing.tokens import Node, to_text, walk
 MACRO_WIDTH = 120
 WIDTH = 136  # of squeezed code: the templates' own lines run about this long
 
-_SIMPLE_STATEMENT = re.compile(r"( *+)(?!(?:if|else|for|while|template|struct|enum|_Pragma)\b|[#}]).*;")
+_SIMPLE_STATEMENT = re.compile(r"( *+)(?!(?:if|else|for|while|template|_Pragma)\b|[#}]).*;")
 
 
 def as_macro(name: str, nodes: list[Node]) -> str:
@@ -31,7 +31,7 @@ def squeezed(nodes: list[Node]) -> str:
         node.before, node.after = newline + indent if newline else node.before, ""
     _join_short(nodes, 0)
     lines, open_indent = list[str](), None  # the last line's indentation, if it is simple statements
-    for line in to_text(nodes).strip().split("\n"):
+    for line in re.split(r"(?<!\\)\n", to_text(nodes).strip()):  # a directive's continued lines count as one
         simple = _SIMPLE_STATEMENT.fullmatch(line)
         continues = bool(lines) and lines[-1][-1] not in ";{}:" and "#" not in lines[-1] + line
         if (continues or (simple and simple[1] == open_indent)) and len(lines[-1]) + len(line.lstrip()) < WIDTH:

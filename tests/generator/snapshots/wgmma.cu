@@ -73,7 +73,7 @@ constexpr int COLUMN_STRIDE_H = 1, FIRST_POSITION_H = 2, CHUNK_SHIFT_H = -4;
 // Weights stay in shared memory, or stream from a copy packed in each call, or stream from the tensor itself.
 enum class Weights { resident, packed, direct };
 constexpr Weights WEIGHTS = Weights::direct;
-constexpr bool LOADS_FILTERS = false;  // whether the tensor streams in whole vectors
+#define LOADS_FILTERS 0  // whether the tensor streams in whole vectors
 constexpr long long PACKED_BYTES = 0;
 constexpr int ROW_RUN = 16, W_BATCH = 6;  // rows that neighbouring lanes gather; units a thread
 
@@ -1107,6 +1107,7 @@ struct Tile {
   // Which of a line's STRIDE_H rows of output a row of the product gives. Phase p starts with tap p, and the phases that
   // no tap reaches come last.
   DEVICE int output_phase_h(const ProductRow& row) const {
+    if constexpr (!IN_LINES) return 0;
     return (phase_h() % TAP_STEP_H * DILATION_H % PHASES_H + phase_h() / TAP_STEP_H) * ROW_PHASES_H + row.phase_h;
   }
 };
@@ -1236,61 +1237,10 @@ DEVICE void gather_weights(Unit* to, const T* w, const Sizes& n, const Tile& til
     if (WEIGHTS == Weights::resident && LAST_TAPS != TAPS && !source.real) source.channels = 0, source.real = true;
     return source;
   };
-  if (layout.has_whole_vectors(w, n.w_pitch)) gather<COUNT, COUNT, true>(to, W_STAGE / PARTS, 1, locate, AsLoaded{}, [] {});
-  else gather<COUNT, COUNT, false>(to, W_STAGE / PARTS, layout.channel_step(n.w_pitch), locate, AsLoaded{}, [] {});
-}
-
-// Streams contiguous weights in whole vectors, where a chunk holds all of a filter's taps. In memory the taps are
-// innermost, so a thread loads a block of vectors, and turns it in registers into as many units.
-
-// A block is a unit's filters in one row or, if transposed, one vector of rows and taps in each of a unit's channels.
-constexpr int BLOCK_VECTORS = TRANSPOSED ? UNIT : KERNEL_AREA, BLOCKS = W_GATHERED / BLOCK_VECTORS;
-
-struct FilterBlock {
-  int unit, first;  // the second counts through the tile's rows and taps
-
-  DEVICE explicit FilterBlock(u32 index)
-      : unit(TRANSPOSED ? index / (BLOCKS / UNITS) : index % UNITS),
-        first(TRANSPOSED ? index % (BLOCKS / UNITS) * UNIT : index / UNITS * KERNEL_AREA) {}
-
-  DEVICE void load_vectors(u32 (&words)[4 * BLOCK_VECTORS], const T* w, const Sizes& n, const Tile& tile, int chunk, bool wanted) const {
-    const int channel = weight_layout().chunk_channel(chunk, unit), row = tile.first_row() + (u32)first / KERNEL_AREA;
-    const T* from = TRANSPOSED ? w + (tile.group() * GROUP_IN + channel) * n.w_pitch + (tile.first_row() * KERNEL_AREA + first)
-                               : w + (tile.group() * GROUP_OUT + row) * n.w_pitch + channel * KERNEL_AREA;
-    const bool real = wanted && row < GROUP_OUT && channel < GROUP_IN;
-#pragma unroll
-    for (int i = 0; i < BLOCK_VECTORS; ++i) {
-      const uint4 v = real ? load((const uint4*)(from + i * (TRANSPOSED ? n.w_pitch : UNIT))) : uint4{};
-      words[4 * i] = v.x, words[4 * i + 1] = v.y, words[4 * i + 2] = v.z, words[4 * i + 3] = v.w;
-    }
+  if constexpr (!TRANSPOSED && (KERNEL_AREA == 1 || FOLD > 0 || WEIGHTS_CHANNELS_LAST)) {
+    if (layout.has_whole_vectors(w, n.w_pitch)) return gather<COUNT, COUNT, true>(to, W_STAGE / PARTS, 1, locate, AsLoaded{}, [] {});
   }
-
-  DEVICE void put_units(Unit* to, const u32 (&words)[4 * BLOCK_VECTORS]) const {
-#pragma unroll
-    for (int i = 0; i < BLOCK_VECTORS; ++i) {
-      Unit values;
-#pragma unroll
-      for (int e = 0; e < UNIT; ++e) values.at[e] = word_element<T>(words, e * BLOCK_VECTORS + i);
-      const u32 row = (u32)(first + TRANSPOSED * i) / KERNEL_AREA, tap = TRANSPOSED ? (u32)(first + i) % KERNEL_AREA : i;
-      const int slot_row = OUT_CHANNELS_LAST ? (row & ~15) + row % 2 * 8 + row % 16 / 2 : row;
-      put_unit(to + weight_layout().slot(0, unit, tap) + slot_row, W_STAGE / PARTS, values);
-    }
-  }
-};
-
-// A group of 128 producer threads gathers one chunk.
-DEVICE void gather_filters(Unit* to, const T* w, const Sizes& n, const Tile& tile, int chunk, int thread) {
-  constexpr int COUNT = (BLOCKS + 127) / 128, FITTING = LOADS_IN_FLIGHT / (4 * BLOCK_VECTORS);
-  constexpr int BATCHES = FITTING > 1 ? (COUNT + FITTING - 1) / FITTING : COUNT, BATCH = (COUNT + BATCHES - 1) / BATCHES;
-#pragma unroll 1
-  for (int first = thread; first < BLOCKS; first += 128 * BATCH) {
-    u32 words[BATCH][4 * BLOCK_VECTORS];
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i) FilterBlock(first + 128 * i).load_vectors(words[i], w, n, tile, chunk, first + 128 * i < BLOCKS);
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i)
-      if (first + 128 * i < BLOCKS) FilterBlock(first + 128 * i).put_units(to, words[i]);
-  }
+  gather<COUNT, COUNT, false>(to, W_STAGE / PARTS, layout.channel_step(n.w_pitch), locate, AsLoaded{}, [] {});
 }
 
 // Which input positions a chunk's window holds. It lies in shared memory as [part][unit][plane][column]. A strided input
@@ -1318,8 +1268,10 @@ struct WindowPoint {
 };
 DEVICE WindowPoint window_point(const Sizes& n, const Tile& tile, int chunk, int column, int plane, int plane_h) {
   const Spot spot = spot_of(n, tile.column + column);
-  const int y = spot.line * COLUMN_STRIDE_H + FIRST_POSITION_H + weight_layout().tap_chunk_h(chunk) * CHUNK_SHIFT_H +
-                plane_h * POSITION_STEP_H - tile.phase_h() * DILATION_H / PHASES_H;
+  int y = 0;
+  if constexpr (IN_LINES)
+    y = spot.line * COLUMN_STRIDE_H + FIRST_POSITION_H + weight_layout().tap_chunk_h(chunk) * CHUNK_SHIFT_H + plane_h * POSITION_STEP_H -
+        tile.phase_h() * DILATION_H / PHASES_H;
   return {tile.item + spot.items_on, y, window_start(spot.column, chunk) + plane * POSITION_STEP,
           tile.item + spot.items_on < n.batch && spot.in_plane};
 }
@@ -1462,6 +1414,7 @@ DEVICE int tap_offset(int tap) {
 
 // The same for a vertical tap, where lines are `pitch` columns apart.
 DEVICE int tap_offset_h(int tap, int pitch) {
+  if constexpr (!IN_LINES) return 0;
   if (TRANSPOSED) return (HALO_H - tap * (TAP_STEP_H * DILATION_H / PHASES_H)) * pitch;
   const int index = tap * DILATION_H / POSITION_STEP_H;
   return index % PLANES_H * (PLANES * PLANE_PITCH) + index / PLANES_H * pitch;
@@ -1490,12 +1443,16 @@ template <int TAP_COUNT, class Step> DEVICE void for_each_step(const TapLines& l
 }
 
 #if WGMMA
+DEVICE u64 input_descriptor(const Unit* input, int column) {
+  if constexpr (SWIZZLED) return swizzled_descriptor<16 * ROW_UNITS>(input + column * ROW_UNITS);
+  return matrix_descriptor(input + column, X_PITCH * 16, 128);
+}
+
 // Starts the products. They are done, and their operands free, only after finish_products.
 template <int TAP_COUNT>
 DEVICE void start_products(Accumulators& acc, const Unit* weights, const Unit* input, int warp, const TapLines& lines) {
   const u64 a = matrix_descriptor(weights + warp_row(warp & ~3, 0), TAPS_H * TAPS * W_PITCH * 16, 128);
-  const u64 b = SWIZZLED ? swizzled_descriptor<16 * ROW_UNITS>(input + warp_column(warp) * ROW_UNITS)
-                         : matrix_descriptor(input + warp_column(warp), X_PITCH * 16, 128);
+  const u64 b = input_descriptor(input, warp_column(warp));
   wgmma_fence();
   for_each_step<TAP_COUNT>(lines, [&](int phase, int weight_offset, int input_offset) {
 #pragma unroll
@@ -1579,7 +1536,8 @@ constexpr int PIECE_CHANNELS = PIECE_ROWS, PIECE_OUTPUTS = COLUMNS * UP, PIECES 
 
 // Whether a batch item's columns give its outputs in order, with no halo between the lines.
 DEVICE bool outputs_are_in_order(const Sizes& n) {
-  return !IN_LINES || (ROW_PHASES_H * PHASES_H == 1 && CROP == 0 && n.strips == 1 && n.pitch * UP == n.out_width);
+  if constexpr (!IN_LINES) return true;
+  return ROW_PHASES_H * PHASES_H == 1 && CROP == 0 && n.strips == 1 && n.pitch * UP == n.out_width;
 }
 
 // Where a warp's outputs start.
@@ -1895,9 +1853,9 @@ DEVICE void copy_packed_weights(Unit* to, const Unit* from, Barrier* tracker, in
 }
 
 DEVICE void stream_weights(Unit* to, const T* w, const Sizes& n, const Tile& tile, int chunk, int thread) {
-  if constexpr (LOADS_FILTERS) {
-    if ((misalignment<16>(w) | n.w_pitch) % UNIT == 0) return gather_filters(to, w, n, tile, chunk, thread);
-  }
+#if LOADS_FILTERS
+  if ((misalignment<16>(w) | n.w_pitch) % UNIT == 0) return gather_filters(to, w, n, tile, chunk, thread);
+#endif
 #pragma unroll 1
   for (int first = 0; first < W_GATHERED; first += 128 * W_BATCH) gather_weights<W_BATCH, 128>(to, w, n, tile, chunk, first + thread, W_GATHERED);
 }

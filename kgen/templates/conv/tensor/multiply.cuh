@@ -11,6 +11,7 @@ DEVICE int tap_offset(int tap) {
 
 // The same for a vertical tap, where lines are `pitch` columns apart.
 DEVICE int tap_offset_h(int tap, int pitch) {
+  if constexpr (!IN_LINES) return 0;
   if (TRANSPOSED) return (HALO_H - tap * (TAP_STEP_H * DILATION_H / PHASES_H)) * pitch;
   const int index = tap * DILATION_H / POSITION_STEP_H;
   return index % PLANES_H * (PLANES * PLANE_PITCH) + index / PLANES_H * pitch;
@@ -39,12 +40,16 @@ template <int TAP_COUNT, class Step> DEVICE void for_each_step(const TapLines& l
 }
 
 #if WGMMA
+DEVICE u64 input_descriptor(const Unit* input, int column) {
+  if constexpr (SWIZZLED) return swizzled_descriptor<16 * ROW_UNITS>(input + column * ROW_UNITS);
+  return matrix_descriptor(input + column, X_PITCH * 16, 128);
+}
+
 // Starts the products. They are done, and their operands free, only after finish_products.
 template <int TAP_COUNT>
 DEVICE void start_products(Accumulators& acc, const Unit* weights, const Unit* input, int warp, const TapLines& lines) {
   const u64 a = matrix_descriptor(weights + warp_row(warp & ~3, 0), TAPS_H * TAPS * W_PITCH * 16, 128);
-  const u64 b = SWIZZLED ? swizzled_descriptor<16 * ROW_UNITS>(input + warp_column(warp) * ROW_UNITS)
-                         : matrix_descriptor(input + warp_column(warp), X_PITCH * 16, 128);
+  const u64 b = input_descriptor(input, warp_column(warp));
   wgmma_fence();
   for_each_step<TAP_COUNT>(lines, [&](int phase, int weight_offset, int input_offset) {
 #pragma unroll

@@ -24,8 +24,10 @@ struct WindowPoint {
 };
 DEVICE WindowPoint window_point(const Sizes& n, const Tile& tile, int chunk, int column, int plane, int plane_h) {
   const Spot spot = spot_of(n, tile.column + column);
-  const int y = spot.line * COLUMN_STRIDE_H + FIRST_POSITION_H + weight_layout().tap_chunk_h(chunk) * CHUNK_SHIFT_H +
-                plane_h * POSITION_STEP_H - tile.phase_h() * DILATION_H / PHASES_H;
+  int y = 0;
+  if constexpr (IN_LINES)
+    y = spot.line * COLUMN_STRIDE_H + FIRST_POSITION_H + weight_layout().tap_chunk_h(chunk) * CHUNK_SHIFT_H + plane_h * POSITION_STEP_H -
+        tile.phase_h() * DILATION_H / PHASES_H;
   return {tile.item + spot.items_on, y, window_start(spot.column, chunk) + plane * POSITION_STEP,
           tile.item + spot.items_on < n.batch && spot.in_plane};
 }

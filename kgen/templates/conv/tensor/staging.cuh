@@ -8,7 +8,8 @@ constexpr int PIECE_CHANNELS = PIECE_ROWS, PIECE_OUTPUTS = COLUMNS * UP, PIECES 
 
 // Whether a batch item's columns give its outputs in order, with no halo between the lines.
 DEVICE bool outputs_are_in_order(const Sizes& n) {
-  return !IN_LINES || (ROW_PHASES_H * PHASES_H == 1 && CROP == 0 && n.strips == 1 && n.pitch * UP == n.out_width);
+  if constexpr (!IN_LINES) return true;
+  return ROW_PHASES_H * PHASES_H == 1 && CROP == 0 && n.strips == 1 && n.pitch * UP == n.out_width;
 }
 
 // Where a warp's outputs start.

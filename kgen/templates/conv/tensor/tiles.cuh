@@ -18,6 +18,7 @@ struct Tile {
   // Which of a line's STRIDE_H rows of output a row of the product gives. Phase p starts with tap p, and the phases that
   // no tap reaches come last.
   DEVICE int output_phase_h(const ProductRow& row) const {
+    if constexpr (!IN_LINES) return 0;
     return (phase_h() % TAP_STEP_H * DILATION_H % PHASES_H + phase_h() / TAP_STEP_H) * ROW_PHASES_H + row.phase_h;
   }
 };

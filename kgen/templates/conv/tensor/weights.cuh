@@ -23,6 +23,8 @@ DEVICE void gather_weights(Unit* to, const T* w, const Sizes& n, const Tile& til
     if (WEIGHTS == Weights::resident && LAST_TAPS != TAPS && !source.real) source.channels = 0, source.real = true;
     return source;
   };
-  if (layout.has_whole_vectors(w, n.w_pitch)) gather<COUNT, COUNT, true>(to, W_STAGE / PARTS, 1, locate, AsLoaded{}, [] {});
-  else gather<COUNT, COUNT, false>(to, W_STAGE / PARTS, layout.channel_step(n.w_pitch), locate, AsLoaded{}, [] {});
+  if constexpr (!TRANSPOSED && (KERNEL_AREA == 1 || FOLD > 0 || WEIGHTS_CHANNELS_LAST)) {
+    if (layout.has_whole_vectors(w, n.w_pitch)) return gather<COUNT, COUNT, true>(to, W_STAGE / PARTS, 1, locate, AsLoaded{}, [] {});
+  }
+  gather<COUNT, COUNT, false>(to, W_STAGE / PARTS, layout.channel_step(n.w_pitch), locate, AsLoaded{}, [] {});
 }
