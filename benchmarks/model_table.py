@@ -42,7 +42,7 @@ def table(labels: dict[str, str]) -> str:
 
 def pages() -> dict[Path, str]:
     """Each page as it should be."""
-    names = [name for group in ("audio", "train", "others", "images", "image_training") for name in GROUPS[group]]
+    names = [name for group in ("audio", "train", "others", "images") for name in GROUPS[group]]
     every = {name: f"{name}, {'x'.join(map(str, CASES[name].shape))}" for name in names}
     return {
         path: re.sub(re.escape(HEADER) + r"(?:\|.*\n)*", table(labels), path.read_text("utf-8"))
