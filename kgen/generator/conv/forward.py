@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from kgen.generator.sizes import Long, Sizes
 from kgen.ops import RowConv
@@ -22,6 +23,15 @@ class ConvSizes(Sizes):
     width: int
     out_height: int
     out_width: int
+
+
+class Plane(NamedTuple):
+    height: int
+    width: int
+
+    @property
+    def length(self) -> int:
+        return self.height * self.width
 
 
 def is_forward_like(problem: Problem) -> bool:
@@ -46,19 +56,19 @@ def forward_layer(problem: Problem) -> RowConv:
 
 def conv_sizes(problem: Problem, call: Call) -> ConvSizes:
     layer = forward_layer(problem)
-    (plane, out_plane), strides = planes(problem, call.shape), call.x_strides
+    (plane, out_plane), strides = planes(row_conv(problem), call.shape), call.x_strides
     if problem.pass_ == "grad_input":
         plane, out_plane, strides = out_plane, plane, None
-    length, out_length = plane[0] * plane[1], out_plane[0] * out_plane[1]
+    length, out_length = plane.length, out_plane.length
     w_pitch = layer.weight_channels[1] * layer.kernel_area if call.weight_stride is None else call.weight_stride
     x_pitches = input_pitches(problem, layer.in_channels, length, strides)
     return ConvSizes(call.shape[0], length, out_length, *x_pitches, w_pitch, *plane, *out_plane)
 
 
-def planes(problem: Problem, shape: Shape) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The height and width of the layer's input, and those of its output."""
-    layer, height, width = row_conv(problem), shape[2] if len(shape) > 3 else 1, shape[-1]
-    return (height, width), (layer.output_height(height), layer.output_length(width))
+def planes(layer: RowConv, shape: Shape) -> tuple[Plane, Plane]:
+    """Those of the layer's input and of its output."""
+    x = Plane(shape[2] if len(shape) > 3 else 1, shape[-1])
+    return x, Plane(layer.output_height(x.height), layer.output_length(x.width))
 
 
 def input_pitches(problem: Problem, channels: int, length: int, strides: Shape | None) -> tuple[int, int]:

@@ -750,17 +750,8 @@ template <int COUNT, bool ALONG_ROW> struct OutputRun {
     return run;
   }
 
-  // For a run that is whole, contiguous and aligned in every result. `to` is the first result's address, and `epilogues`
-  // has one for each channel of the run.
-  DEVICE void store_whole(const Tensors& io, Y* to, const float* sums, const Epilogue* epilogues) const {
-    const auto results = Epilogue::apply<COUNT, !ALONG_ROW>(epilogues, sums, operands);
-    for_each_result(io, [&](auto result) {
-      using E = ElementOf<decltype(result)>;
-      Run<E, COUNT>::rounded(results.at[result.INDEX].at).write(result.INDEX == 0 ? (E*)to : result.data + (to - io.y));
-    });
-  }
-
-  // The same for any run. If ALIGNED, `to` is a multiple of the run's size.
+  // `to` is the first result's address, and `epilogues` has one for each channel of the run. If ALIGNED, `to` is a multiple
+  // of the run's size.
   template <bool ALIGNED = false>
   DEVICE void store(const Tensors& io, const Sizes& n, Y* to, const float* sums, const Epilogue* epilogues) const {
     const auto results = Epilogue::apply<COUNT, !ALONG_ROW>(epilogues, sums, operands);

@@ -4,9 +4,9 @@ conv/weight_grad/sides.cuh says what the plain and the shifted side are.
 """
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-from kgen.generator.conv.forward import input_pitches, row_conv
+from kgen.generator.conv.forward import Plane, input_pitches, planes, row_conv
 from kgen.generator.conv.weight_grad.io import weight_grad_io
 from kgen.generator.fitted import fitted
 from kgen.generator.formula import least, where
@@ -57,15 +57,6 @@ class SplitSizes(Sizes):
     shifted_width: int
 
 
-class Plane(NamedTuple):
-    height: int
-    width: int
-
-    @property
-    def length(self) -> int:
-        return self.height * self.width
-
-
 def is_weight_grad(problem: Problem) -> bool:
     return problem.pass_ == "grad_weight"
 
@@ -83,10 +74,9 @@ def ignores_rows(layer: RowConv) -> bool:
 
 def side_planes(layer: RowConv, shape: Shape) -> tuple[Plane, Plane]:
     """The plain and the shifted side's planes."""
-    x = Plane(shape[2] if len(shape) > 3 else 1, shape[-1])
+    x, dy = planes(layer, shape)
     if ignores_rows(layer):
         return (Plane(1, x.length),) * 2
-    dy = Plane(layer.output_height(x.height), layer.output_length(x.width))
     return (x, dy) if layer.transposed else (dy, x)
 
 

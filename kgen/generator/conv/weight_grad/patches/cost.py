@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from kgen.generator.conv.weight_grad.base import Plane, clocks_to_us, side_planes
+from kgen.generator.conv.forward import Plane
+from kgen.generator.conv.weight_grad.base import clocks_to_us, side_planes
 from kgen.generator.conv.weight_grad.patches.shapes import Patch, choose_patch
 from kgen.generator.conv.weight_grad.patches.tiling import CROWDING_BYTES, PatchTiling
 from kgen.generator.conv.weight_grad.patches.traffic import Traffic, box_traffic, plain_traffic

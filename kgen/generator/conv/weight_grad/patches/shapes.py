@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from kgen.generator.conv.weight_grad.base import Plane
+from kgen.generator.conv.forward import Plane
 from kgen.generator.formula import cheapest, gcd, least, most, where
 from kgen.generator.sizes import ceil_div, even_size, round_up
 from kgen.ops import FLAT, Axis, RowConv

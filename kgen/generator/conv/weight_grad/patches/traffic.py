@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from kgen.generator.conv.weight_grad.base import Plane
+from kgen.generator.conv.forward import Plane
 from kgen.generator.conv.weight_grad.patches.shapes import Patch
 from kgen.generator.conv.weight_grad.patches.tiling import PatchTiling
 
