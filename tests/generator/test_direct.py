@@ -20,7 +20,7 @@ def gather(threads=64, channels=1, columns=1, depth=1, spread=0, overlap=0):
     return Config.of("direct_gather", locals())
 
 
-def window(warps=2, channels=1, columns=3, depth=1, spread=0):
+def window(warps=2, channels=1, columns=3, depth=1, spread=0, overlap=0):
     return Config.of("direct_window", locals())
 
 
@@ -28,11 +28,11 @@ def stream(threads=64, vectors=1, spread=0, overlap=0):
     return Config.of("direct_stream", locals())
 
 
-def across(warps=4, width=2, run=8):
+def across(warps=4, width=2, run=8, overlap=0):
     return Config.of("direct_across", locals())
 
 
-def frames(warps=2, b_rows=4, a_rows=2, chunk=16):
+def frames(warps=2, b_rows=4, a_rows=2, chunk=16, overlap=0):
     return Config.of("direct_frames", locals())
 
 

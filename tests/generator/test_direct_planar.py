@@ -170,9 +170,9 @@ def test_a_legal_tile_of_planes_fits_at_every_size(gpu):
     assert checked > 1000
 
 
-@pytest.mark.parametrize("strategy", [kind.name for kind in STRATEGIES if kind.planar])
+@pytest.mark.parametrize("strategy", [*(kind.name for kind in STRATEGIES), "depthwise_chain"])
 def test_no_load_is_moved_before_the_wait_for_the_previous_launch(strategy):
     """The compiler may take loads of read-only memory to be free of any order."""
-    problem, config, shape = random_case(random.Random(0), strategy, H100, fused=True, planar=True)
+    problem, config, shape = random_case(random.Random(0), strategy, H100, fused=True)
     code = disassemble(compile_cubin(plan(problem, config, H100, Call(shape)).source, H100).cubin)
     assert re.findall(r"ACQBULK|LDG|UBLKCP", code)[0] == "ACQBULK"

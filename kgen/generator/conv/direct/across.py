@@ -3,11 +3,20 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kgen.generator.conv.direct.base import DirectStrategy, TiledSizes, Work, in_step, offset_range, out_step, points
+from kgen.generator.conv.direct.base import (
+    DirectStrategy,
+    TiledSizes,
+    Work,
+    in_step,
+    offset_range,
+    out_step,
+    overlap_values,
+    points,
+)
 from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
 from kgen.generator.conv.io import conv_io
 from kgen.generator.sizes import ceil_div
-from kgen.generator.strategy import Cost, Launch, Schedule, Space
+from kgen.generator.strategy import AddedKnob, Cost, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
@@ -20,6 +29,7 @@ class AcrossKnobs:
     warps: int
     width: int  # channels of one thread
     run: int  # its neighbouring outputs in each
+    overlap: int = 0
 
 
 class Across(DirectStrategy[AcrossKnobs]):
@@ -27,6 +37,7 @@ class Across(DirectStrategy[AcrossKnobs]):
     template = "conv/direct/across.cu.jinja"
     knobs_type = AcrossKnobs
     sizes_type = TiledSizes
+    knob_changes = (AddedKnob("overlap", 0),)
 
     def __init__(self, problem: Problem, target: Target, knobs: AcrossKnobs) -> None:
         super().__init__(problem, target, knobs)
@@ -52,7 +63,12 @@ class Across(DirectStrategy[AcrossKnobs]):
         if layer.groups == 1 or 8 % out_step(layer) or layer.group_in * max(layer.window, layer.stride) > MOST_INPUTS:
             return {}
         depthwise = layer.group_in == layer.group_out == 1
-        return {"warps": (4, 8, 16), "width": (1, 2, 4) if depthwise else (1,), "run": (8, 16, 24, 32)}
+        return {
+            "warps": (4, 8, 16),
+            "width": (1, 2, 4) if depthwise else (1,),
+            "run": (8, 16, 24, 32),
+            "overlap": overlap_values(target),
+        }
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterable[AcrossKnobs]:
@@ -70,7 +86,7 @@ class Across(DirectStrategy[AcrossKnobs]):
         sizes = conv_sizes(self.problem, call)
         tiles = ceil_div(sizes.out_length + self.sector - 1, self.kept)
         blocks = sizes.batch * tiles * ceil_div(self.layer.out_channels, 32 * self.knobs.width)
-        launch = Launch(self.name, blocks, 32 * self.knobs.warps, self.shared_bytes)
+        launch = self.launch(blocks, 32 * self.knobs.warps, self.shared_bytes)
         return Schedule(TiledSizes(**vars(sizes), tiles=tiles), (launch,))
 
     def cost(self, call: Call) -> Cost:

@@ -96,9 +96,9 @@ def channel_tiles(count: int, most: int) -> tuple[int, ...]:
     return tuple(sorted(size for size in sizes if size <= most))
 
 
-def overlap_values(problem: Problem, target: Target) -> tuple[int, ...]:
-    """Of the knob `overlap`: whether a 2D layer's launch may start while the one before it ends."""
-    return (0, 1) if target.capability >= 90 and problem.layer.rank == 2 else (0,)
+def overlap_values(target: Target) -> tuple[int, ...]:
+    """Of the knob `overlap`: whether a launch may start while the one before it ends."""
+    return (0, 1) if target.capability >= 90 else (0,)
 
 
 def points(space: Space, **chosen: tuple[int, ...]) -> Iterator[dict[str, int]]:
@@ -137,7 +137,6 @@ class DirectStrategy(Strategy[Knobs]):
         self.planar_layer = problem.layer.rank == 2
 
     def launch(self, blocks: int, threads: int, shared_bytes: int = 0) -> Launch:
-        """For a strategy that has the knob `overlap`."""
         return Launch(self.name, blocks, threads, shared_bytes, overlaps=bool(vars(self.knobs)["overlap"]))
 
     def fused_registers(self, outputs: int) -> int:

@@ -86,7 +86,7 @@ class Channels(DirectStrategy[ChannelsKnobs]):
                 "rows": (1,),
                 "ahead": (1,),
                 "prefetch": prefetch_values(problem, target),
-                "overlap": overlap_values(problem, target),
+                "overlap": overlap_values(target),
             }
         if not can_walk(layer) or not (problem.channels_last or layer.in_channels <= MOST_CONTIGUOUS_INPUTS):
             return {}
@@ -103,7 +103,7 @@ class Channels(DirectStrategy[ChannelsKnobs]):
             "rows": (1, 4, 8, 16, 32, 64),
             "ahead": (1, 2, 3),
             "prefetch": prefetch_values(problem, target),
-            "overlap": overlap_values(problem, target),
+            "overlap": overlap_values(target),
         }
 
     @classmethod

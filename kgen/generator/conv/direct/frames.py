@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kgen.generator.conv.direct.base import DirectStrategy, TiledSizes, Work, points
+from kgen.generator.conv.direct.base import DirectStrategy, TiledSizes, Work, overlap_values, points
 from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
 from kgen.generator.sizes import ceil_div
-from kgen.generator.strategy import Cost, Launch, Schedule, Space
+from kgen.generator.strategy import AddedKnob, Cost, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
@@ -23,6 +23,7 @@ class FramesKnobs:
     a_rows: int  # of one thread: columns, or phases if transposed
     b_rows: int  # of one thread: output channels, or columns if transposed
     chunk: int  # taps in one step, or input channels if transposed
+    overlap: int = 0
 
 
 class Frames(DirectStrategy[FramesKnobs]):
@@ -30,6 +31,7 @@ class Frames(DirectStrategy[FramesKnobs]):
     template = "conv/direct/frames.cu.jinja"
     knobs_type = FramesKnobs
     sizes_type = TiledSizes
+    knob_changes = (AddedKnob("overlap", 0),)
 
     def __init__(self, problem: Problem, target: Target, knobs: FramesKnobs) -> None:
         super().__init__(problem, target, knobs)
@@ -54,7 +56,13 @@ class Frames(DirectStrategy[FramesKnobs]):
             bank = layer.kernel_size >= LEAST_TAPS and layer.group_out >= LEAST_FILTERS
         if not bank or max(layer.stride, layer.dilation) > MOST_REACH:
             return {}
-        return {"warps": (1, 2, 4, 8), "a_rows": (1, 2, 4, 5, 8), "b_rows": (2, 4, 8, 10), "chunk": (16, 32)}
+        return {
+            "warps": (1, 2, 4, 8),
+            "a_rows": (1, 2, 4, 5, 8),
+            "b_rows": (2, 4, 8, 10),
+            "chunk": (16, 32),
+            "overlap": overlap_values(target),
+        }
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterable[FramesKnobs]:
@@ -75,7 +83,7 @@ class Frames(DirectStrategy[FramesKnobs]):
         else:
             tiles, weight_tiles = ceil_div(sizes.out_length, self.a_rows), ceil_div(layer.group_out, self.b_rows)
         blocks = sizes.batch * layer.groups * tiles * weight_tiles
-        launch = Launch(self.name, blocks, 32 * self.knobs.warps, self.shared_bytes)
+        launch = self.launch(blocks, 32 * self.knobs.warps, self.shared_bytes)
         return Schedule(TiledSizes(**vars(sizes), tiles=tiles), (launch,))
 
     def cost(self, call: Call) -> Cost:

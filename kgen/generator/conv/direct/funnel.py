@@ -85,7 +85,7 @@ class Funnel(DirectStrategy[FunnelKnobs]):
             "warps": (2, 4, 8),
             "tiles": (1, 2, 3, 4),
             "waves": (1, 2, 4),
-            "overlap": overlap_values(problem, target),
+            "overlap": overlap_values(target),
         }
 
     @classmethod

@@ -118,7 +118,7 @@ class Gather(DirectStrategy[GatherKnobs]):
             "columns": (1, 2, 4, 8),
             "depth": depths(layer.group_in, 16 if _is_unrolled(layer) else 1),
             "spread": (0, 1, 2, 4) if splits else (0,),
-            "overlap": overlap_values(problem, target),
+            "overlap": overlap_values(target),
         }
 
     @classmethod

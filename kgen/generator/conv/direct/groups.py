@@ -105,7 +105,7 @@ class Groups(DirectStrategy[GroupsKnobs]):
             "rows": (2, 4, 7, 8, 14),
             "columns": (4, 7, 8, 14, 16, 28),
             "stages": (1, 2, 3),
-            "overlap": overlap_values(problem, target),
+            "overlap": overlap_values(target),
         }
 
     @classmethod

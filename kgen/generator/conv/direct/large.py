@@ -116,7 +116,7 @@ class LargeFilter(DirectStrategy[LargeKnobs]):
             "blocks": (1, 2, 3, 4, 5, 6, 7, 8),
             "copies": (0, 1) if can_copy else (0,),
             "prefetch": prefetch_values(problem, target),
-            "overlap": overlap_values(problem, target),
+            "overlap": overlap_values(target),
         }
 
     @classmethod

@@ -126,7 +126,7 @@ class Planes(DirectStrategy[PlanesKnobs]):
             "width": tuple(width for width in (1, 2, 3, 4, 8) if layer.group_out % width == 0),
             "run": (1, 2, 3, 4, 5, 7, 9, 11, 14),
             "rows": (1, 2, 4, 7, 8, 14, 16, 28),
-            "overlap": overlap_values(problem, target),
+            "overlap": overlap_values(target),
         }
 
     @classmethod

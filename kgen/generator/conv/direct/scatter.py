@@ -97,7 +97,7 @@ class Scatter(DirectStrategy[ScatterKnobs]):
             "threads": (64, 128, 192, 256, 320, 384, 512),
             "vector": vectors,
             "depth": depths(layer.group_in, 32),
-            "overlap": overlap_values(problem, target),
+            "overlap": overlap_values(target),
         }
 
     @classmethod

@@ -96,7 +96,7 @@ class Stream(DirectStrategy[StreamKnobs]):
             "threads": (64, 128, 256),
             "vectors": (1, 2, 3, 4),
             "spread": (8, 16, 32, 64, 128) if layer.group_out > 1 else (0,),
-            "overlap": overlap_values(problem, target),
+            "overlap": overlap_values(target),
         }
 
     @classmethod

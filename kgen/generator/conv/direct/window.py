@@ -13,12 +13,13 @@ from kgen.generator.conv.direct.base import (
     in_step,
     offset_range,
     out_step,
+    overlap_values,
     points,
 )
 from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
 from kgen.generator.formula import least, most
 from kgen.generator.sizes import Divisor, Long, ceil_div, round_up
-from kgen.generator.strategy import Cost, Launch, Schedule, Space
+from kgen.generator.strategy import AddedKnob, Cost, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
@@ -38,6 +39,7 @@ class WindowKnobs:
     columns: int  # of one thread
     depth: int  # input channels in one step
     spread: int  # sums are split until each multiprocessor has about this many warps; 0 never splits
+    overlap: int = 0
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Window(DirectStrategy[WindowKnobs]):
     template = "conv/direct/window.cu.jinja"
     knobs_type = WindowKnobs
     sizes_type = WindowSizes
+    knob_changes = (AddedKnob("overlap", 0),)
 
     def __init__(self, problem: Problem, target: Target, knobs: WindowKnobs) -> None:
         super().__init__(problem, target, knobs)
@@ -130,6 +133,7 @@ class Window(DirectStrategy[WindowKnobs]):
             "columns": tuple(count for count in columns if count * layer.stride <= MOST_SUMS),
             "depth": depths(layer.group_in, 16 if problem.channels_last else 8),
             "spread": (0, 8, 16, 32) if layer.group_in > 1 else (0,),
+            "overlap": overlap_values(target),
         }
 
     @classmethod
@@ -162,7 +166,7 @@ class Window(DirectStrategy[WindowKnobs]):
         tasks = sizes.batch * layer.groups * tiles * self.channel_tiles
         wanted = least(knobs.warps, self.steps, knobs.spread * self.target.sms * 3 // (2 * tasks)) if self.splits else 1
         slices = 1 << most(wanted.bit_length() - 1, 0)
-        launch = Launch(self.name, ceil_div(tasks * slices, knobs.warps), 32 * knobs.warps, self.shared_bytes)
+        launch = self.launch(ceil_div(tasks * slices, knobs.warps), 32 * knobs.warps, self.shared_bytes)
         return Schedule(WindowSizes(**vars(sizes), tiles=tiles, tasks=tasks, slices=slices), (launch,))
 
     def cost(self, call: Call) -> Cost:
