@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from kgen.generator.pool.extents import axes, pool_layer
 from kgen.generator.pool.io import operand_size, pool_io
 from kgen.generator.sizes import Divisor, Sizes
-from kgen.generator.strategy import Knobs, Launch, Schedule, Strategy
+from kgen.generator.strategy import AddedKnob, Knobs, Launch, Schedule, Strategy
 from kgen.generator.targets import Target
 from kgen.problems import Operand, Problem, Shape
 
@@ -54,6 +54,9 @@ class FusingStrategy(Strategy[Knobs]):
         own: type = type(sizes)
         return _with_fused_sizes(own)(*vars(sizes).values(), shape[1], *staged) if self.problem.fusion else sizes
 
+    def launch(self, blocks: int, threads: int, shared_bytes: int = 0) -> Launch:
+        return Launch(self.name, blocks, threads, shared_bytes, overlaps=bool(vars(self.knobs)["overlap"]))
+
     def schedule_of(self, sizes: Sizes, shape: Shape, launch: Launch, staged: tuple[int, int] = (0, 0)) -> Schedule:
         return Schedule(self.with_fused_sizes(sizes, shape, staged), (launch,))
 
@@ -79,6 +82,8 @@ class FusingStrategy(Strategy[Knobs]):
 
 class PoolStrategy(FusingStrategy[Knobs]):
     """A strategy for pools with a fixed window."""
+
+    knob_changes = (AddedKnob("overlap", 0),)
 
     def __init__(self, problem: Problem, target: Target, knobs: Knobs) -> None:
         super().__init__(problem, target, knobs)

@@ -6,7 +6,7 @@ from kgen.generator.formula import gcd
 from kgen.generator.pool.base import FusingStrategy, PlaneSizes
 from kgen.generator.pool.extents import Extents
 from kgen.generator.sizes import Long, ceil_div
-from kgen.generator.strategy import Knobs, Launch
+from kgen.generator.strategy import Knobs
 from kgen.generator.targets import Target
 from kgen.ops import AdaptivePool, label, op_of
 from kgen.problems import Problem, Shape
@@ -62,6 +62,3 @@ class AdaptiveStrategy(FusingStrategy[Knobs]):
     @property
     def label_at_any_size(self) -> str:
         return str(self.problem).replace(label(self.layer), f"{op_of(self.layer).module} to any size")
-
-    def launch(self, blocks: int, threads: int, shared_bytes: int = 0) -> Launch:
-        return Launch(self.name, blocks, threads, shared_bytes, overlaps=bool(vars(self.knobs)["overlap"]))

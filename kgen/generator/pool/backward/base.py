@@ -8,7 +8,7 @@ from kgen.generator.formula import where
 from kgen.generator.pool.base import PlaneSizes, PoolStrategy, is_pool, item_size, operand_kinds
 from kgen.generator.pool.extents import extents
 from kgen.generator.sizes import Divisor, Long, ceil_div
-from kgen.generator.strategy import Knobs, Launch, Schedule
+from kgen.generator.strategy import Knobs, Schedule
 from kgen.problems import Problem, Shape
 
 THREADS = (64, 128, 256, 512)
@@ -69,4 +69,4 @@ class GradientStrategy(PoolStrategy[Knobs]):
         return OwnerSizes(*(*e.source, *e.result, *places, e.channels, groups, owners))
 
     def owner_schedule(self, sizes: OwnerSizes, shape: Shape, threads: int) -> Schedule:
-        return self.schedule_of(sizes, shape, Launch(self.name, ceil_div(sizes.owners, threads), threads))
+        return self.schedule_of(sizes, shape, self.launch(ceil_div(sizes.owners, threads), threads))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from kgen.generator.pool.backward.base import THREADS, OwnerSizes, is_pool_gradient
 from kgen.generator.pool.backward.reach import TileKnobs, TileStrategy, tile_space
-from kgen.generator.pool.base import vector_widths
+from kgen.generator.pool.base import overlap_space, vector_widths
 from kgen.generator.pool.cost import BlockWork, launch_cost
 from kgen.generator.pool.io import operand_words
 from kgen.generator.strategy import Cost, Schedule, Space
@@ -20,6 +20,7 @@ MOST_HELD = 128  # registers for the sums and the epilogue's operands; half that
 @dataclass(frozen=True)
 class DirectKnobs(TileKnobs):
     vector: int  # channels of one thread
+    overlap: int
 
 
 class Direct(TileStrategy[DirectKnobs]):
@@ -37,11 +38,12 @@ class Direct(TileStrategy[DirectKnobs]):
             "threads": THREADS,
             **tile_space(problem, (1, 2, 4), (1, 2, 4, 8), widths),
             "vector": vector_widths(problem) if problem.channels_last else (1,),
+            "overlap": overlap_space(target),
         }
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[DirectKnobs]:
-        space = cls.space(problem, target) | {"threads": (128,)}
+        space = cls.space(problem, target) | {"threads": (128,), "overlap": overlap_space(target)[-1:]}
         return itertools.starmap(DirectKnobs, itertools.product(*space.values()))
 
     @property

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kgen.generator.pool.backward.base import THREADS, GradientStrategy, OwnerSizes, is_pool_gradient
-from kgen.generator.pool.base import vector_widths
+from kgen.generator.pool.base import overlap_space, vector_widths
 from kgen.generator.pool.cost import BlockWork, launch_cost
 from kgen.generator.pool.io import operand_words
 from kgen.generator.strategy import Cost, Schedule, Space
@@ -18,6 +18,7 @@ MOST_FUSED_REGISTERS = 48  # for the epilogue's operands
 class PointsKnobs:
     threads: int
     vector: int  # channels of one thread
+    overlap: int
 
 
 class Points(GradientStrategy[PointsKnobs]):
@@ -30,11 +31,11 @@ class Points(GradientStrategy[PointsKnobs]):
     def space(cls, problem: Problem, target: Target) -> Space:
         if not is_pool_gradient(problem) or not problem.channels_last:
             return {}
-        return {"threads": THREADS, "vector": vector_widths(problem)}
+        return {"threads": THREADS, "vector": vector_widths(problem), "overlap": overlap_space(target)}
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[PointsKnobs]:
-        return (PointsKnobs(256, vector) for vector in vector_widths(problem))
+        return (PointsKnobs(256, vector, overlap_space(target)[-1]) for vector in vector_widths(problem))
 
     def legal(self) -> bool:
         vector = self.knobs.vector

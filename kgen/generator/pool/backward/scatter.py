@@ -146,7 +146,7 @@ class Scatter(GradientStrategy[ScatterKnobs]):
         tiling = (*tiles, rows, columns, cells_h, cells_w, rows_in_warp, whole, items, dy.row_pitch, copy_pitch)
         shared_bytes = regions[-1] + 4 * k.copies * copy_pitch
         blocks = ceil_div(e.items, items) * math.prod(tiles)
-        launch = Launch(self.name, blocks, k.threads, shared_bytes, overlaps=bool(k.overlap))
+        launch = self.launch(blocks, k.threads, shared_bytes)
         return ScatterSizes(*(*e.source, *e.result, *tiling, *regions, e.items)), launch, dy
 
     def schedule(self, call: Call) -> Schedule:

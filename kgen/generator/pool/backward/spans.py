@@ -3,18 +3,17 @@
 It serves every contiguous pool, and is the fast one for windows that cover whole rows or planes.
 """
 
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kgen.generator.formula import where
 from kgen.generator.pool.backward.base import THREADS, GradientStrategy, is_pool_gradient
-from kgen.generator.pool.base import PlaneSizes
+from kgen.generator.pool.base import PlaneSizes, overlap_space
 from kgen.generator.pool.cost import BlockWork, launch_cost
 from kgen.generator.pool.extents import Extents, extents
 from kgen.generator.sizes import Divisor, Long, ceil_div, round_up
-from kgen.generator.strategy import Cost, Launch, Schedule, Space
+from kgen.generator.strategy import Cost, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
@@ -25,6 +24,7 @@ SECTOR = 32  # bytes
 class SpansKnobs:
     threads: int
     stores: int  # of 16 bytes, by each thread
+    overlap: int
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,12 @@ class Spans(GradientStrategy[SpansKnobs]):
     def space(cls, problem: Problem, target: Target) -> Space:
         if not is_pool_gradient(problem) or problem.channels_last:
             return {}
-        return {"threads": THREADS, "stores": (1, 2, 4, 8)}
+        return {"threads": THREADS, "stores": (1, 2, 4, 8), "overlap": overlap_space(target)}
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[SpansKnobs]:
-        return itertools.starmap(SpansKnobs, ((128, 1), (128, 4), (256, 2), (256, 4), (256, 8)))
+        for threads, stores in ((128, 1), (128, 4), (256, 2), (256, 4), (256, 8)):
+            yield SpansKnobs(threads, stores, overlap_space(target)[-1])
 
     @property
     def chunk(self) -> int:
@@ -88,7 +89,7 @@ class Spans(GradientStrategy[SpansKnobs]):
         winners, shared_bytes = self._regions(span)
         sizes = SpansSizes(*(*e.source, *e.result, *spans, math.prod(spans), span, winners, elements))
         blocks = ceil_div(elements + SECTOR // size - 1, self.chunk)  # chunks start at the sector that dx starts in
-        return self.schedule_of(sizes, call.shape, Launch(self.name, blocks, self.knobs.threads, shared_bytes))
+        return self.schedule_of(sizes, call.shape, self.launch(blocks, self.knobs.threads, shared_bytes))
 
     def cost(self, call: Call) -> Cost:
         k, e, launch = self.knobs, extents(self.problem, call.shape), self.schedule(call).launches[0]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from kgen.generator.formula import most
 from kgen.generator.pool.backward.base import THREADS, is_pool_gradient
 from kgen.generator.pool.backward.reach import TileKnobs, TileStrategy, tile_space
-from kgen.generator.pool.base import PlaneSizes
+from kgen.generator.pool.base import PlaneSizes, overlap_space
 from kgen.generator.pool.cost import BlockWork, launch_cost
 from kgen.generator.pool.extents import Extents, extents
 from kgen.generator.pool.tiles import ALIGNMENT, BLOCK_BYTES, RUN_BYTES, Box, Tile, best_tile
@@ -25,6 +25,7 @@ ONE_TILE_BYTES = 32 * 1024  # more than any one tile of a float32 dx takes, with
 class StagedKnobs(TileKnobs):
     rounds: int  # tiles for each thread
     bulk: int
+    overlap: int
 
 
 @dataclass(frozen=True)
@@ -75,15 +76,17 @@ class Staged(TileStrategy[StagedKnobs]):
             **tile_space(problem, (1, 2, 3, 4), (1, 2, 3, 4, 6, 8), widths),
             "rounds": (1, 2, 4),
             "bulk": (0, 1) if target.capability >= 90 else (0,),
+            "overlap": overlap_space(target),
         }
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[StagedKnobs]:
         space = cls.space(problem, target)
+        one_hot, bulk, overlap = (space[name][-1] for name in ("one_hot", "bulk", "overlap"))
         for d, h, w in itertools.product(space["cells_d"], space["cells_h"], space["cells_w"]):
             if h != 6 and w != 2 and d * h * w <= 40 and d <= max(2, h):
                 for threads, rounds in ((128, 1), (256, 1), (256, 2)):
-                    yield StagedKnobs(threads, d, h, w, space["one_hot"][-1], rounds, space["bulk"][-1])
+                    yield StagedKnobs(threads, d, h, w, one_hot, rounds, bulk, overlap)
 
     def legal(self) -> bool:
         """The box of a single tile must fit, whatever the input's size."""
@@ -125,7 +128,7 @@ class Staged(TileStrategy[StagedKnobs]):
         return self._staging(best_tile(backwards, patch, places, self.target, self._shared_bytes, self._effort))
 
     def _launch(self, staging: Staging) -> Launch:
-        return Launch(self.name, staging.dx.blocks, staging.dx.threads(self.knobs.threads), staging.shared_bytes)
+        return self.launch(staging.dx.blocks, staging.dx.threads(self.knobs.threads), staging.shared_bytes)
 
     def schedule(self, call: Call) -> Schedule:
         e, staging = extents(self.problem, call.shape), self._choose(call.shape)

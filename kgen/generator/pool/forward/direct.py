@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from kgen.generator.pool.base import vector_widths
+from kgen.generator.pool.base import overlap_space, vector_widths
 from kgen.generator.pool.cost import RATES, BlockWork, launch_cost
 from kgen.generator.pool.extents import extents
 from kgen.generator.pool.forward.base import PlaceSizes, is_pool_forward, patch_space, place_sizes
@@ -14,7 +14,7 @@ from kgen.generator.pool.forward.rows import RowKnobs, RowStrategy
 from kgen.generator.pool.io import operand_words
 from kgen.generator.pool.walks import Patch, make_patch
 from kgen.generator.sizes import ceil_div
-from kgen.generator.strategy import Cost, Launch, Schedule, Space
+from kgen.generator.strategy import Cost, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
@@ -25,6 +25,7 @@ MOST_RESULTS = 64  # registers
 @dataclass(frozen=True)
 class DirectKnobs(RowKnobs):
     hoist: int  # whether loads are issued early, at the price of registers
+    overlap: int
 
 
 class Direct(RowStrategy[DirectKnobs]):
@@ -39,13 +40,19 @@ class Direct(RowStrategy[DirectKnobs]):
             return {}
         widths = (1, 2, 4, 8, 16) if problem.layer.rank == 1 else (1, 2, 4, 8)
         patch = patch_space(problem, (1, 2, 4, 8), (1, 2, 4, 8), widths)
-        return {"threads": (64, 128, 256, 512), "vector": vector_widths(problem), **patch, "hoist": (0, 1)}
+        return {
+            "threads": (64, 128, 256, 512),
+            "vector": vector_widths(problem),
+            **patch,
+            "hoist": (0, 1),
+            "overlap": overlap_space(target),
+        }
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[DirectKnobs]:
         space = cls.space(problem, target)
         for vector, *patch in itertools.product(*(space[name] for name in ("vector", "patch_d", "patch_h", "patch_w"))):
-            yield DirectKnobs(256 if math.prod(patch) <= 2 else 128, vector, *(*patch, 1))
+            yield DirectKnobs(256 if math.prod(patch) <= 2 else 128, vector, *(*patch, 1, space["overlap"][-1]))
 
     @cached_property
     def patch(self) -> Patch | None:
@@ -82,7 +89,7 @@ class Direct(RowStrategy[DirectKnobs]):
 
     def schedule(self, call: Call) -> Schedule:
         sizes, threads = self._sizes(call.shape), self.knobs.threads
-        return self.schedule_of(sizes, call.shape, Launch(self.name, ceil_div(sizes.places, threads), threads))
+        return self.schedule_of(sizes, call.shape, self.launch(ceil_div(sizes.places, threads), threads))
 
     def cost(self, call: Call) -> Cost:
         k, patch, size, n = self.knobs, self.patch, self.problem.item_size, self._sizes(call.shape)

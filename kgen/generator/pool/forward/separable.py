@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kgen.generator.formula import where
-from kgen.generator.pool.base import vector_widths
+from kgen.generator.pool.base import overlap_space, vector_widths
 from kgen.generator.pool.cost import BlockWork, launch_cost
 from kgen.generator.pool.extents import axes, extents, pool_layer
 from kgen.generator.pool.forward.base import TileSizes, is_pool_forward, patch_space
@@ -29,6 +29,7 @@ LINE_BYTES = 128  # of neighbouring channels in a tile
 @dataclass(frozen=True)
 class SeparableKnobs(RowKnobs):
     rounds: int  # columns of patches for each thread
+    overlap: int
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,18 @@ class Separable(RowStrategy[SeparableKnobs]):
         if layer.kernel_size[-1] < 3 or all(axis.kernel <= axis.stride for axis in axes(layer)[:2]):
             return {}
         patch = patch_space(problem, (1, 2, 4), (4, 7, 10, 16), (4, 5, 7, 8, 10, 16))
-        return {"threads": (128, 256, 512), "vector": vector_widths(problem), **patch, "rounds": (1, 2, 4)}
+        return {
+            "threads": (128, 256, 512),
+            "vector": vector_widths(problem),
+            **patch,
+            "rounds": (1, 2, 4),
+            "overlap": overlap_space(target),
+        }
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[SeparableKnobs]:
         space = cls.space(problem, target) | {"threads": (256,), "rounds": (1, 2) if problem.layer.rank == 2 else (2,)}
+        space["overlap"] = space["overlap"][-1:]
         return itertools.starmap(SeparableKnobs, itertools.product(*space.values()))
 
     @cached_property
@@ -134,7 +142,7 @@ class Separable(RowStrategy[SeparableKnobs]):
     def _launch(self, tile: Tile, shape: Shape) -> Launch:
         all_groups, groups = self._groups(shape)
         blocks = tile.blocks * ceil_div(all_groups, groups)
-        return Launch(self.name, blocks, self.knobs.threads, self._shared_bytes(tile, groups))
+        return self.launch(blocks, self.knobs.threads, self._shared_bytes(tile, groups))
 
     def schedule(self, call: Call) -> Schedule:
         tile, (all_groups, groups) = self._tile(call.shape), self._groups(call.shape)

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kgen.generator.formula import where
-from kgen.generator.pool.base import MOST_FUSED_INSTRUCTIONS, vector_widths
+from kgen.generator.pool.base import MOST_FUSED_INSTRUCTIONS, overlap_space, vector_widths
 from kgen.generator.pool.cost import BlockWork, launch_cost
 from kgen.generator.pool.extents import extents, pool_layer
 from kgen.generator.pool.forward.base import ForwardStrategy, PlaceSizes, is_pool_forward, place_sizes
 from kgen.generator.pool.io import operand_words
 from kgen.generator.sizes import ceil_div
-from kgen.generator.strategy import Cost, Launch, Schedule, Space
+from kgen.generator.strategy import Cost, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
@@ -26,6 +26,7 @@ class SplitKnobs:
     threads: int
     parts: int  # threads that share one window
     vector: int  # elements in one load, along the innermost axis
+    overlap: int
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,18 @@ class Split(ForwardStrategy[SplitKnobs]):
         if not is_pool_forward(problem) or pool_layer(problem).taps < LEAST_TAPS:
             return {}
         parts = tuple(2**power for power in range(1, 11) if 2**power <= pool_layer(problem).taps // 2)
-        return {"threads": (64, 128, 256, 512, 1024), "parts": parts, "vector": vector_widths(problem)}
+        return {
+            "threads": (64, 128, 256, 512, 1024),
+            "parts": parts,
+            "vector": vector_widths(problem),
+            "overlap": overlap_space(target),
+        }
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[SplitKnobs]:
         space = cls.space(problem, target)
         for parts, vector in itertools.product(space["parts"], space["vector"]):
-            yield SplitKnobs(max(128, parts * _abreast(problem, vector)), parts, vector)
+            yield SplitKnobs(max(128, parts * _abreast(problem, vector)), parts, vector, space["overlap"][-1])
 
     @property
     def tracks_taps(self) -> bool:
@@ -88,7 +94,7 @@ class Split(ForwardStrategy[SplitKnobs]):
     def schedule(self, call: Call) -> Schedule:
         k, sizes = self.knobs, self._sizes(call.shape)
         slots = k.threads // 32 * self.abreast * k.vector if k.parts * self.abreast > 32 else 0
-        launch = Launch(self.name, ceil_div(sizes.places, k.threads // k.parts), k.threads, 8 * slots)
+        launch = self.launch(ceil_div(sizes.places, k.threads // k.parts), k.threads, 8 * slots)
         return self.schedule_of(sizes, call.shape, launch)
 
     def cost(self, call: Call) -> Cost:

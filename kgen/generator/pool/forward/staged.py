@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from kgen.generator.pool.base import MOST_FUSED_INSTRUCTIONS
+from kgen.generator.pool.base import MOST_FUSED_INSTRUCTIONS, overlap_space
 from kgen.generator.pool.cost import BlockWork, launch_cost
 from kgen.generator.pool.extents import extents
 from kgen.generator.pool.forward.base import ForwardStrategy, TileSizes, is_pool_forward, patch_space
@@ -15,7 +15,7 @@ from kgen.generator.pool.io import pool_io
 from kgen.generator.pool.tiles import ALIGNMENT, BLOCK_BYTES, RUN_BYTES, Tile, best_tile
 from kgen.generator.pool.walks import Patch, make_patch
 from kgen.generator.sizes import ceil_div, round_up
-from kgen.generator.strategy import Cost, Launch, Schedule, Space
+from kgen.generator.strategy import Cost, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
@@ -31,6 +31,7 @@ class StagedKnobs:
     patch_h: int
     patch_w: int  # odd widths spread a warp's reads over the banks
     bulk: int
+    overlap: int
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Staged(ForwardStrategy[StagedKnobs]):
             "rounds": (1, 2, 4),
             **patch_space(problem, (1, 2, 4, 8), (1, 2, 4, 7, 8, 16), widths),
             "bulk": (0, 1) if target.capability >= 90 else (0,),
+            "overlap": overlap_space(target),
         }
 
     @classmethod
@@ -70,7 +72,7 @@ class Staged(ForwardStrategy[StagedKnobs]):
         blocks = ((64, 1), (128, 1), (256, 1), (256, 2)) if problem.layer.rank < 3 else ((128, 1), (256, 1))
         for d, h, w in itertools.product(space["patch_d"], space["patch_h"], space["patch_w"]):
             for threads, rounds in blocks if d * h * w <= 28 else ():
-                yield StagedKnobs(threads, rounds, d, h, w, space["bulk"][-1])
+                yield StagedKnobs(threads, rounds, d, h, w, space["bulk"][-1], space["overlap"][-1])
 
     @cached_property
     def patch(self) -> Patch | None:
@@ -119,7 +121,7 @@ class Staged(ForwardStrategy[StagedKnobs]):
         pitches = (source.slice_pitch, source.row_pitch, result.slice_pitch, result.row_pitch)
         fused = (fused_region, self.io.staged_elements(result.elements))
         sizes = (*tile.sizes, *pitches, *regions, tile.whole)
-        launch = Launch(self.name, tile.blocks, tile.threads(self.knobs.threads), shared_bytes)
+        launch = self.launch(tile.blocks, tile.threads(self.knobs.threads), shared_bytes)
         return self.schedule_of(StagedSizes(*sizes), shape, launch, fused)
 
     def schedule(self, call: Call) -> Schedule:

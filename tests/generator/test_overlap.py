@@ -1,0 +1,57 @@
+"""The compiler may move a load of read-only memory past anything, so only the machine code shows that a kernel waits."""
+
+import random
+import re
+
+import pytest
+
+from kgen.generator import H100, STRATEGIES, plan
+from kgen.problems import Call
+from kgen.runtime import compile_cubin, disassemble
+from tests.support import random_case
+
+WAIT = "ACQBULK"  # await_previous_launch()
+GLOBAL_ACCESSES = ("LDG", "STG", "LDGSTS", "UBLKCP", "UTMALDG", "UTMASTG", "ATOMG", "REDG")
+
+
+def accesses_before_the_wait(source, kernel):
+    """The accesses to global memory that some path from the kernel's start reaches without waiting."""
+    listing = disassemble(compile_cubin(source, H100).cubin)
+    lines = re.findall(r"^(\S+):$|/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", listing, re.MULTILINE)
+    places = {label: place for place, (label, _) in enumerate(lines) if label}
+    waiting, seen, found = [places[f".text.{kernel}"]], set(), []
+    while waiting:
+        place = waiting.pop()
+        while place not in seen:
+            seen.add(place)
+            text = lines[place][1]
+            opcode = re.sub(r"^@\S+ ", "", text).partition(" ")[0].partition(".")[0]
+            found += [text] * (opcode in GLOBAL_ACCESSES)
+            if opcode in ("BRA", "CALL"):
+                waiting.append(places[re.search(r"`\((.*)\)", text)[1]])
+            if re.fullmatch(rf"{WAIT}|EXIT|RET.*|BRA `\S+", text):
+                break
+            place += 1
+    return found
+
+
+def test_a_load_that_one_branch_reaches_early_is_found():
+    source = """#include "lib/overlap.cuh"
+    extern "C" __global__ void copy(const float* x, float* y, int early) {
+      const float first = EARLY ? x[early] : 0;
+      take_turn();
+      y[threadIdx.x] = x[threadIdx.x] + first;
+    }"""
+    assert len(accesses_before_the_wait(source.replace("EARLY", "early"), "copy")) == 1
+    assert not accesses_before_the_wait(source.replace("EARLY", "false"), "copy")
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_call_that_starts_early_touches_no_memory_until_the_kernel_before_it_has_ended(strategy):
+    for seed in range(8):
+        problem, config, shape = random_case(random.Random(seed), strategy, H100)
+        planned = plan(problem, config, H100, Call(shape))
+        if (first := planned.schedule.launches[0]).overlaps:
+            assert not accesses_before_the_wait(planned.source, first.kernel), f"{problem}: {config}"
+            return
+    pytest.skip("its first launch does not overlap")
