@@ -33,6 +33,7 @@ class TensorRates:
     line_position: float = 60  # working out where a column lies in a plane
     weight_unit: float = 81
     filter_unit: float = 70  # of weights that are turned in registers
+    raw_unit: float = 30  # of weights that are copied as they lie
     short_row: float = 4.6  # how much a load slows down for each batch item that its lanes span
     store_accumulator: float = 3.4
     scatter_accumulator: float = 39
@@ -157,6 +158,8 @@ def _pipe_clocks(s: TensorKernel, sizes: TensorSizes, share: float) -> float:
     input_units = (tiling.positions - _unused_positions(s, sizes)) * tiling.units
     weight_units = 0 if tiling.weights == Weights.RESIDENT else s.chunk_units
     wavefronts = products * (4 + knobs.columns / (16 if s.wgmma else 4 * knobs.row_repeats))
+    if tiling.raw:
+        wavefronts += products * (tiling.raw.wavefronts - 4)
     wavefronts += (input_units + weight_units) * tiling.parts / 8
     if tiling.loads_vectors:
         wavefronts += input_units / min(tiling.units, 8)
@@ -200,7 +203,9 @@ def _producer_clocks(s: TensorKernel, sizes: TensorSizes) -> float:
     clocks = rounds * RATES.load_latency + loads * per_load * math.sqrt(tiling.parts)
     clocks += positions * tiling.cut.in_lines * RATES.line_position
     clocks += units * tiling.unit * s.io.input_instructions * RATES.prologue_instruction * (1 + knobs.producers) / 2
-    if tiling.loads_filters:
+    if tiling.raw:
+        clocks += s.chunk_units / 128 * RATES.raw_unit
+    elif tiling.loads_filters:
         vectors = tiling.unit if layer.transposed else layer.kernel_area
         batches = ceil_div(ceil_div(s.chunk_units, 128 * vectors), max(s.loads_in_flight // (4 * vectors), 1))
         clocks += batches * RATES.load_latency + s.chunk_units / 128 * RATES.filter_unit * math.sqrt(tiling.parts)

@@ -51,12 +51,16 @@ class TensorKernel(Strategy[Knobs]):
             return
         self.tiling = tiling = Tiling(problem, cut, knobs, target, self.wgmma)
         self.threads = 32 * tiling.consumer_warps + 128 * knobs.producers
-        self.chunks_in_flight = int(self.wgmma and tiling.parts == 1 and knobs.stages > 2)
+        self.chunks_in_flight = int(self.wgmma and tiling.parts == 1 and knobs.stages > 2 and not tiling.raw)
 
         self.registers = min(65536 // (self.threads * knobs.blocks), 255) // 8 * 8
         held = round_up(tiling.accumulators * tiling.parts, 8)
         self.consumer_registers = held + (40 if knobs.bulk or held > 104 else 56) if self.wgmma else held + 48
         self.consumer_registers += 8 * self.io.has_epilogue
+        if tiling.raw:  # two batches of fragments, and one as it was loaded
+            batches = min(ceil_div(knobs.depth * tiling.chunk_taps, self.raw_steps), 2) + 0.5
+            fragments = round_up(int(batches * 4 * knobs.row_repeats * self.raw_steps), 8)
+            self.consumer_registers = max(self.consumer_registers, held + 24 + fragments)
         self.moves_registers = self.wgmma and self.consumer_registers > self.registers
         spare = self.registers * self.threads - self.consumer_registers * 32 * tiling.consumer_warps
         self.producer_registers = spare // (128 * knobs.producers) // 8 * 8 if self.moves_registers else self.registers
@@ -77,6 +81,13 @@ class TensorKernel(Strategy[Knobs]):
             count, loads = ceil_div(self.chunk_units, 128), min(self.loads_in_flight, 64)
         return ceil_div(count, ceil_div(count, loads // tiling.unit))
 
+    @property
+    def raw_steps(self) -> int:
+        """The steps whose raw weights a consumer loads together. Taps that share a load should be among them."""
+        taps = self.tiling.chunk_taps
+        steps = 4 if taps % 4 == 0 else 3 if taps % 6 == 3 else 4 // self.knobs.row_repeats
+        return min(steps, self.knobs.depth * taps)
+
     def legal(self) -> bool:
         if not self.is_cut:
             return False
@@ -88,7 +99,9 @@ class TensorKernel(Strategy[Knobs]):
             and self.target.blocks_per_sm(self.threads, tiling.shared_bytes) >= knobs.blocks
             and self.consumer_registers <= (248 if self.wgmma else self.registers)
             and self.producer_registers >= 56
-            and knobs.columns // 2 + WGMMA_SPARE_REGISTERS <= self.registers
+            and (tiling.raw is not None or tiling.weights != Weights.RAW)
+            and (knobs.weights < 4 or self.problem.weight_layout == 'contiguous')
+            and knobs.columns // 2 + WGMMA_SPARE_REGISTERS + 4 * bool(tiling.raw) <= self.registers
             and knobs.producers <= knobs.stages
             and (tiling.consumer_warps > 4 or not knobs.turns)
             and (stores_rows or knobs.overlap == knobs.bulk == 0)
@@ -162,7 +175,8 @@ class TensorKernel(Strategy[Knobs]):
         launches = [Launch("convolve", blocks, self.threads, tiling.shared_bytes, overlaps)]
         scratch = tiling.packed_bytes * packs
         if packs:
-            launches.insert(0, Launch("pack_weights", tiling.row_tiles * self.pack_blocks, self.PACK_THREADS))
+            packers = tiling.row_tiles * self.pack_blocks
+            launches.insert(0, Launch("pack_weights", packers, self.PACK_THREADS, 0, may_overlap))
         if self.knobs.splits > 1:
             threads = 32 * tiling.consumer_warps
             quads = self.partial_bytes // UNIT_BYTES // threads

@@ -8,6 +8,7 @@ from itertools import product
 from kgen.generator.conv.forward import ConvSizes, conv_sizes, forward_layer, is_forward_like
 from kgen.generator.conv.io import conv_io
 from kgen.generator.conv.tensor.cut import Cut, Fold, cut_layer, vertical_tap_count
+from kgen.generator.conv.tensor.raw import can_stay_raw
 from kgen.generator.conv.tensor.taps import cut_filter, phases, tap_count
 from kgen.generator.conv.tensor.tiling import (
     UNIT_BYTES,
@@ -74,7 +75,7 @@ def space(problem: Problem, wgmma: bool) -> Space:
         "depth": tuple(depth for depth in (1, 2, 4, 8) if depth < 2 * steps),
         "taps": _tap_counts(layer),
         "stages": (2, 3, 4, 6) if can_copy else (2, 3, 4),
-        "weights": tuple(map(int, Weights)),
+        "weights": (0, 1, 2, 3, 4) if wgmma and parts(problem) == 1 and can_stay_raw(problem) else (0, 1, 2),
         "producers": (1, 2, 3),
         "bulk": (0, 1) if wgmma else (0,),
         "splits": (1, 2, 4, 32),
@@ -226,13 +227,15 @@ def _window_units(cut: Cut) -> int:
 def _pipelines(problem: Problem, target: Target, cut: Cut, knobs: Knobs, wgmma: bool) -> Iterator[Knobs]:
     """For each way to bring the weights, the two deepest chunks that fit."""
     options = space(problem, wgmma)
-    for weights in list(Weights)[knobs.splits > 1 :]:
+    for weights in options["weights"][knobs.splits > 1 : 4]:
         found = 0
         for depth in reversed(options["depth"]):
             if depth > 1 and depth * UNIT_BYTES >= cut.runs * round_up(cut.run * problem.item_size, UNIT_BYTES):
                 continue
-            start = replace(knobs, depth=depth, weights=int(weights))
+            start = replace(knobs, depth=depth, weights=weights)
             tiling = Tiling(problem, cut, start, target, wgmma)
+            if weights == Weights.RAW and not tiling.raw:
+                continue
             is_long = depth > 1 and tiling.positions * tiling.units > _window_units(cut)
             if tiling.shared_bytes > tiling.room or is_long:
                 continue

@@ -8,6 +8,7 @@ from functools import cache
 from kgen.generator.conv.forward import forward_layer
 from kgen.generator.conv.io import conv_io
 from kgen.generator.conv.tensor.cut import Cut, vertical_phases
+from kgen.generator.conv.tensor.raw import lay_out_raw
 from kgen.generator.conv.tensor.staging import UNIT_BYTES, lay_out_staging, padded
 from kgen.generator.conv.tensor.taps import row_phases
 from kgen.generator.sizes import ceil_div, round_up
@@ -25,6 +26,7 @@ class Weights(IntEnum):
     RESIDENT = 0
     PACKED = 1
     DIRECT = 2
+    RAW = 3
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Tiling:
     def __init__(self, problem: Problem, cut: Cut, knobs: Knobs, target: Target, wgmma: bool) -> None:
         layer, size, taps, down = forward_layer(problem), problem.item_size, cut.along, cut.down
         self.problem, self.layer, self.knobs, self.cut, self.taps = problem, layer, knobs, cut, taps
-        self.weights, self.parts, self.is_swizzled = Weights(knobs.weights), parts(problem), wgmma and knobs.copies > 0
+        self.weights, self.parts, self.is_swizzled = Weights(min(knobs.weights, 3)), parts(problem), wgmma and knobs.copies > 0
         self.unit, self.units, self.chunk_taps = UNIT_BYTES // size, 2 * knobs.depth, knobs.taps * knobs.taps_h
         self.chunks = ceil_div(cut.runs * ceil_div(cut.run, self.unit), self.units) * taps.chunks * down.chunks
 
@@ -87,6 +89,10 @@ class Tiling:
         is_skewed = self.weights == Weights.DIRECT and not (layer.transposed and self.loads_filters)
         self.w_pitch = self.rows + self.row_run % 8 * is_skewed
         self.w_stage = self.parts * self.units * self.chunk_taps * self.w_pitch
+        is_raw = self.weights == Weights.RAW and not knobs.fold and not self.loops_over_lines
+        self.raw = lay_out_raw(problem, cut, self.rows, self.units, knobs.taps, knobs.taps_h) if is_raw else None
+        if self.raw:
+            self.w_stage = self.raw.units
         packed_chunks = self.row_tiles * self.chunks if self.weights == Weights.PACKED else 0
         self.packed_bytes = packed_chunks * self.w_stage * UNIT_BYTES
 

@@ -23,6 +23,12 @@ struct TapLines {
   int first, pitch;
 };
 
+// Where a step's input starts in the window: at unit `unit` of part `part`, for a tap along the row and one down.
+DEVICE int step_input(int part, int unit, int tap, int tap_h, int pitch) {
+  const int position = tap_offset(tap) + tap_offset_h(tap_h, pitch);
+  return SWIZZLED ? (unit / ROW_UNITS * X_PITCH + position) * ROW_UNITS + unit % ROW_UNITS : (part * UNITS + unit) * X_PITCH + position;
+}
+
 // Calls step(phase, weight offset, input offset) for each 32 bytes of the reduction. With two parts, the two small
 // products come first, while the sum is still small enough to keep their bits.
 template <int TAP_COUNT, class Step> DEVICE void for_each_step(const TapLines& lines, Step step) {
@@ -33,9 +39,7 @@ template <int TAP_COUNT, class Step> DEVICE void for_each_step(const TapLines& l
 #pragma unroll
       for (int unit = 0; unit < UNITS; unit += 2) {
         const int tap = i % TAP_COUNT, tap_h = lines.first + i / TAP_COUNT;
-        const int position = tap_offset(tap) + tap_offset_h(tap_h, lines.pitch);
-        step(tap_phase(tap), ((((product == 0) * UNITS + unit) * TAPS_H + tap_h) * TAPS + tap) * W_PITCH,
-             SWIZZLED ? (unit / ROW_UNITS * X_PITCH + position) * ROW_UNITS + unit % ROW_UNITS : ((product == 1) * UNITS + unit) * X_PITCH + position);
+        step(tap_phase(tap), ((((product == 0) * UNITS + unit) * TAPS_H + tap_h) * TAPS + tap) * W_PITCH, step_input(product == 1, unit, tap, tap_h, lines.pitch));
       }
 }
 
@@ -46,6 +50,31 @@ DEVICE u64 input_descriptor(const Unit* input, int column) {
 }
 
 // Starts the products. They are done, and their operands free, only after finish_products.
+#if RAW_WEIGHTS
+// Each batch of steps loads its weights into registers while the batch before it is multiplied.
+template <int TAP_COUNT>
+DEVICE void start_products(Accumulators& acc, const Unit* weights, const Unit* input, int warp, const TapLines& lines) {
+  constexpr int AREA = TAPS_H * TAPS, STEPS = UNITS / 2 * AREA;
+  const u64 b = input_descriptor(input, warp_column(warp));
+#pragma unroll
+  for (int first = 0; first < STEPS; first += RAW_STEPS) {
+    u32 a[RAW_STEPS][ROW_REPEATS][4];
+    if (first > RAW_STEPS) wgmma_wait<1>();
+#pragma unroll
+    for (int step = first; step < first + RAW_STEPS && step < STEPS; ++step)
+#pragma unroll
+      for (int m = 0; m < ROW_REPEATS; ++m) load_raw_fragment(a[step - first][m], weights, warp_row(warp, m), step / AREA * 2, step % AREA);
+    wgmma_fence();
+#pragma unroll
+    for (int step = first; step < first + RAW_STEPS && step < STEPS; ++step) {
+      const int offset = step_input(0, step / AREA * 2, step % TAPS, step % AREA / TAPS, lines.pitch);
+#pragma unroll
+      for (int m = 0; m < ROW_REPEATS; ++m) wgmma(acc[m][tap_phase(step % TAPS)], a[step - first][m], b + offset, true);
+    }
+    wgmma_commit();
+  }
+}
+#else
 template <int TAP_COUNT>
 DEVICE void start_products(Accumulators& acc, const Unit* weights, const Unit* input, int warp, const TapLines& lines) {
   const u64 a = matrix_descriptor(weights + warp_row(warp & ~3, 0), TAPS_H * TAPS * W_PITCH * 16, 128);
@@ -57,6 +86,7 @@ DEVICE void start_products(Accumulators& acc, const Unit* weights, const Unit* i
   });
   wgmma_commit();
 }
+#endif
 DEVICE void pin(Accumulators& acc) {
   for_each_accumulator([&](int m, int phase, int i) { pin_register(acc[m][phase][i]); });
 }

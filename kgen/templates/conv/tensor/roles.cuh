@@ -47,6 +47,9 @@ DEVICE void produce(Shared& shared, const Tensors& io, u8* packed, const Sizes& 
           if (step < PRODUCERS) await_previous_launch();
           copy_packed_weights(shared.weights[step % STAGES], packed_chunk(packed, tile.row_tile, chunk), shared.ring.tracker(step), thread);
         }
+#if RAW_WEIGHTS
+        copy_raw_weights(shared.weights[step % STAGES], io.w, n, tile, chunk, thread, shared.ring.tracker(step));
+#endif
       });
       if constexpr (WEIGHTS == Weights::direct) stream_weights(shared.weights[step % STAGES], io.w, n, tile, chunk, thread);
       if constexpr (ASYNC_COPIES) {  // they land later, so only their consumers can fence them
@@ -90,6 +93,9 @@ DEVICE void sum_tile(Accumulators& acc, Shared& shared, const Sizes& n, const Ti
       shared.ring.pass_turn(warp / 4);
       finish_products<CHUNKS_IN_FLIGHT>();
     }
+#if RAW_WEIGHTS
+    if constexpr (BULK_WEIGHTS) fence_async_proxy();
+#endif
     if (chunk >= tile.first_chunk + CHUNKS_IN_FLIGHT) shared.ring.release(step - CHUNKS_IN_FLIGHT);
   }
   finish_products<0>();
