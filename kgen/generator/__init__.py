@@ -6,7 +6,7 @@ from kgen.generator.plans import Plan, is_legal, migrate, plan, spaces
 from kgen.generator.pytorch_time import pytorch_us
 from kgen.generator.registry import STRATEGIES
 from kgen.generator.render import headers, standalone
-from kgen.generator.strategy import PYTORCH, AddedKnob, Config, Geometry, Launch, RenamedKnob, Schedule
+from kgen.generator.strategy import PYTORCH, AddedKnob, Config, Geometry, Launch, RemovedKnob, RenamedKnob, Schedule
 from kgen.generator.targets import H100, TARGETS, Ceilings, Target, named_target
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "Geometry",
     "Launch",
     "Plan",
+    "RemovedKnob",
     "RenamedKnob",
     "Schedule",
     "Target",

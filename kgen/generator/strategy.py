@@ -113,6 +113,16 @@ class RenamedKnob:
         return {self.new: knobs[self.old]} | renamed
 
 
+@dataclass(frozen=True)
+class RemovedKnob:
+    """No later knob may take its name."""
+
+    name: str
+
+    def apply(self, knobs: dict[str, int]) -> dict[str, int]:
+        return {name: value for name, value in knobs.items() if name != self.name}
+
+
 class Strategy(ABC, Generic[Knobs]):
     """One way to compute a problem, with its knobs set. A legal one is right for every call that has any output."""
 
@@ -124,7 +134,7 @@ class Strategy(ABC, Generic[Knobs]):
     planar: ClassVar[bool] = False  # whether a convolution's strategy also serves 2D layers
     has_exact_variant: ClassVar[bool] = True  # whether its template can build a call's sizes in
     # How its knobs have changed, oldest first, so that stored configs stay in use. Only ever append to it.
-    knob_changes: ClassVar[tuple[AddedKnob | RenamedKnob, ...]] = ()
+    knob_changes: ClassVar[tuple[AddedKnob | RenamedKnob | RemovedKnob, ...]] = ()
 
     def __init__(self, problem: Problem, target: Target, knobs: Knobs) -> None:
         self.problem, self.target, self.knobs = problem, target, knobs

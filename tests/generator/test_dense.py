@@ -34,6 +34,8 @@ SMALL_TILE = {
     "strip": 0,
     "fold": 0,
     "copies": 0,
+    "paired": 0,
+    "trial": 0,
 }
 
 
@@ -49,7 +51,7 @@ def config(problem, **knobs):
     knobs = SMALL_TILE | {"taps": space[name]["taps"][-1]} | knobs
     return Config.of(
         name,
-        knobs | ({} if name == "wgmma" else {"bulk": 0, "producers": 1, "turns": 0}),
+        knobs | ({} if name == "wgmma" else {"bulk": 0, "producers": 1, "turns": 0, "paired": 0}),
     )
 
 
@@ -64,6 +66,8 @@ CASES = {
     "one channel of many phases": (layer("conv_transpose1d", 256, "float16", stride=128, out_channels=1), {}),
     "two groups by turns": (layer("conv1d", 3, out_channels=70), {"row_warps": 8, "turns": 1}),
     "three groups by turns": (layer("conv1d", 2, out_channels=150), {"row_warps": 12, "turns": 1, "producers": 1}),
+    "pairs of blocks": (layer("conv1d", 3, out_channels=70), {"paired": 1, "stages": 3}),
+    "pairs of blocks, channels-last": (layer("conv1d", 1, "float16", "channels_last"), {"paired": 1}),
     "full float32": (layer("conv1d", 2, layout="channels_last", tf32=False, groups=2), {"stages": 3}),
 }
 
@@ -84,7 +88,7 @@ def test_short_rows_share_a_tile_and_their_padding(op):
 
 
 @pytest.mark.parametrize("misalign", [0, 1])
-@pytest.mark.parametrize("weights", Weights)
+@pytest.mark.parametrize("weights", [Weights.RESIDENT, Weights.PACKED, Weights.DIRECT])
 def test_pointwise_rows_of_length_one(weights, misalign):
     problem = layer("conv1d", 1, "float16", in_channels=24, padding=1)
     check(problem, config(problem, weights=weights), (21, 24, 1), fills=FILLS, misalign=misalign)

@@ -10,6 +10,7 @@
 #define __forceinline__ inline
 #define __noinline__
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 #define __maxnreg__(...)
 #define __align__(bytes) alignas(bytes)
 #define __builtin_assume(condition) ((condition) ? (void)0 : emulator::fault("a false assumption: %s", #condition))

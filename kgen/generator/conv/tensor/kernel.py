@@ -38,6 +38,8 @@ class TensorKernel(Strategy[Knobs]):
     knob_changes = (
         AddedKnob("turns", 0),
         *(AddedKnob("taps_h", 1), AddedKnob("strip", 0), AddedKnob("fold", 0), AddedKnob("copies", 0)),
+        AddedKnob("paired", 0),
+        AddedKnob("trial", 0),
     )
     PACK_THREADS = 256
 
@@ -100,7 +102,7 @@ class TensorKernel(Strategy[Knobs]):
             and self.consumer_registers <= (248 if self.wgmma else self.registers)
             and self.producer_registers >= 56
             and (tiling.raw is not None or tiling.weights != Weights.RAW)
-            and (knobs.weights < 4 or self.problem.weight_layout == 'contiguous')
+            and (knobs.weights < 4 or self.problem.weight_layout == "contiguous")
             and knobs.columns // 2 + WGMMA_SPARE_REGISTERS + 4 * bool(tiling.raw) <= self.registers
             and knobs.producers <= knobs.stages
             and (tiling.consumer_warps > 4 or not knobs.turns)
@@ -108,6 +110,7 @@ class TensorKernel(Strategy[Knobs]):
             and (knobs.strip >= max(tiling.taps.halo, 1) if tiling.cut.down.halo else knobs.strip == 0)
             and (tiling.loads_vectors or not knobs.copies)
             and (self.layer.group_in >= 4 or knobs.fold > 0 or tiling.cut.in_lines)
+            and (not knobs.paired or (knobs.weights in (1, 4) and knobs.splits == 1))
             and 2 * knobs.overlap < knobs.columns
             and (knobs.splits == 1 or (tiling.weights != Weights.RESIDENT and knobs.overlap == 0))
             and tiling.packed_bytes <= self.weight_bytes + SCRATCH_BYTES // 2
@@ -118,10 +121,10 @@ class TensorKernel(Strategy[Knobs]):
 
     def sizes(self, call: Call) -> TensorSizes:
         tiling, sizes = self.tiling, conv_sizes(self.problem, call)
-        slots = self.target.sms * self.knobs.blocks
+        slots, sharers = self.target.sms * self.knobs.blocks, 1 + self.knobs.paired
 
         def tile_count(item_columns: int) -> int:
-            return ceil_div(sizes.batch * item_columns, tiling.columns) * tiling.row_tiles
+            return ceil_div(sizes.batch * item_columns, tiling.columns * sharers) * sharers * tiling.row_tiles
 
         lines = tiling.cut.lines(sizes, self.knobs.strip)
         item_columns = lines.columns
@@ -165,9 +168,11 @@ class TensorKernel(Strategy[Knobs]):
         tiling, sizes = self.tiling, self.sizes(call)
         slots, is_resident = self.target.sms * self.knobs.blocks * self.knobs.waves, tiling.weights == Weights.RESIDENT
         # Vertical phases differ in their taps, so each block should meet them all.
-        while tiling.cut.down.phases > 1 and not is_resident and math.gcd(slots, tiling.row_tiles) > 1:
-            slots -= 1
-        blocks = least(sizes.tiles, slots)
+        sharers = 1 + self.knobs.paired
+        teams = slots // sharers
+        while tiling.cut.down.phases > 1 and not is_resident and math.gcd(teams, tiling.row_tiles) > 1:
+            teams -= 1
+        blocks = least(sizes.tiles, teams * sharers)
         if is_resident:
             blocks = most(blocks // tiling.row_tiles, 1) * tiling.row_tiles
         may_overlap, packs = self.target.capability >= 90, tiling.packed_bytes > 0 and not sizes.packed

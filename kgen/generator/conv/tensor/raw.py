@@ -68,7 +68,9 @@ def _spaced(problem: Problem, lines: int, line_units: int) -> RawWeights:
         plain = RawWeights(lines, line_units, math.gcd(per_word * step, 4))
         lanes = [(lane // 4 * row_step, lane % 4 * per_word * step) for lane in range(32)]
     else:
-        plain = RawWeights(lines, line_units, math.gcd(row_step * step, 4) if phases == 1 else 1, skew_lines=2 * per_word)
+        plain = RawWeights(
+            lines, line_units, math.gcd(row_step * step, 4) if phases == 1 else 1, skew_lines=2 * per_word
+        )
         rows = [divmod(lane // 4 * row_step, phases) for lane in range(32)]
         lanes = [(lane % 4 * per_word, channel * step + phase) for lane, (channel, phase) in enumerate(rows)]
     pads = _least_conflicts(tuple(lanes), size, plain.vector * size, line_units % 8, plain.skew_lines)
@@ -84,7 +86,9 @@ def _least_conflicts(
     together, words = min(128 // load_bytes, 32), max(load_bytes // 4, 1)
 
     def wavefronts(pad: int, skew: int) -> int:
-        starts = [4 * (line * (line_units + 64 + pad) + line // skew_lines * skew) + at * size // 4 for line, at in lanes]
+        starts = [
+            4 * (line * (line_units + 64 + pad) + line // skew_lines * skew) + at * size // 4 for line, at in lanes
+        ]
         banks = Counter(start // words % (32 // words) for start in set(starts[:together]))
         return max(banks.values()) * 32 // together
 

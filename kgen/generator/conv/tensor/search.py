@@ -86,6 +86,8 @@ def space(problem: Problem, wgmma: bool) -> Space:
         "strip": (0, *STRIPS) if lines > 1 else (0,),
         "fold": (0, *folds),
         "copies": (0, 1) if can_copy else (0,),
+        "paired": (0, 1) if wgmma else (0,),
+        "trial": (0, 1),
     }
 
 

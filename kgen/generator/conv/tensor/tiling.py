@@ -50,6 +50,8 @@ class Knobs:
     strip: int  # the most columns of a plane's line, or 0 for whole rows, where a window needs no further lines
     fold: int  # a `Fold`
     copies: int  # whether whole vectors go to shared memory by asynchronous copies
+    paired: int  # whether two blocks share each load of their weights
+    trial: int
 
 
 def parts(problem: Problem) -> int:
@@ -70,7 +72,11 @@ class Tiling:
     def __init__(self, problem: Problem, cut: Cut, knobs: Knobs, target: Target, wgmma: bool) -> None:
         layer, size, taps, down = forward_layer(problem), problem.item_size, cut.along, cut.down
         self.problem, self.layer, self.knobs, self.cut, self.taps = problem, layer, knobs, cut, taps
-        self.weights, self.parts, self.is_swizzled = Weights(min(knobs.weights, 3)), parts(problem), wgmma and knobs.copies > 0
+        self.weights, self.parts, self.is_swizzled = (
+            Weights(min(knobs.weights, 3)),
+            parts(problem),
+            wgmma and knobs.copies > 0,
+        )
         self.unit, self.units, self.chunk_taps = UNIT_BYTES // size, 2 * knobs.depth, knobs.taps * knobs.taps_h
         self.chunks = ceil_div(cut.runs * ceil_div(cut.run, self.unit), self.units) * taps.chunks * down.chunks
 

@@ -62,6 +62,7 @@ template <int BYTES> DEVICE void copy_async_if(bool wanted, void* to, const void
   if (wanted) copy_async<BYTES>(to, from, real ? BYTES : 0);
 }
 template <int BYTES> DEVICE void copy_async_sharing_line(void* to, const void* from, bool real) { copy_async_if<BYTES>(true, to, from, real); }
+template <class V> DEVICE V load_in_order(const V* from) { return __ldg(from); }
 DEVICE void copy_commit() { emulator::copy_commit(); }
 template <int PENDING> DEVICE void copy_wait() { emulator::copy_wait(PENDING); }
 
@@ -86,6 +87,12 @@ DEVICE void await_previous_launch() { emulator::await_previous_launch(); }
 DEVICE void bulk_load(void* to, const void* from, int bytes, Barrier* b) {
   emulator::require(__CUDA_ARCH__ >= 900, "bulk_load");
   emulator::bulk_load(to, from, bytes, b);
+}
+// Blocks run one at a time here, so each stands in for the other of its pair.
+DEVICE void sync_pair() { __syncthreads(); }
+DEVICE void barrier_arrive_in(int, Barrier* b) { barrier_arrive(b); }
+DEVICE void bulk_load_in_pair(void* to, const void* from, int bytes, Barrier* b) {
+  for (int on = 0; on < bytes; on += bytes / 2) bulk_load((u8*)to + on, (const u8*)from + on, bytes / 2, b);
 }
 DEVICE void bulk_store(void* to, const void* from, int bytes) {
   emulator::require(__CUDA_ARCH__ >= 900, "bulk_store");

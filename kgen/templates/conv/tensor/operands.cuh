@@ -47,7 +47,7 @@ struct AsLoaded {
 
 // Moves COUNT units a thread, BATCH at a time. Their channels are `step` apart, or one aligned vector if VECTOR.
 // `ready` runs once the first loads are under way, and before anything is stored.
-template <int COUNT, int BATCH, bool VECTOR, class Locate, class Convert, class Ready>
+template <int COUNT, int BATCH, bool VECTOR, bool ORDERED = TRIAL & 1, class Locate, class Convert, class Ready>
 DEVICE void gather(Unit* tile, int part_pitch, int step, Locate locate, Convert convert, Ready ready) {
   constexpr int LOADS = VECTOR ? 4 : UNIT;
   convert.enter(0, locate(0));
@@ -59,15 +59,16 @@ DEVICE void gather(Unit* tile, int part_pitch, int step, Locate locate, Convert 
     for (int i = 0; i < BATCH && first + i < COUNT; ++i) {
       const auto source = locate(first + i);
       if constexpr (VECTOR) {
-        const uint4 v = source.channels > 0 ? load((const uint4*)source.first) : uint4{};
+        const uint4 v = source.channels > 0 ? (ORDERED ? load_in_order((const uint4*)source.first) : load((const uint4*)source.first)) : uint4{};
         loaded[i][0] = v.x, loaded[i][1] = v.y, loaded[i][2] = v.z, loaded[i][3] = v.w;
       } else {
 #pragma unroll
-        for (int e = 0; e < UNIT; ++e) loaded[i][e] = e < source.channels ? load_bits(source.first + (i64)e * step) : 0;
+        for (int e = 0; e < UNIT; ++e) loaded[i][e] = e < source.channels ? (ORDERED ? load_in_order((const typename BitsOf<sizeof(*source.first)>::type*)source.first + (i64)e * step) : load_bits(source.first + (i64)e * step)) : 0;
       }
       operands[i] = convert.load_operands(source);
     }
     if (first == 0) ready();
+    else if (ORDERED) __syncwarp();
 #pragma unroll
     for (int i = 0; i < BATCH && first + i < COUNT; ++i) {
       const auto source = locate(first + i);
@@ -75,6 +76,7 @@ DEVICE void gather(Unit* tile, int part_pitch, int step, Locate locate, Convert 
       const Unit unit = convert.finish(source, loaded[i], operands[i]);
       if (source.slot >= 0) put_unit(tile + source.slot, part_pitch, unit);
     }
+    if (ORDERED && first + BATCH < COUNT) __syncwarp();
   }
 }
 

@@ -26,7 +26,7 @@ DEVICE void copy_raw_weights(Unit* to, const T* w, const Sizes& n, const Tile& t
   const bool is_whole = (GROUP_LINES % LINES == 0 || first_line + LINES <= GROUP_LINES) &&
                         (GROUP_RUN % (RUN_UNITS * UNIT) == 0 || first_inner + RUN_UNITS * UNIT <= GROUP_RUN);
   if (BULK_WEIGHTS && is_aligned && is_whole) {
-    for (u32 line = thread % 32 * 4 + thread / 32; line < LINES; line += 128) bulk_load(to + line_start(line), origin + line * n.w_pitch, LINE_UNITS * 16, tracker);
+    for (u32 line = thread % 32 * 4 + thread / 32; line < LINES; line += 128) bulk_load_weights(to + line_start(line), origin + line * n.w_pitch, LINE_UNITS * 16, tracker);
     return;
   }
   const auto for_each_unit = [&](auto move, auto unrolled) {

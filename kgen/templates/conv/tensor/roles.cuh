@@ -2,7 +2,7 @@
 // The two kinds of warp in a block.
 
 struct Shared {
-  Ring<STAGES, TURNS> ring;
+  Ring<STAGES, TURNS, PAIRED> ring;
   Unit weights[WEIGHTS == Weights::resident ? CHUNKS : STAGES][W_STAGE];
   alignas(SWIZZLED ? 1024 : 16) Unit input[STAGES][X_STAGE];
   Unit staging[CONSUMER_WARPS][STAGING_UNITS];
@@ -13,7 +13,7 @@ DEVICE Unit* packed_chunk(u8* packed, int row_tile, int chunk) { return (Unit*)p
 
 DEVICE void copy_packed_weights(Unit* to, const Unit* from, Barrier* tracker, int thread) {
   if constexpr (WGMMA) {
-    if (thread == 0) bulk_load(to, from, W_STAGE * 16, tracker);
+    if (thread == 0) bulk_load_weights(to, from, W_STAGE * 16, tracker);
   } else {
     for (int i = thread; i < W_STAGE; i += 128) copy_async<16>(to + i, from + i);
     barrier_track_copies(tracker);

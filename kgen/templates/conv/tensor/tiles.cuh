@@ -23,12 +23,15 @@ struct Tile {
   }
 };
 
-// Neighbouring blocks share their input first, then their rows of output.
+// Neighbouring blocks share their input first, then their rows of output. If PAIRED, they share their weights before
+// that, and the last pair's second tile may lie past the last batch item.
 DEVICE Tile locate_tile(const Sizes& n, int index) {
-  const int rest = index / ROW_TILES;
+  const int rest = PAIRED ? index / 2 / ROW_TILES * 2 + index % 2 : index / ROW_TILES;
+  if constexpr (PAIRED) index /= 2;
   const int split = SPLIT ? rest % n.splits : 0;
   const u64 column = (u64)(SPLIT ? rest / n.splits : rest) * (COLUMN_WARPS * ADVANCE);
-  const int item = column >> 31 ? (int)(column / (u32)n.item_columns) : (int)column / n.item_columns;
+  int item = column >> 31 ? (int)(column / (u32)n.item_columns) : (int)column / n.item_columns;
+  if constexpr (PAIRED) item = min(item, n.batch - 1);
   const int chunks = PHASES_H > 1 ? weight_layout().chunks(index / GROUP_ROW_TILES % PHASES_H) : CHUNKS;
   return {index % ROW_TILES, item, (int)(column - (u64)item * (u32)n.item_columns),
           SPLIT ? split * n.split_chunks : 0, SPLIT ? min((split + 1) * n.split_chunks, chunks) : chunks};

@@ -3,6 +3,11 @@
 
 constexpr int W_GATHERED = UNITS * TAPS_H * TAPS * TILE_ROWS;  // units to gather for one chunk
 
+DEVICE void bulk_load_weights(Unit* to, const void* from, int bytes, Barrier* tracker) {
+  if constexpr (PAIRED) bulk_load_in_pair(to, from, bytes, tracker);
+  else bulk_load(to, from, bytes, tracker);
+}
+
 // Gathers units `first + i * THREADS` (below `end`) of the chunks from `first_chunk` on. They are numbered in nearly the
 // order of the weight tensor.
 template <int COUNT, int THREADS>
@@ -24,7 +29,7 @@ DEVICE void gather_weights(Unit* to, const T* w, const Sizes& n, const Tile& til
     return source;
   };
   if constexpr (!TRANSPOSED && (KERNEL_AREA == 1 || FOLD > 0 || WEIGHTS_CHANNELS_LAST)) {
-    if (layout.has_whole_vectors(w, n.w_pitch)) return gather<COUNT, COUNT, true>(to, W_STAGE / PARTS, 1, locate, AsLoaded{}, [] {});
+    if (layout.has_whole_vectors(w, n.w_pitch)) return gather<COUNT, COUNT, true, true>(to, W_STAGE / PARTS, 1, locate, AsLoaded{}, [] { __syncwarp(); });
   }
-  gather<COUNT, COUNT, false>(to, W_STAGE / PARTS, layout.channel_step(n.w_pitch), locate, AsLoaded{}, [] {});
+  gather<COUNT, COUNT, false, true>(to, W_STAGE / PARTS, layout.channel_step(n.w_pitch), locate, AsLoaded{}, [] { __syncwarp(); });
 }
