@@ -12,6 +12,7 @@ from kgen.generator.conv.direct.large import Banded, Large
 from kgen.generator.conv.direct.planes import Planes
 from kgen.generator.conv.direct.scatter import Scatter
 from kgen.generator.conv.direct.stream import Stream
+from kgen.generator.conv.direct.toeplitz import Toeplitz
 from kgen.generator.conv.direct.window import Window
 from kgen.generator.strategy import Strategy
 
@@ -28,4 +29,5 @@ STRATEGIES: tuple[type[Strategy[Any]], ...] = (
     Scatter,
     Funnel,
     Groups,
+    Toeplitz,
 )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from kgen.generator.conv.direct.base import (
     DirectStrategy,
@@ -15,11 +16,12 @@ from kgen.generator.conv.direct.base import (
     out_step,
     overlap_values,
     points,
+    span,
 )
 from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
 from kgen.generator.formula import least, most
 from kgen.generator.sizes import Divisor, Long, ceil_div, round_up
-from kgen.generator.strategy import AddedKnob, Cost, Schedule, Space
+from kgen.generator.strategy import AddedKnob, Cost, Knobs, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
@@ -53,19 +55,86 @@ def _conflicts(lane_stride: int) -> int:
     return math.gcd(lane_stride, 32) // math.gcd(lane_stride, 4)
 
 
-class Window(DirectStrategy[WindowKnobs]):
-    name = "direct_window"
-    template = "conv/direct/window.cu.jinja"
-    knobs_type = WindowKnobs
+class WindowStrategy(DirectStrategy[Knobs]):
+    """Teams that each copy windows of the input to shared memory. Its knobs include those of `WindowKnobs`."""
+
     sizes_type = WindowSizes
+    products_header: ClassVar[str]
+    team_warps = 1
+    team_columns: int
+
+    def __init__(self, problem: Problem, target: Target, knobs: Any) -> None:
+        super().__init__(problem, target, knobs)
+        self.warps, self.channels, self.depth, self.spread = knobs.warps, knobs.channels, knobs.depth, knobs.spread
+        self.channel_tiles = ceil_div(self.layer.group_out, self.channels)
+        self.steps = self.layer.group_in // self.depth
+        self.splits = self.spread > 0
+        self.low_offset = offset_range(self.layer)[0]
+
+    def plan_buffers(self, window: int, filter_size: int, weight_loads: int, staged_size: int, sums_pitch: int) -> None:
+        """`window` and `filter_size` count the elements of one input channel, which have `staged_size` bytes each."""
+        problem, vector = self.problem, 16 // staged_size
+        self.window, self.weight_loads, self.sums_pitch = window, weight_loads, sums_pitch
+        lane_rows = self.depth if problem.channels_last else 1
+        self.window_pitch = round_up(window, vector)
+        if lane_rows > 1:  # the rows of one load fall in different banks
+            self.window_pitch = round_up(window, 8 * vector) + round_up(32 // lane_rows, vector)
+        self.filter_pitch = round_up(filter_size, vector)
+        self.buffer = self.depth * (self.window_pitch + self.filter_pitch)
+        buffer_floats = self.buffer * min(self.steps, 2) * staged_size // 4
+        self.team_floats = max(buffer_floats, round_up(self.channels * sums_pitch, 4))
+        self.shared_bytes = 4 * self.team_floats * self.warps // self.team_warps
+        self.input_loads = self.depth // lane_rows * ceil_div(window, 32 * self.team_warps // lane_rows)
+
+        self.held = (self.input_loads + weight_loads) * (problem.item_size == 2)
+        if self.io.has_prologue:  # inputs of any dtype then wait in registers, with the operands
+            self.held += self.input_loads * (len(self.io.prologue.streams) + (problem.item_size == 4))
+
+    def plan_registers(self, multiplying: int, outputs: int) -> None:
+        """`multiplying` are those of the sums and their operands. The epilogue works on `outputs` elements at once."""
+        working = multiplying + (self.held if self.steps > 1 else 0)
+        self.registers = round_up(
+            (36 if self.steps > 1 else 24) + max(working, self.held) + self.fused_registers(outputs), 8
+        )
+        self.least_blocks = self.resident_blocks(32 * self.warps, self.shared_bytes, self.registers)
+
+    def legal(self) -> bool:
+        return (
+            self.input_loads + self.weight_loads <= MOST_LOADS
+            and self.held <= (MOST_HELD_LOADS if self.steps > 1 else MOST_SUMS + MOST_HELD_LOADS)
+            and (not self.splits or min(self.steps, self.warps) > 1)
+            and self.registers <= min(255, 2048 // self.warps)
+            and self.shared_bytes <= self.target.shared_bytes
+        )
+
+    def schedule(self, call: Call) -> Schedule:
+        layer, sizes = self.layer, conv_sizes(self.problem, call)
+        tiles = ceil_div(sizes.out_length, self.team_columns * out_step(layer))
+        tasks = sizes.batch * layer.groups * tiles * self.channel_tiles
+        wanted = least(self.warps, self.steps, self.spread * self.target.sms * 3 // (2 * tasks)) if self.splits else 1
+        slices = 1 << most(wanted.bit_length() - 1, 0)
+        blocks = ceil_div(tasks * slices, self.warps // self.team_warps)
+        own = WindowSizes(**vars(sizes), tiles=tiles, tasks=tasks, slices=slices)
+        return Schedule(own, (self.launch(blocks, 32 * self.warps, self.shared_bytes),))
+
+    def reached_share(self, sizes: WindowSizes) -> float:
+        """The share of a long filter's chunks that a warp multiplies. It skips those that meet only padding."""
+        layer = self.layer
+        reached = (sizes.length + self.team_columns // self.team_warps) * out_step(layer) / layer.dilation
+        return min(reached / sizes.out_length, 1) if layer.transposed else 1
+
+
+class Window(WindowStrategy[WindowKnobs]):
+    name = "direct_window"
+    template = "conv/direct/window_floats.cu.jinja"
+    products_header = "window_floats.cuh"
+    knobs_type = WindowKnobs
     knob_changes = (AddedKnob("overlap", 0),)
 
     def __init__(self, problem: Problem, target: Target, knobs: WindowKnobs) -> None:
         super().__init__(problem, target, knobs)
         layer, taps = self.layer, self.layer.kernel_size
-        self.channel_tiles = ceil_div(layer.group_out, knobs.channels)
-        self.steps = layer.group_in // knobs.depth
-        self.splits = knobs.spread > 0
+        self.team_columns = 32 * knobs.columns
         self.sums = knobs.channels * knobs.columns * out_step(layer)
         self.input_vector = math.gcd(knobs.columns * in_step(layer), 4)
         self.output_vector = math.gcd(knobs.columns * out_step(layer), 4)
@@ -78,30 +147,17 @@ class Window(DirectStrategy[WindowKnobs]):
             size for size in (1, 2, 3, 4) if size == 1 or (size <= unrolled and knobs.depth % size == 0)
         )
 
-        self.low_offset, high_offset = offset_range(layer)
-        self.window = (32 * knobs.columns - 1) * in_step(layer) + high_offset - self.low_offset + 1
-        lane_rows = knobs.depth if problem.channels_last else 1
-        self.window_pitch = round_up(self.window, 4)
-        if lane_rows > 1:  # the rows of one load fall in different banks
-            self.window_pitch = round_up(self.window, 32) + round_up(32 // lane_rows, 4)
-        self.filter_pitch = round_up(taps * knobs.channels, 4)
-        self.buffer = knobs.depth * (self.window_pitch + self.filter_pitch)
-        self.warp_floats = max(self.buffer * min(self.steps, 2), 32 * self.sums)
-        self.shared_bytes = 4 * self.warp_floats * knobs.warps
-        self.input_loads = knobs.depth // lane_rows * ceil_div(self.window, 32 // lane_rows)
-        self.weight_loads = knobs.depth * ceil_div(taps, 32 // knobs.channels)
-
-        self.held = (self.input_loads + self.weight_loads) * (problem.item_size == 2)
-        if self.io.has_prologue:  # inputs of any dtype then wait in registers, with the operands
-            self.held += self.input_loads * (len(self.io.prologue.streams) + (problem.item_size == 4))
+        self.plan_buffers(
+            window=(self.team_columns - 1) * in_step(layer) + span(layer, layer.transposed) + 1,
+            filter_size=taps * knobs.channels,
+            weight_loads=knobs.depth * ceil_div(taps, 32 // knobs.channels),
+            staged_size=4,
+            sums_pitch=self.team_columns * out_step(layer),
+        )
         sliding = knobs.columns * min(in_step(layer), max(taps - in_step(layer), self.input_vector)) + min(
             knobs.channels * 2, 16
         )
-        working = self.sums + sliding + (self.held if self.steps > 1 else 0)
-        self.registers = round_up(
-            (36 if self.steps > 1 else 24) + max(working, self.held) + self.fused_registers(knobs.columns), 8
-        )
-        self.least_blocks = self.resident_blocks(32 * knobs.warps, self.shared_bytes, self.registers)
+        self.plan_registers(self.sums + sliding, knobs.columns)
 
     def _chunk(self) -> int:
         """Taps in one turn of the inner loop. Every turn must see the same phases and alignments."""
@@ -151,23 +207,10 @@ class Window(DirectStrategy[WindowKnobs]):
         knobs = self.knobs
         return (
             self.sums <= MOST_SUMS
-            and self.input_loads + self.weight_loads <= MOST_LOADS
-            and self.held <= (MOST_HELD_LOADS if self.steps > 1 else MOST_SUMS + MOST_HELD_LOADS)
             and self.chunk_inputs <= MOST_CHUNK_INPUTS
             and self.chunk * knobs.channels * knobs.columns <= 2 * UNROLLED_PRODUCTS
-            and (not self.splits or min(self.steps, knobs.warps) > 1)
-            and self.registers <= min(255, 2048 // knobs.warps)
-            and self.shared_bytes <= self.target.shared_bytes
+            and super().legal()
         )
-
-    def schedule(self, call: Call) -> Schedule:
-        layer, knobs, sizes = self.layer, self.knobs, conv_sizes(self.problem, call)
-        tiles = ceil_div(sizes.out_length, 32 * knobs.columns * out_step(layer))
-        tasks = sizes.batch * layer.groups * tiles * self.channel_tiles
-        wanted = least(knobs.warps, self.steps, knobs.spread * self.target.sms * 3 // (2 * tasks)) if self.splits else 1
-        slices = 1 << most(wanted.bit_length() - 1, 0)
-        launch = self.launch(ceil_div(tasks * slices, knobs.warps), 32 * knobs.warps, self.shared_bytes)
-        return Schedule(WindowSizes(**vars(sizes), tiles=tiles, tasks=tasks, slices=slices), (launch,))
 
     def cost(self, call: Call) -> Cost:
         layer, knobs, item_size = self.layer, self.knobs, self.problem.item_size
@@ -175,11 +218,8 @@ class Window(DirectStrategy[WindowKnobs]):
         sizes = schedule.sizes
         assert isinstance(sizes, WindowSizes)
         turns = ceil_div(self.steps, sizes.slices)
-        # Chunks that meet only padding are skipped.
-        reached = (sizes.length + 32 * knobs.columns * in_step(layer)) * out_step(layer) / layer.dilation
         chunks = knobs.depth * layer.kernel_size / self.chunk
-        if layer.transposed and self.chunk < layer.kernel_size:
-            chunks *= min(reached / sizes.out_length, 1)
+        chunks *= self.reached_share(sizes) if self.chunk < layer.kernel_size else 1
         inputs = min(self.chunk_inputs, self.chunk * (knobs.columns + self.input_vector))
         weights, loads = self.chunk * knobs.channels / 4, self.input_loads + self.weight_loads
         chunk = 4 * weights * knobs.columns + inputs / self.input_vector + weights + 4

@@ -1,10 +1,10 @@
 #pragma once
-// Shared memory holds floats, whatever T is. Floats get there by asynchronous copies. Halves wait in a register between
-// start_move() and finish_move(), which converts them.
+// Moves elements to shared memory, which holds them as floats or as T. Floats get there by asynchronous copies. Halves wait
+// in a register between start_move() and finish_move().
 constexpr bool ASYNC = sizeof(T) == 4;
 
 // Moves a zero, and reads nothing, unless `real`.
-DEVICE void start_move(float* to, T& held, const T* from, bool real = true) {
+template <class E> DEVICE void start_move(E* to, T& held, const T* from, bool real = true) {
   if constexpr (ASYNC) copy_async<4>(to, from, real ? 4 : 0);
   else held = real ? load(from) : T{};
 }
@@ -14,8 +14,12 @@ DEVICE void commit_moves() {
 DEVICE void await_moves() {
   if constexpr (ASYNC) copy_wait<0>();
 }
-DEVICE void finish_move(float* to, const T& held) {
-  if constexpr (!ASYNC) *to = to_float(held);
+template <class E> DEVICE void put(E* to, const T& value) {
+  if constexpr (is_same<E, T>) *to = value;
+  else *to = to_float(value);
+}
+template <class E> DEVICE void finish_move(E* to, const T& held) {
+  if constexpr (!ASYNC) put(to, held);
 }
 
 // The same for an input element. With a prologue it always waits in registers, and the prologue runs as it is finished.
@@ -24,13 +28,13 @@ struct InputMove {
   RawInput raw;
 
   // `place.t` counts along the padded row.
-  DEVICE void start(float* to, const Tensors& io, const Sizes& n, const X* from, Place place, bool real) {
+  template <class E> DEVICE void start(E* to, const Tensors& io, const Sizes& n, const X* from, Place place, bool real) {
     place.t = source_position(place.t, n.length);
     if constexpr (HAS_PROLOGUE) raw = RawInput::load_if(real, io, n, from, place);
     else start_move(to, held, (const T*)from, real);
   }
-  DEVICE void finish(float* to, const Prologue& prologue, bool real) const {
-    if constexpr (HAS_PROLOGUE) *to = to_float(after_prologue(prologue, raw, real));
+  template <class E> DEVICE void finish(E* to, const Prologue& prologue, bool real) const {
+    if constexpr (HAS_PROLOGUE) put(to, after_prologue(prologue, raw, real));
     else finish_move(to, held);
   }
 };

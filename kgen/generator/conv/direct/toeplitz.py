@@ -1,0 +1,241 @@
+"""Long 1D filters of thin layers on tensor cores, as banded Toeplitz matrices: see conv/direct/window_toeplitz.cuh."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+
+from kgen.generator.conv.direct.base import Work, depths, in_step, out_step, overlap_values, points, span
+from kgen.generator.conv.direct.window import MOST_WINDOW, WindowSizes, WindowStrategy
+from kgen.generator.conv.forward import forward_layer, is_forward_like
+from kgen.generator.sizes import ceil_div, round_up
+from kgen.generator.strategy import Cost, Space
+from kgen.generator.targets import Target
+from kgen.ops import RowConv
+from kgen.problems import Call, Problem, Shape
+
+LEAST_TAPS = 6  # that one output meets in each input channel. With fewer, the float32 units keep up with memory.
+MOST_STRIDE = 16
+MOST_DILATION = 4  # the gaps between taps are multiplied too
+MOST_THIN_CHANNELS = 16  # on the narrower side of a group. Wider layers fill a reduction over channels.
+MOST_ROW_TILES = 5
+MOST_STORES = 48  # of one lane in one channel
+MOST_UNROLLED_PRODUCTS = 256
+MOST_FLOAT32_WORDS = 64  # of a chunk. It bounds the error of the tensor cores' truncated additions.
+
+
+@dataclass(frozen=True)
+class ToeplitzKnobs:
+    warps: int
+    shares: int  # whether a block's warps work as one team, on one copy of the filters
+    channels: int  # output channels of a team
+    columns: int  # of a frame
+    repeats: int  # a warp has 8 times as many frames
+    depth: int  # input channels in one step
+    spread: int  # sums are split until each multiprocessor has about this many warps; 0 never splits
+    overlap: int = 0
+
+
+@cache
+def _conflicts(row_words: tuple[int, ...], step: int, vector: int = 1) -> float:
+    """How many times slower an access to shared memory is than the best.
+
+    Each four lanes start at one of `row_words`, and lie `step` words apart. Each lane takes `vector` words.
+    """
+    lanes, together = [row + quarter * step for row in row_words for quarter in range(4)], 32 // vector
+    parts = ({*lanes[first : first + together]} for first in range(0, 32, together))
+    return sum(max(Counter(word % 32 for word in part).values()) for part in parts) / vector
+
+
+@dataclass(frozen=True)
+class Table:
+    """The filters of one input channel in shared memory. All but `conflicts` count elements."""
+
+    margin: int  # zeros before the first line
+    pitch: int  # of the lines
+    odd_copy: int  # where a second table starts, or 0
+    size: int
+    conflicts: float
+
+
+@cache
+def _table(lines: int, length: int, columns: int, step: int, per_word: int, vector: int) -> Table:
+    """For rows of `length` elements. A line's last zeros also serve as the next line's first."""
+    margin, has_odd_rows = round_up((columns - 1) * step, per_word), columns > 1 and step % per_word > 0
+
+    def with_pitch(pitch: int) -> Table:
+        size = margin + lines * pitch
+        odd_copy = (round_up(size + 32, 64) - 31) * has_odd_rows  # in the other half of the banks
+        starts = [margin + row // columns * pitch - row % columns * step for row in range(8)]
+        words = tuple((start + start % 2 * odd_copy) // per_word for start in starts)
+        return Table(margin, pitch, odd_copy, size + odd_copy, _conflicts(words, vector))
+
+    pitches = range(length, length + (16 * per_word if columns < 8 else 1), per_word)
+    return min(map(with_pitch, pitches), key=lambda table: table.conflicts)
+
+
+@cache
+def _chunks(grains: int, most: int) -> int:
+    """Into how many equal chunks of at most `most` grains to cut a reduction. Each costs about half a grain more."""
+    least = ceil_div(grains, most)
+    return min(range(least, 2 * least + 1), key=lambda count: count * (ceil_div(grains, count) + 0.5))
+
+
+@cache
+def _tap_lanes(taps: int, channels: int, threads: int) -> tuple[int, int]:
+    """The threads along a filter that load a step's weights in the fewest turns, and those turns."""
+    counts = (count for count in (256, 128, 64, 32, 16, 8) if count <= threads)
+    turns = {count: ceil_div(taps, count) * ceil_div(channels, threads // count) for count in counts}
+    return min(turns.items(), key=lambda item: item[1])
+
+
+def _row_tiles(layer: RowConv, channels: int, columns: int) -> int:
+    return ceil_div(channels * columns * out_step(layer), 16)
+
+
+class Toeplitz(WindowStrategy[ToeplitzKnobs]):
+    name = "direct_toeplitz"
+    template = "conv/direct/window_toeplitz.cu.jinja"
+    products_header = "window_toeplitz.cuh"
+    knobs_type = ToeplitzKnobs
+
+    def __init__(self, problem: Problem, target: Target, knobs: ToeplitzKnobs) -> None:
+        super().__init__(problem, target, knobs)
+        layer, per_word = self.layer, 4 // problem.item_size
+        self.team_warps = knobs.warps if knobs.shares else 1
+        self.team_columns = self.team_warps * 8 * knobs.repeats * knobs.columns
+        self.terms = 2 if problem.item_size == 4 and not problem.tf32 else 1
+        self.row_tiles = _row_tiles(layer, knobs.channels, knobs.columns)
+        self.sums = 4 * self.row_tiles * knobs.repeats
+        self.frame_step = knobs.columns * in_step(layer)
+        self.frame_words = ceil_div(self.frame_step, per_word)
+        # Lanes that read neighbouring frames then cover all banks.
+        self.input_vector = max(math.gcd(self.frame_words, 16) // 4, 1)
+
+        grain = max(4 * self.input_vector, 8)  # words
+        reach = span(layer, layer.transposed) + 1 + self.frame_step - in_step(layer)
+        grains = ceil_div(reach, grain * per_word)
+        grain_products = grain // 8 * self.row_tiles * knobs.repeats * (2 * self.terms - 1)
+        most_grains = max(MOST_UNROLLED_PRODUCTS // grain_products, 1)
+        self.chunks = _chunks(grains, min(most_grains, MOST_FLOAT32_WORDS // grain) if self.terms > 1 else most_grains)
+        self.chunk_words = ceil_div(grains, self.chunks) * grain
+        self.chunk_products = self.chunk_words // grain * grain_products
+        self.unrolled_channels = 2 if knobs.depth % 2 == 0 and self.chunks * self.chunk_products <= 32 else 1
+
+        length, lines = self.chunks * self.chunk_words * per_word, 16 * self.row_tiles // knobs.columns
+        self.table = _table(lines, length, knobs.columns, in_step(layer), per_word, self.input_vector)
+        self.tap_lanes, filter_loads = _tap_lanes(layer.kernel_size, knobs.channels, 32 * self.team_warps)
+        self.plan_buffers(
+            window=self.team_columns * in_step(layer) - self.frame_step + length,
+            filter_size=self.table.size,
+            weight_loads=knobs.depth * filter_loads,
+            staged_size=problem.item_size,
+            sums_pitch=self.team_columns * out_step(layer) | (knobs.channels > 1),
+        )
+        operands = self.terms * (8 + min(4 * knobs.repeats, 32))
+        self.plan_registers(self.sums * self.terms + operands + 8, self.stores)
+
+    @property
+    def stores(self) -> int:
+        """Of one lane in one channel."""
+        return ceil_div(self.team_columns * out_step(self.layer), 32)
+
+    @classmethod
+    def space(cls, problem: Problem, target: Target) -> Space:
+        if not is_forward_like(problem):
+            return {}
+        layer = forward_layer(problem)
+        fits = layer.stride <= MOST_STRIDE and layer.dilation <= MOST_DILATION and layer.window <= MOST_WINDOW
+        is_thin = min(layer.group_in, layer.group_out) <= MOST_THIN_CHANNELS
+        if not (fits and is_thin and layer.kernel_size >= LEAST_TAPS * out_step(layer)):
+            return {}
+        channels = {1, 2, 4, 8, 16, 32, 48, 64, layer.group_out}
+        return {
+            "warps": (1, 2, 4, 8, 16) if layer.group_in > 1 else (1, 2, 4, 8),
+            "shares": (0, 1) if layer.group_out > 1 else (0,),
+            "channels": tuple(sorted(count for count in channels if count <= min(layer.group_out, 80))),
+            "columns": (1, 2, 4, 8, 16),
+            "repeats": (1, 2, 3, 4, 5, 6, 7, 9, 12),
+            "depth": depths(layer.group_in, 16 if problem.channels_last else 4),
+            "spread": (0, 8, 16, 32) if layer.group_in > 1 else (0,),
+            "overlap": overlap_values(target),
+        }
+
+    @classmethod
+    def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterable[ToeplitzKnobs]:
+        space, layer = cls.space(problem, target), forward_layer(problem)
+        depth = space["depth"][-1:] if problem.channels_last else space["depth"][:2]
+        for channels, columns in cls._full_tiles(problem, space["channels"], space["columns"]):
+            teams = [{"shares": (int(channels >= 8),), "warps": (4,), "spread": (0,)}]
+            if layer.group_in >= 32:
+                teams.append({"shares": (0,), "warps": (8, 16), "spread": (16,)})
+            repeats = (1, 3, 5, 7, 9) if columns * in_step(layer) % 4 == 0 else (2, 4, 6, 12)
+            for team in teams:
+                chosen = points(space, channels=(channels,), columns=(columns,), repeats=repeats, depth=depth, **team)
+                yield from (ToeplitzKnobs(**point) for point in chosen)
+
+    @staticmethod
+    def _full_tiles(problem: Problem, channels: tuple[int, ...], columns: tuple[int, ...]) -> list[tuple[int, int]]:
+        """The few pairs of `channels` and `columns` whose products hold the fewest zeros, and read the least."""
+        layer, per_word = forward_layer(problem), 4 // problem.item_size
+
+        def time(count: int, width: int) -> float:
+            row_tiles = _row_tiles(layer, count, width)
+            depth = round_up(span(layer, layer.transposed) + 1 + (width - 1) * in_step(layer), 8 * per_word)
+            return ceil_div(layer.group_out, count) * ((row_tiles + 0.25) * depth / width + 8 * in_step(layer))
+
+        pairs = (
+            (count, width)
+            for count in channels
+            for width in columns
+            if _row_tiles(layer, count, width) <= MOST_ROW_TILES and width * in_step(layer) % per_word == 0
+        )
+        return sorted(pairs, key=lambda pair: time(*pair))[:4]
+
+    def legal(self) -> bool:
+        knobs = self.knobs
+        return (
+            self.frame_step * self.problem.item_size % 4 == 0
+            and self.row_tiles <= MOST_ROW_TILES
+            and self.stores <= MOST_STORES
+            and not (knobs.shares and (knobs.spread or not 1 < knobs.warps <= knobs.channels))
+            and super().legal()
+        )
+
+    def cost(self, call: Call) -> Cost:
+        knobs, size, schedule = self.knobs, self.problem.item_size, self.schedule(call)
+        sizes = schedule.sizes
+        assert isinstance(sizes, WindowSizes)
+        turns = ceil_div(self.steps, sizes.slices)
+        chunks = knobs.depth * self.chunks * (self.reached_share(sizes) if self.chunks > 2 else 1)
+        # Words of one lane in a chunk. Frames share inputs where they lie a multiple of four vectors apart.
+        vector, words = self.input_vector, self.chunk_words // 4
+        apart = self.frame_words // math.gcd(self.frame_words, 4 * vector) * vector
+        classes = min(4 * vector // math.gcd(self.frame_words, 4 * vector), knobs.repeats)
+        inputs = min(knobs.repeats * words, classes * words + (knobs.repeats - classes) * apart)
+        weights = 2 * self.row_tiles * words
+        starts = tuple(column * knobs.repeats * self.frame_words for column in range(8))
+        conversions = (inputs + weights) * self.terms * (size == 4) + self.sums * (self.terms > 1)
+        chunk = self.chunk_products + inputs / vector + weights + conversions + 8
+        moves = self.input_loads + self.weight_loads * (1 + (self.table.odd_copy > 0) / 2)
+        lines = 32 / knobs.depth if self.problem.channels_last else 2
+        step_accesses = chunks * (inputs * _conflicts(starts, vector, vector) + weights * self.table.conflicts)
+        step_accesses += self.input_loads * (1 + lines) + 3 * self.weight_loads
+        rows = ceil_div(knobs.channels, self.team_warps)
+        stores = rows * (self.stores + 1)
+        work = Work(
+            instructions=120
+            + turns * (chunks * chunk + moves * (3.5 if size == 2 else 1.7) + 30)
+            + 3 * self.sums
+            + 4 * stores
+            + 20 * rows,
+            accesses=2 * (turns * step_accesses + 2 * self.sums + 2.5 * stores),
+            round_trips=turns + (sizes.slices > 1) / 2,
+            flight_bytes=32 * size * max(self.input_loads, self.sums / turns),
+            registers=self.registers,
+            inputs=turns * self.input_loads,
+            outputs=self.sums / sizes.slices,
+            tensor_products=turns * chunks * self.chunk_products,
+        )
+        return self.launch_cost(call, schedule.launches[0], work, traffic=1.04)

@@ -1,0 +1,177 @@
+#pragma once
+#include "conv/direct/floats.cuh"
+#include "conv/direct/plain_sum.cuh"
+// The products of direct_toeplitz, on tensor cores. It needs the constants of window_toeplitz.cu.jinja.
+//
+// A frame is COLUMNS neighbouring columns, with the stretch of one input row under them. The filters map that stretch to
+// the frame's outputs by a banded Toeplitz matrix, which is the same for every frame. So the rows of a product are a
+// frame's outputs, as [channel][phase][column], its columns are 8 frames, and its reduction runs along the input row.
+// Neither operand is ever built. Frames are overlapping pieces of the window, and a row of the matrix is a shifted piece
+// of a line of the table. A line holds the taps of one channel and phase, between zeros.
+
+using Staged = T;
+using Sums = float[ROW_TILES][REPEATS][4];
+constexpr int PER_WORD = 4 / sizeof(T), FRAME_STEP = COLUMNS * IN_STEP, FRAME_OUTPUTS = COLUMNS * OUT_STEP;
+constexpr int WARP_FRAMES = 8 * REPEATS, LINES = CHANNELS * OUT_STEP;
+
+// Moves one step's taps into their places in the tables. A pair of halves must be an aligned word, so rows that are
+// shifted by an odd number read a second table, which lies ODD_COPY elements on.
+struct FilterFetch {
+  static constexpr int CHANNEL_LANES = TEAM / TAP_LANES;
+  static constexpr int TAP_LOADS = (KERNEL_SIZE + TAP_LANES - 1) / TAP_LANES, CHANNEL_LOADS = (CHANNELS + CHANNEL_LANES - 1) / CHANNEL_LANES;
+
+  const int tap = (u32)team_member() % TAP_LANES, channel = (u32)team_member() / TAP_LANES;  // this thread's first
+  const T* filters;
+  T weights[CHANNEL_LOADS][DEPTH][TAP_LOADS];
+
+  DEVICE FilterFetch(const Sizes& n, const T* first) : filters(first + channel * filter_out_pitch(n) + tap) {}
+
+  DEVICE bool has_weight(int c, int i) const {
+    return (c < CHANNELS / CHANNEL_LANES || channel < CHANNELS % CHANNEL_LANES) && (i < KERNEL_SIZE / TAP_LANES || tap < KERNEL_SIZE % TAP_LANES);
+  }
+  DEVICE int slot(int c, int in, int i) const {
+    const int k = tap + i * TAP_LANES, line = (channel + c * CHANNEL_LANES) * OUT_STEP + tap_phase(k);
+    return in * FILTER_PITCH + MARGIN + line * LINE_PITCH + RowTaps::distance(k);
+  }
+
+  DEVICE void start(T* tables, const Sizes& n, int first_in) {
+#pragma unroll
+    for (int c = 0; c < CHANNEL_LOADS; ++c)
+#pragma unroll
+      for (int in = 0; in < DEPTH; ++in) {
+        const T* filter = opaque(filters + c * CHANNEL_LANES * filter_out_pitch(n) + (first_in + in) * filter_in_pitch(n));
+#pragma unroll
+        for (int i = 0; i < TAP_LOADS; ++i) {
+          weights[c][in][i] = T{};
+          if (has_weight(c, i)) start_move(tables + slot(c, in, i), weights[c][in][i], filter + i * TAP_LANES);
+        }
+      }
+  }
+
+  DEVICE void finish(T* tables) const {
+#pragma unroll
+    for (int load = 0; load < CHANNEL_LOADS * DEPTH * TAP_LOADS; ++load) {
+      const int i = load % TAP_LOADS, in = load / TAP_LOADS % DEPTH, c = load / TAP_LOADS / DEPTH;
+      if (!has_weight(c, i)) continue;
+      finish_move(tables + slot(c, in, i), weights[c][in][i]);
+      if (ODD_COPY > 0) finish_move(tables + slot(c, in, i) + ODD_COPY, weights[c][in][i]);
+    }
+  }
+};
+
+// Writes the tables' zeros, which stay from step to step.
+DEVICE void prepare_buffers(T* buffers) {
+  constexpr int VECTORS = DEPTH * FILTER_PITCH / PER_VECTOR<T>;
+#pragma unroll 4
+  for (int i = 0; i < VECTORS; i += TEAM)
+#pragma unroll
+    for (int buffer = 0; buffer < (STEPS > 1 ? 2 : 1); ++buffer)
+      if (i + team_member() < VECTORS) ((uint4*)(buffers + buffer * BUFFER + FILTERS_AT))[i + team_member()] = uint4{};
+  sync_team();
+}
+
+// A row of the product. A lane has every 8th, from lane_row() on.
+DEVICE u32 lane_row() { return threadIdx.x % 32 / 4; }
+DEVICE constexpr int table_offset(u32 row) { return (int)(row / COLUMNS) * LINE_PITCH - (int)(row % COLUMNS) * IN_STEP; }
+
+// The first of the REPEATS neighbouring frames that a column of the product takes, so that their overlapping inputs are
+// read once. Where frames are long, swapping two pairs of columns halves the bank conflicts of staging the sums.
+DEVICE int first_frame(int column) {
+  return team_member() / 32 * WARP_FRAMES + (FRAME_OUTPUTS % 16 ? column : column ^ (column >> 1 & 1)) * REPEATS;
+}
+
+// The reduction may take its words in any order, so a lane's come in vectors. This is where its word i lies, from its first.
+DEVICE constexpr int lane_word(int i) { return i / INPUT_VECTOR * 4 * INPUT_VECTOR + i % INPUT_VECTOR; }
+
+DEVICE void start_sums(Sums& sums, const Tensors& io, const Task& task) {
+#pragma unroll
+  for (int i = 0; i < 2 * ROW_TILES; ++i) {
+    const int channel = min((int)((8 * i + lane_row()) / FRAME_OUTPUTS), CHANNELS - 1);
+    const float start = task.slice == 0 ? bias_of(io, task.channel + channel) : 0.0f;
+#pragma unroll
+    for (int j = 0; j < 2 * REPEATS; ++j) sums[i / 2][j / 2][i % 2 * 2 + j % 2] = start;
+  }
+}
+
+// A word as an operand. Term 1 is what rounding to TF32 lost. It is NaN for an infinity, whose outputs are then summed again.
+DEVICE u32 term_of(u32 word, int term) {
+  if constexpr (sizeof(T) == 2) return word;
+  const float value = __uint_as_float(word), high = round_tf32(value);
+  return __float_as_uint(term ? value - high : high);
+}
+
+DEVICE void add_chunk(Sums& sums, const u32* frames, const u32* table) {
+#pragma unroll
+  for (int word = 0; word < CHUNK_WORDS / 4; word += 2) {
+    u32 inputs[REPEATS][2];
+#pragma unroll
+    for (int i = 0; i < 2 * REPEATS; ++i) {
+      const int own = word + i % 2, part = own % INPUT_VECTOR;
+      inputs[i / 2][i % 2] = Run<u32, INPUT_VECTOR>::read(frames + i / 2 * (FRAME_STEP / PER_WORD) + lane_word(own - part)).words[part];
+    }
+#pragma unroll
+    for (int tile = 0; tile < ROW_TILES; ++tile)
+#pragma unroll
+      for (int product = TERMS == 2 ? 0 : 2; product < 3; ++product) {
+        u32 weights[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) weights[i] = term_of(table[table_offset(16 * tile + i % 2 * 8) / PER_WORD + lane_word(word + i / 2)], product == 0);
+#pragma unroll
+        for (int r = 0; r < REPEATS; ++r) mma<T>(sums[tile][r], weights, term_of(inputs[r][0], product == 1), term_of(inputs[r][1], product == 1));
+      }
+  }
+}
+
+// Adds one input channel. `first_input` is where the team's first column lies in the row.
+DEVICE void add_channel(Sums& sums, const T* window, const T* table, int first_input, int length) {
+  constexpr int CHUNK = CHUNK_WORDS * PER_WORD;
+  const int word = threadIdx.x % 4 * INPUT_VECTOR, row = MARGIN + table_offset(lane_row());
+  const u32* frames = opaque_shared((const u32*)window + first_frame(lane_row()) * (FRAME_STEP / PER_WORD) + word);
+  const u32* rows = opaque_shared((const u32*)(table + row + (row & 1) * ODD_COPY) + word);
+  int begin = 0, end = CHUNKS;
+  if (PADDING_MODE == Pad::zeros && CHUNKS > 2) {  // chunks that meet only padding are skipped
+    const int first = first_input + LOW_OFFSET + team_member() / 32 * WARP_FRAMES * FRAME_STEP;
+    begin = max(-first - (WARP_FRAMES - 1) * FRAME_STEP, 0) / CHUNK;
+    end = min(max(length - first + CHUNK - 1, 0) / CHUNK, CHUNKS);
+  }
+#pragma unroll 1
+  for (int chunk = begin; chunk < end; ++chunk) {
+    if constexpr (TERMS == 1) {
+      add_chunk(sums, frames + chunk * CHUNK_WORDS, rows + chunk * CHUNK_WORDS);
+    } else {  // tensor cores truncate as they add, so the long sum stays outside them
+      Sums part = {};
+      add_chunk(part, frames + chunk * CHUNK_WORDS, rows + chunk * CHUNK_WORDS);
+#pragma unroll
+      for (int i = 0; i < ROW_TILES * REPEATS * 4; ++i) sums[i / 4 / REPEATS][i / 4 % REPEATS][i % 4] += part[i / 4 / REPEATS][i / 4 % REPEATS][i % 4];
+    }
+  }
+}
+
+DEVICE void redo_sums_that_are_not_finite(float* staged, const Tensors& io, const Sizes& n, const Task& task) {
+  constexpr int WARP_OUTPUTS = WARP_FRAMES * FRAME_OUTPUTS;
+#pragma unroll 1
+  for (int i = threadIdx.x % 32; i < CHANNELS * WARP_OUTPUTS; i += 32) {
+    const int c = i / WARP_OUTPUTS, t = team_member() / 32 * WARP_OUTPUTS + i % WARP_OUTPUTS;
+    float& sum = staged[c * SUMS_PITCH + t];
+    if (t < n.out_length - task.number * TILE && !is_finite(sum))
+      sum = plain_sum<DEPTH>(io, n, task.item, task.channel + c, 0, task.number * TILE + t, task.slice, task.slices);
+  }
+}
+
+DEVICE void stage_sums(float* staged, const Sums& sums, const Tensors& io, const Sizes& n, const Task& task) {
+  float totals[2] = {};
+#pragma unroll
+  for (int i = 0; i < 4 * ROW_TILES; ++i) {
+    const u32 row = i / 2 * 8 + lane_row(), line = row / COLUMNS;
+    const int column = first_frame(threadIdx.x % 4 * 2 + i % 2) * COLUMNS + row % COLUMNS;
+    float* to = opaque_shared(staged + line / OUT_STEP * SUMS_PITCH + column * OUT_STEP + line % OUT_STEP);
+#pragma unroll
+    for (int r = 0; r < REPEATS; ++r) {
+      totals[i % 2] += sums[i / 4][r][i % 4];
+      if (line < LINES) to[r * FRAME_OUTPUTS] = sums[i / 4][r][i % 4];
+    }
+  }
+  if (__all_sync(~0u, is_finite(totals[0] + totals[1]))) return;
+  __syncwarp();
+  redo_sums_that_are_not_finite(staged, io, n, task);
+}
