@@ -45,6 +45,26 @@ struct AsLoaded {
   }
 };
 
+#ifdef KGEN_EMULATED
+template <class E> DEVICE u32 trial_load(const E* from) { return load_bits(from); }
+DEVICE void trial_store(uint4* to, const uint4& v) { *to = v; }
+DEVICE void trial_bulk(void* to, const void* from, int bytes) { bulk_store(to, from, bytes); }
+#else
+template <class E> DEVICE u32 trial_load(const E* from) {
+  if constexpr (TRIAL & 4) return __ldcs((const typename BitsOf<sizeof(E)>::type*)from);
+  return load_bits(from);
+}
+DEVICE void trial_store(uint4* to, const uint4& v) {
+  if constexpr (TRIAL & 2) __stcs(to, v);
+  else *to = v;
+}
+DEVICE void trial_bulk(void* to, const void* from, int bytes) {
+  if constexpr (TRIAL & 2)
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(to), "r"(shared_address(from)), "r"(bytes), "l"(0x12F0000000000000ull) : "memory");
+  else bulk_store(to, from, bytes);
+}
+#endif
+
 // Moves COUNT units a thread, BATCH at a time. Their channels are `step` apart, or one aligned vector if VECTOR.
 // `ready` runs once the first loads are under way, and before anything is stored.
 template <int COUNT, int BATCH, bool VECTOR, bool ORDERED = TRIAL & 1, class Locate, class Convert, class Ready>
@@ -63,7 +83,7 @@ DEVICE void gather(Unit* tile, int part_pitch, int step, Locate locate, Convert 
         loaded[i][0] = v.x, loaded[i][1] = v.y, loaded[i][2] = v.z, loaded[i][3] = v.w;
       } else {
 #pragma unroll
-        for (int e = 0; e < UNIT; ++e) loaded[i][e] = e < source.channels ? (ORDERED ? load_in_order((const typename BitsOf<sizeof(*source.first)>::type*)source.first + (i64)e * step) : load_bits(source.first + (i64)e * step)) : 0;
+        for (int e = 0; e < UNIT; ++e) loaded[i][e] = e < source.channels ? (ORDERED ? load_in_order((const typename BitsOf<sizeof(*source.first)>::type*)source.first + (i64)e * step) : trial_load(source.first + (i64)e * step)) : 0;
       }
       operands[i] = convert.load_operands(source);
     }
