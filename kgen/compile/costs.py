@@ -33,6 +33,7 @@ LOAD_INSTRUCTIONS = 2  # for an operand that changes along a row
 INDUCTOR_INSTRUCTIONS_PER_US = 1.2e7  # its sine and cosine take twice as many as kgen counts
 LEAST_PROLOGUE_US = 1e-3
 HELD_ROW = 4096  # the longest row that a norm's kernel finds again in registers or in the L1 cache
+WINDOW_PRODUCTS_PER_US = 1e6  # in float64, in a reduction of Inductor's
 QUICK_FULL_OPERANDS = 2  # more of them shrink an epilogue's tile
 
 
@@ -60,6 +61,11 @@ def holds_its_input(reduction: Node) -> bool:
     """Whether its rows are short. Inductor reads a long row a second time to normalise it."""
     reduced = fake(reduction)[0] if isinstance(fake(reduction), tuple | list) else fake(reduction)
     return elements(reduction.all_input_nodes[0]) <= math.prod(example_shape(reduced.shape)) * HELD_ROW
+
+
+def window_products_us(products: int) -> float:
+    """For Inductor to take a layer's statistics from its input. That needs about three more kernels."""
+    return 3 * LAUNCH_US + products / WINDOW_PRODUCTS_PER_US
 
 
 def prologue_us(site: Site, input_: Node, prologue: Expression, x_dtype: str) -> float:

@@ -23,10 +23,10 @@ from kgen.compile.padding import fold_margins
 from kgen.compile.pools import find_pools
 from kgen.compile.prologue import fuse_bias_cast, fuse_prologue
 from kgen.compile.readers import is_inlined, is_view
-from kgen.compile.recompute import split_off_statistics
 from kgen.compile.saved import save_inputs_unpadded
 from kgen.compile.sites import replace, sites_in
 from kgen.compile.sizes import detach_sizes
+from kgen.compile.statistics import take_statistics_from_input
 from kgen.compile.summed_gradients import prepare_summed_gradients
 from kgen.compile.weight_gradients import fuse_result_casts, join_norm_gradients
 from kgen.compile.weights import derive_weights, share_packing
@@ -89,6 +89,9 @@ def rewrite(graph: torch.fx.Graph) -> None:
     if may_fuse:
         split_group_norms(graph, channels_last, barrier)
     for node, site in sites:
+        if site.awaits_fusion:
+            take_statistics_from_input(node, site, barrier)
+    for node, site in sites_in(graph):  # without any layer that only its statistics needed
         if site.awaits_fusion and site.pass_ == "grad_weight":
             fuse_prologue(node, site)
             site.awaits_fusion = False
@@ -99,9 +102,6 @@ def rewrite(graph: torch.fx.Graph) -> None:
             site.awaits_fusion = False
             if site.pass_ == "grad_input":
                 prepare_summed_gradients(node, site, barrier)
-            fuse_epilogue(node, site, barrier)
-    for node, site in sites:
-        if site.can_fuse and node < barrier and may_fuse and split_off_statistics(node, site):
             fuse_epilogue(node, site, barrier)
     if inductor.writes_python():
         derive_weights(graph, barrier)

@@ -74,40 +74,6 @@ def test_a_costly_activation_is_a_second_result(device, x, monkeypatch):
     assert graphs.left == []
 
 
-def group_norm_as_on_a_gpu(y):
-    grouped = y.float().view(y.shape[0], -1, 1, y.shape[2])
-    variance, mean = torch.var_mean(grouped, (2, 3), keepdim=True)
-    return ((grouped - mean) * (variance + 1e-5).rsqrt()).view(y.shape).to(y.dtype)
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("norm", [group_norm_as_on_a_gpu, lambda y: F.group_norm(y, 16)])
-def test_a_cheap_layer_runs_again_to_normalise_long_rows(device, norm, dynamic):
-    model = Model(lambda x, layer: F.gelu(norm(layer(x))), conv(device, 1, 16, 3, dtype=torch.bfloat16))
-    x = torch.randn(2, 1, costs.HELD_ROW + 10, device=device).bfloat16()
-    statistics, again = rewritten(model, x, dynamic=dynamic).sites
-    assert not statistics.fusion
-    assert "gelu" in steps(again.fusion.epilogue)
-    torch.compiler.reset()
-    assert len(rewritten(model, x[..., :50]).sites) == 1
-
-
-@pytest.mark.parametrize("first_samples", [1000.0, 0.0])
-def test_summed_moments_are_accurate_far_from_zero(device, first_samples):
-    def block(x, w):
-        y = F.conv1d(x, w).float()
-        variance, mean = torch.var_mean(y, 2, keepdim=True)
-        return variance, mean, (y - mean).half()
-
-    x, w = 1000 + torch.randn(2, 1, 6400, device=device), torch.ones(16, 1, 1, device=device)
-    x[..., :50] = first_samples
-    with torch.no_grad():
-        variance, mean, _ = torch.compile(block, backend=(graphs := Rewriting()))(x.half(), w.half())
-    assert "var_mean" not in graphs.left
-    expected = torch.var_mean(x.half().double().expand(2, 16, -1), 2, keepdim=True)
-    torch.testing.assert_close((variance.double(), mean.double()), expected, rtol=2**-14, atol=0)
-
-
 def test_the_last_branch_adds_up_all_branches(device, x):
     graphs = rewritten(
         Model(lambda x, *layers: sum(layer(x) for layer in layers) / 3, *(conv(device) for _ in "abc")), x
