@@ -9,7 +9,9 @@ import torch
 from kgen.check.checker import check, default_backend
 from kgen.check.operands import Operands
 from kgen.generator import H100, Config, plan, ranked_guesses, spaces
+from kgen.generator.conv.tensor import tiling
 from kgen.generator.conv.tensor.tiling import Weights
+from kgen.generator.plans import instantiate
 from kgen.generator.strategy import SCRATCH_BYTES
 from kgen.problems import Call, Problem, make_layer
 from tests.support import WORKLOADS, passes_of
@@ -68,6 +70,8 @@ CASES = {
     "three groups by turns": (layer("conv1d", 2, out_channels=150), {"row_warps": 12, "turns": 1, "producers": 1}),
     "pairs of blocks": (layer("conv1d", 3, out_channels=70), {"paired": 1, "stages": 3}),
     "pairs of blocks, channels-last": (layer("conv1d", 1, "float16", "channels_last"), {"paired": 1}),
+    "a whole tile in the copy engine": (layer("conv1d", 3, "float16", out_channels=70), {"bulk": 2, "row_repeats": 2}),
+    "lanes across channels": (layer("conv1d", 3, "float16"), {"trial": 8, "depth": 2}),
     "full float32": (layer("conv1d", 2, layout="channels_last", tf32=False, groups=2), {"stages": 3}),
 }
 
@@ -101,6 +105,15 @@ def test_a_split_reduction(taps, stride):
     launches = plan(problem, split, default_backend().plan_target, Call(shape)).schedule.launches
     assert [launch.kernel for launch in launches] == ["pack_weights", "convolve", "add_splits"]
     check(problem, split, shape, fills=FILLS)
+
+
+@pytest.mark.parametrize("paired", [0, 1])
+def test_large_weights_are_taken_in_bands(paired, monkeypatch):
+    monkeypatch.setattr(tiling, "BAND_BYTES", 40_000)
+    problem = layer("conv1d", 3, out_channels=310)
+    banded = config(problem, paired=paired, trial=16)
+    assert instantiate(problem, banded, default_backend().target).tiling.band == 3
+    check(problem, banded, (2, 20, 40), fills=FILLS)
 
 
 def run(problem, chosen, operands):

@@ -126,7 +126,7 @@ def _store_clocks(s: TensorKernel, sizes: TensorSizes) -> float:
         scatter = RATES.line_accumulator / (1 + in_pairs)
     elif s.problem.is_conv2d:
         scatter /= math.gcd(sizes.out_length, sizes.item_columns * taps.up, taps.crop, 2 if taps.halo else 4)
-    rows = knobs.row_repeats * 16 / taps.row_phases * RATES.store_row * (1 + knobs.bulk)
+    rows = knobs.row_repeats * 16 / taps.row_phases * RATES.store_row * (1 + (knobs.bulk > 0))
     return tiling.accumulators * (RATES.store_accumulator + scatter) + rows + stored
 
 

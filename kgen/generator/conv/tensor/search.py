@@ -77,7 +77,7 @@ def space(problem: Problem, wgmma: bool) -> Space:
         "stages": (2, 3, 4, 6) if can_copy else (2, 3, 4),
         "weights": (0, 1, 2, 3, 4) if wgmma and parts(problem) == 1 and can_stay_raw(problem) else (0, 1, 2),
         "producers": (1, 2, 3),
-        "bulk": (0, 1) if wgmma else (0,),
+        "bulk": (0, 1, 2) if wgmma else (0,),
         "splits": (1, 2, 4, 32),
         "blocks": (1, 2),
         "waves": (1, 8),
@@ -87,7 +87,7 @@ def space(problem: Problem, wgmma: bool) -> Space:
         "fold": (0, *folds),
         "copies": (0, 1) if can_copy else (0,),
         "paired": (0, 1) if wgmma else (0,),
-        "trial": (0, 1, 2, 4, 6),
+        "trial": (0, 1, 2, 4, 6, 8, 16),
     }
 
 

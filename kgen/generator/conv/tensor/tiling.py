@@ -18,6 +18,7 @@ from kgen.problems import Problem
 RING_BYTES = 128
 PIECE_COLUMNS = 64  # of channels-last output, that are staged at once
 UNROLLED_STEPS = 36
+BAND_BYTES = 12 * 2**20  # of weights, that stay in L2 while the input passes
 # ptxas fits each wgmma's accumulators, and this many more, in the registers that a thread has at launch.
 WGMMA_SPARE_REGISTERS = 26
 
@@ -41,7 +42,7 @@ class Knobs:
     stages: int
     weights: int  # a `Weights`
     producers: int  # groups of four warps
-    bulk: int  # whether the copy engine stores the rows
+    bulk: int  # 1: the copy engine stores the rows; 2: it has the whole tile's, so that no warp waits for it
     splits: int  # the most blocks that share one tile
     blocks: int  # on each multiprocessor
     waves: int  # of blocks: with more than one, faster multiprocessors take more tiles
@@ -83,6 +84,10 @@ class Tiling:
         self.rows = 16 * knobs.row_warps * knobs.row_repeats
         self.group_row_tiles = ceil_div(group_rows(problem), self.rows)
         self.row_tiles = layer.groups * down.phases * self.group_row_tiles
+        row_tile_bytes = self.rows * layer.group_in * layer.kernel_area // taps.row_phases * size
+        bands = ceil_div(self.row_tiles * row_tile_bytes, BAND_BYTES)
+        is_banded = knobs.trial == 16 and layer.groups * down.phases * knobs.splits == 1 and knobs.weights > 0
+        self.band = ceil_div(self.row_tiles, bands if is_banded else 1)
         self.advance = knobs.columns - knobs.overlap
         self.columns = knobs.column_warps * self.advance
         self.consumer_warps = knobs.row_warps * knobs.column_warps
@@ -107,7 +112,7 @@ class Tiling:
         self.window = window_columns * taps.planes
         self.positions = self.window * down.planes
         self.plane_pitch = padded(window_columns, _plane_skew(taps.planes))
-        lanes_cross_units = self.folds_vectors if knobs.fold else problem.channels_last
+        lanes_cross_units = self.folds_vectors if knobs.fold else problem.channels_last or knobs.trial == 8
         self.x_pitch = padded(down.planes * taps.planes * self.plane_pitch, max(8 // self.units, 1) * lanes_cross_units)
         if self.is_swizzled:
             self.x_pitch = round_up(self.x_pitch, 8)
@@ -126,8 +131,9 @@ class Tiling:
             row_length, self.pieces = knobs.columns * taps.up, 2 * knobs.row_repeats
         self.room = (target.shared_bytes + 1024) // knobs.blocks - 1024
         # The epilogue's operands are fetched for the whole tile if they fit, and otherwise a piece at a time.
+        self.result_pieces = self.pieces if knobs.bulk == 2 else 1
         for held_pieces in (self.pieces, 1):
-            self.staging = lay_out_staging(problem, piece_rows, row_length, held_pieces, team)
+            self.staging = lay_out_staging(problem, piece_rows, row_length, held_pieces, team, self.result_pieces)
             staging_bytes = self.consumer_warps * self.staging.units * UNIT_BYTES
             self.shared_bytes = round_up(pipeline_bytes + staging_bytes, max(alignment, 128))
             if self.shared_bytes <= self.room or not self.staging.held_pieces:

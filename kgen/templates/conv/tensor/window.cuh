@@ -42,14 +42,14 @@ template <bool INSIDE, bool VECTOR, class Ready>
 DEVICE void gather_window(Unit* to, const Tensors& io, const Sizes& n, const Tile& tile, int chunk, int thread, Ready ready) {
   // Lanes go along the axis that is contiguous in memory, and warps along units first. A position in a plane is costly
   // to work out, so there a thread takes all of its units if the window is long enough.
-  constexpr int UNIT_THREADS = CHANNELS_LAST ? UNITS : IN_LINES && WINDOW > 256 ? 1 : UNITS < 4 ? UNITS : 4;
+  constexpr int UNIT_THREADS = CHANNELS_LAST || TRIAL == 8 ? UNITS : IN_LINES && WINDOW > 256 ? 1 : UNITS < 4 ? UNITS : 4;
   constexpr int POSITION_THREADS = 128 / UNIT_THREADS, PER_PLANE = (WINDOW + POSITION_THREADS - 1) / POSITION_THREADS;
   constexpr int THREAD_UNITS = UNITS / UNIT_THREADS, THREAD_POSITIONS = PLANES_H * PER_PLANE, COUNT = THREAD_UNITS * THREAD_POSITIONS;
   constexpr bool UNIT_BY_UNIT = Prologue::HAS_ROW_VALUES;  // so that a thread holds the values of one unit at a time
   // A few copies' positions may as well be worked out once for all chunks.
   if constexpr (VECTOR && ASYNC_COPIES && IN_LINES && THREAD_POSITIONS <= 8) thread = threadIdx.x % 128;
-  const int first_unit = CHANNELS_LAST ? thread % UNIT_THREADS : thread / POSITION_THREADS;
-  const int first_index = CHANNELS_LAST ? thread / UNIT_THREADS : thread % POSITION_THREADS;
+  const int first_unit = CHANNELS_LAST || TRIAL == 8 ? thread % UNIT_THREADS : thread / POSITION_THREADS;
+  const int first_index = CHANNELS_LAST || TRIAL == 8 ? thread / UNIT_THREADS : thread % POSITION_THREADS;
   const int channel_step = CHANNELS_LAST ? 1 : (int)n.x_pitch, position_step = CHANNELS_LAST ? (int)n.x_pitch : 1;
   const int first_channel = weight_layout().chunk_channel(chunk, first_unit);
   const X* origin = io.x + input_offset(n, tile.item, tile.group() * GROUP_IN + first_channel, 0);
