@@ -10,13 +10,15 @@ from kgen.generator.formula import equals
 Long = Annotated[int, "i64"]
 # A positive int that kernels divide by. `i / n.width` and `i % n.width` then cost a multiply, for 0 <= i < 2**31.
 Divisor = Annotated[int, "Divisor"]
+# 0 or 1. Even an exact config takes it at run time, and reads only the start of the struct, so it must be the first field.
+Flag = Annotated[int, "u32"]
 
-_FORMATS = {"int": "i", "i64": "q", "Divisor": "iIi"}
+_FORMATS = {"int": "i", "u32": "I", "i64": "q", "Divisor": "iIi"}
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """Base of a strategy's run-time sizes. Annotate each field as `int`, `Long` or `Divisor`."""
+    """Base of a strategy's run-time sizes. Annotate each field as `int`, `Long`, `Divisor` or `Flag`."""
 
     @classmethod
     @cache

@@ -65,6 +65,9 @@ template <class V> DEVICE void load_or_zero(u32 wanted, u32* words, const V* fro
 #undef KGEN_LOAD
 }
 
+// Drops 128 aligned bytes from L2 without writing them to memory. Their contents are then undefined.
+DEVICE void discard_line(void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
+
 // ---- Numbers
 
 DEVICE float to_float(float v) { return v; }

@@ -3,15 +3,16 @@
 conv/weight_grad/sides.cuh says what the plain and the shifted side are.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from kgen.generator.conv.forward import Plane, input_pitches, planes, row_conv
 from kgen.generator.conv.weight_grad.io import weight_grad_io
+from kgen.generator.conv.weight_grad.mirror import both_ways
 from kgen.generator.fitted import fitted
 from kgen.generator.formula import least, where
-from kgen.generator.sizes import Divisor, Long, Sizes, ceil_div, even_size, round_up
-from kgen.generator.strategy import CLOCKS_PER_US, SCRATCH_BYTES, Knobs, Launch, Schedule, Strategy
+from kgen.generator.sizes import Divisor, Flag, Long, Sizes, ceil_div, even_size, round_up
+from kgen.generator.strategy import CLOCKS_PER_US, SCRATCH_BYTES, AddedKnob, Knobs, Launch, Schedule, Strategy
 from kgen.generator.targets import Target
 from kgen.ops import RowConv
 from kgen.problems import Call, Problem, Shape
@@ -41,6 +42,7 @@ def clocks_to_us(clocks: float) -> float:
 class SplitSizes(Sizes):
     """A length counts through a whole plane, and a 1D plane has one row."""
 
+    starts_early: Flag
     batch: int
     plain_length: int
     shifted_length: int
@@ -102,18 +104,20 @@ class SplitStrategy(Strategy[Knobs]):
     FINISH_THREADS = 256
     sizes_type: ClassVar[type[SplitSizes]] = SplitSizes
     fuses = True
+    knob_changes = (AddedKnob("overlap", 1),)
 
-    def __init__(self, problem: Problem, target: Target, knobs: Any) -> None:
+    def __init__(self, problem: Problem, target: Target, knobs: Any, mirror: int = 0) -> None:
         super().__init__(problem, target, knobs)
-        self.layer = layer = row_conv(problem)
+        self.mirrored, self.posed = mirror > 0, both_ways(problem)[mirror]  # the problem as the kernel sees it
+        self.layer = layer = row_conv(self.posed)
         self.io = weight_grad_io(problem)
         self.plain_channels, self.shifted_channels = side_channels(layer)
         self.taps = layer.kernel_area
         self.filter = self.shifted_channels * self.taps
         self.sums = layer.weight_shape[0] * self.filter + layer.bias * layer.out_channels
-        self.split_bytes = round_up(self.sums, 4) * 4
+        self.split_bytes = round_up(4 * self.sums, 128)
         self.max_splits = max(min(SCRATCH_BYTES // self.split_bytes, MAX_SPLITS), 1)
-        self.plain_interleaved, self.shifted_interleaved = interleaved_sides(problem)
+        self.plain_interleaved, self.shifted_interleaved = interleaved_sides(self.posed)
         self.weights_interleaved = problem.weight_layout == "channels_last"
 
     def split_schedule(self, call: Call, item_pieces: int, splits: int, correlate: Launch, **more: int) -> Schedule:
@@ -126,6 +130,7 @@ class SplitStrategy(Strategy[Knobs]):
         ways = 1 << (wanted - 1).bit_length()
         width = self.FINISH_THREADS // ways
         sizes = self.sizes_type(
+            starts_early=int(call.starts_early is not None),
             batch=call.shape[0],
             plain_length=plain.length,
             shifted_length=shifted.length,
@@ -144,7 +149,10 @@ class SplitStrategy(Strategy[Knobs]):
         )
         threads, blocks = self.FINISH_THREADS, where(splits > 1, ceil_div(self.sums, 4 * width), 0)
         finish = Launch("finish", blocks, threads, 16 * threads, self.target.capability >= 90)
-        return Schedule(sizes, (correlate, finish), where(splits > 1, splits * self.split_bytes, 0))
+        overlaps = self.target.capability >= 90 and self.knobs.overlap > 0
+        return Schedule(
+            sizes, (replace(correlate, overlaps=overlaps), finish), where(splits > 1, splits * self.split_bytes, 0)
+        )
 
     def finish_us(self, splits: int) -> float:
         """The cost of having several splits: their sums are written and read back, more slowly if L2 overflows."""

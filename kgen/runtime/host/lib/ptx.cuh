@@ -139,6 +139,9 @@ template <class V> DEVICE void load_or_zero(u32 wanted, u32* words, const V* fro
   if constexpr (sizeof(V) <= 4) words[0] = v;
   else __builtin_memcpy(words, &v, sizeof(V));
 }
+DEVICE void discard_line(void* line) {
+  for (int i = 0; i < 8; ++i) ((uint4*)line)[i] = {~0u, ~0u, ~0u, ~0u};
+}
 template <int COUNT> DEVICE void grow_registers() {}
 template <int COUNT> DEVICE void shrink_registers() {}
 

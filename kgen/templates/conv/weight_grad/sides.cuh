@@ -52,6 +52,27 @@ template <bool IS_X> DEVICE auto side_of(const Tensors& io, const Sizes& n) {
 using Plain = decltype(side_of<TRANSPOSED>({}, {}));
 using Shifted = decltype(side_of<!TRANSPOSED>({}, {}));
 
+// Asks L2 for this block's share of a tensor.
+template <class Source> DEVICE void prefetch_share(const Source& side) {
+  const u32 units = (side.end() - side.data) * sizeof(*side.data) / 16, share = units / gridDim.x + 1, first = blockIdx.x * share + 1;
+  const uint4* start = (const uint4*)(side.data - misalignment<16>(side.data));
+  if (first < units) bulk_prefetch(start + first, 16 * min(share, units - first));
+}
+
+// Comes before any read of global memory. Right after the input gradient, x and dy are known to be complete, so the kernel
+// runs beside that one, and waits for it only in `Destination`.
+DEVICE void await_inputs(const Tensors& io, const Sizes& n) {
+#if __CUDA_ARCH__ >= 900
+  if (OVERLAP == 2 && threadIdx.x == 0) {
+    const auto x = side_of<true>(io, n);
+    const auto dy = side_of<false>(io, n);
+    if ((x.end() - x.data) * sizeof(X) + (dy.end() - dy.data) * sizeof(T) < (24 << 20)) prefetch_share(x), prefetch_share(dy);
+  }
+#endif
+  if (!n.starts_early) await_previous_launch();
+  release_next_launch();
+}
+
 // A place in the reduction, which runs over all batch items in turn, each cut into `n.item_pieces` pieces. It keeps two
 // counters, because one for the whole batch could overflow.
 struct Cursor {

@@ -4,25 +4,30 @@
 // Needs sides.cuh.
 
 constexpr i64 FILTER = (i64)SHIFTED_CHANNELS * KERNEL_AREA, WEIGHTS = FILTER * GROUPS * PLAIN_CHANNELS;
-constexpr i64 SUMS = WEIGHTS + (HAS_BIAS ? GROUPS * GROUP_OUT : 0), SPLIT_PITCH = (SUMS + 3) / 4 * 4;
+constexpr i64 SUMS = WEIGHTS + (HAS_BIAS ? GROUPS * GROUP_OUT : 0), SPLIT_PITCH = (SUMS + 31) / 32 * 32;
 
-constexpr int MEMBER_STEP = WEIGHTS_CHANNELS_LAST ? 1 : KERNEL_AREA, TAP_STEP = WEIGHTS_CHANNELS_LAST ? SHIFTED_CHANNELS : 1;
+// The steps along the three axes of dw, and from one plain channel of a group to the next.
+constexpr i64 FIRST_AXIS_STEP = (i64)MEMBERS * KERNEL_AREA;
+constexpr int MEMBER_STEP = WEIGHTS_CHANNELS_LAST ? 1 : KERNEL_AREA, TAP_STEP = WEIGHTS_CHANNELS_LAST ? MEMBERS : 1;
+constexpr i64 PLAIN_STEP = MIRRORED ? MEMBER_STEP : FIRST_AXIS_STEP;
 
 // An offset in dw. `plain_channel` counts through all groups, `member` is a shifted channel within its group, and `tap` is
 // row * KERNEL_SIZE + column.
 DEVICE i64 weight_index(int plain_channel, int member, int tap) {
-  return plain_channel * FILTER + (i64)member * MEMBER_STEP + (i64)tap * TAP_STEP;
+  auto offset = [](int first, int second, int third) { return first * FIRST_AXIS_STEP + (i64)second * MEMBER_STEP + (i64)third * TAP_STEP; };
+  if constexpr (!MIRRORED) return offset(plain_channel, member, tap);
+  else return offset(plain_channel / PLAIN_CHANNELS * SHIFTED_CHANNELS + member, plain_channel % PLAIN_CHANNELS, KERNEL_AREA - 1 - tap);
 }
 
 // The epilogue's result for dw[index], before it is rounded. Its operands are contiguous, whatever the layout of dw.
 DEVICE float after_epilogue(const Tensors& io, i64 index, float sum) {
-  const Place place = {(int)(index / FILTER), (int)(WEIGHTS_CHANNELS_LAST ? index % SHIFTED_CHANNELS : index % FILTER / KERNEL_AREA),
-                       (int)(WEIGHTS_CHANNELS_LAST ? index % FILTER / SHIFTED_CHANNELS : index % KERNEL_AREA)};
+  const Place place = {(int)(index / FIRST_AXIS_STEP), (int)(WEIGHTS_CHANNELS_LAST ? index % MEMBERS : index % FIRST_AXIS_STEP / KERNEL_AREA),
+                       (int)(WEIGHTS_CHANNELS_LAST ? index % FIRST_AXIS_STEP / MEMBERS : index % KERNEL_AREA)};
   const Epilogue row = Epilogue::for_row(io, place.item, place.channel);
   Words<Epilogue::OPERANDS> operands = {};
   Epilogue::for_each_operand(io, [&](auto operand) {
     using S = decltype(operand);
-    operands.at[S::INDEX] = load_bits(S::IS_FULL && !WEIGHTS_CHANNELS_LAST ? operand.data + index : operand.at(place, SHIFTED_CHANNELS, KERNEL_AREA));
+    operands.at[S::INDEX] = load_bits(S::IS_FULL && !WEIGHTS_CHANNELS_LAST ? operand.data + index : operand.at(place, MEMBERS, KERNEL_AREA));
   });
   return Epilogue::apply<1, 0>(&row, &sum, &operands).at[0].at[0];
 }
@@ -33,7 +38,9 @@ struct Destination {
   float* partial;  // this split's part of scratch, or null
 
   DEVICE Destination(const Tensors& io, u8* scratch, const Sizes& n, int split)
-      : io(io), partial(n.splits > 1 ? (float*)scratch + split * SPLIT_PITCH : nullptr) {}
+      : io(io), partial(n.splits > 1 ? (float*)scratch + split * SPLIT_PITCH : nullptr) {
+    await_previous_launch();  // which may have used the same memory
+  }
   DEVICE void put_weight(i64 index, float sum) const {
     if (partial) partial[index] = sum;
     else io.dw[index] = from_float<Dw>(after_epilogue(io, index, sum));
@@ -45,7 +52,7 @@ struct Destination {
 };
 
 // Each group of `n.finish_ways` threads adds up four neighbouring outputs, and shares their splits round-robin.
-template <int THREADS> DEVICE void add_splits(const Tensors& io, const float* partial, const Sizes& n) {
+template <int THREADS> DEVICE void add_splits(const Tensors& io, float* partial, const Sizes& n) {
   using Four = Vec<float, 4>;
   constexpr int BATCH = 8;
   const int thread = threadIdx.x, way = thread / n.finish_width, width = n.finish_width;
@@ -64,6 +71,11 @@ template <int THREADS> DEVICE void add_splits(const Tensors& io, const float* pa
     }
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) add(parts[i]);
+  }
+  if constexpr (OVERLAP == 3) {
+    __syncwarp();
+    if (width >= 8 && first / 32 * 32 < SUMS)
+      for (int split = way + thread % 8 * n.finish_ways; split < n.splits; split += 8 * n.finish_ways) discard_line(partial + split * SPLIT_PITCH + first / 32 * 32);
   }
   if (n.finish_ways > 1) {
     Four* sums = (Four*)shared_memory();

@@ -29,6 +29,8 @@ class PatchKnobs:
     blocks: int  # on one multiprocessor
     unfold: int  # 1: the columns of the filter count as channels
     wgmma: int  # 0: mma.sync
+    mirror: int  # 1: the two sides trade places
+    overlap: int = 1
 
 
 class BoxLayout(NamedTuple):
@@ -49,7 +51,7 @@ class Registers(NamedTuple):
 
 class PatchTiling(SplitStrategy[PatchKnobs]):
     def __init__(self, problem: Problem, target: Target, knobs: PatchKnobs) -> None:
-        super().__init__(problem, target, knobs)
+        super().__init__(problem, target, knobs, knobs.mirror)
         self.half, self.unit, self.terms = problem.item_size == 2, 16 // problem.item_size, tf32_terms(problem)
         self.plain_transposed = self.half and self.plain_interleaved
         wants_pairs = self.half and not self.shifted_interleaved and (self.layer.transposed or self.io.reads_only_x)
@@ -91,6 +93,8 @@ class PatchTiling(SplitStrategy[PatchKnobs]):
     def _has_runs_of_eight(self) -> bool:
         """Whether each tile's weights lie in dw in aligned runs of eight."""
         layer = self.layer
+        if self.mirrored:
+            return False
         if self.knobs.unfold:
             run = layer.kernel_size * (self.shifted_channels if self.shifted_interleaved else 1)
             is_alike = self.weights_interleaved == self.shifted_interleaved

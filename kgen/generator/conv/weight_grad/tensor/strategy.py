@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kgen.generator.conv.forward import row_conv
 from kgen.generator.conv.weight_grad.base import (
@@ -14,12 +14,13 @@ from kgen.generator.conv.weight_grad.base import (
     side_channels,
     side_planes,
 )
+from kgen.generator.conv.weight_grad.mirror import both_ways, space_of_both_ways
 from kgen.generator.conv.weight_grad.tensor.boxes import choose_box
 from kgen.generator.conv.weight_grad.tensor.cost import choose_splits, tensor_cost
 from kgen.generator.conv.weight_grad.tensor.tiling import TensorKnobs, Tiling
 from kgen.generator.formula import least
 from kgen.generator.sizes import Divisor, ceil_div, round_up
-from kgen.generator.strategy import Cost, Launch, Schedule, Space
+from kgen.generator.strategy import AddedKnob, Cost, Launch, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
@@ -37,10 +38,15 @@ class Tensor(Tiling):
     knobs_type = TensorKnobs
     sizes_type = TensorSizes
     planar = True
+    knob_changes = (AddedKnob("overlap", 1), AddedKnob("mirror", 0))
 
     @classmethod
     def space(cls, problem: Problem, target: Target) -> Space:
-        if not is_weight_grad(problem) or (problem.is_conv2d and not _serves_planes(problem)):
+        return space_of_both_ways(problem, lambda posed: cls._space(posed, target)) if is_weight_grad(problem) else {}
+
+    @staticmethod
+    def _space(problem: Problem, target: Target) -> Space:
+        if problem.is_conv2d and not _serves_planes(problem):
             return {}
         layer = row_conv(problem)
         columns, channels = side_channels(layer)
@@ -58,11 +64,18 @@ class Tensor(Tiling):
             "paired": (0, 1) if problem.item_size == 2 else (0,),
             "bulk": (0, 1) if target.capability >= 90 else (0,),
             "wgmma": (0, 1) if target.hopper else (0,),
+            "overlap": (0, 1, 2, 3),
         }
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[TensorKnobs]:
-        space, layer = cls.space(problem, target), row_conv(problem)
+        for mirror in cls.space(problem, target)["mirror"]:
+            for knobs in cls._guesses(both_ways(problem)[mirror], target, shape):
+                yield replace(knobs, mirror=mirror)
+
+    @classmethod
+    def _guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[TensorKnobs]:
+        space, layer = cls._space(problem, target), row_conv(problem)
         rows, (plain, _) = layer.weight_shape[1] * layer.kernel_area, side_planes(layer, shape)
         teams = itertools.product(space["warpgroups"], space["repeats"])
         padded = {team: round_up(rows, 64 * math.prod(team)) for team in teams}
@@ -77,7 +90,7 @@ class Tensor(Tiling):
             for columns in space["columns"]:
                 tile = (warpgroups, repeats, columns, units, pieces)
                 for helpers, blocks in _helpers_and_blocks(warpgroups, repeats * columns // 2, target):
-                    yield TensorKnobs(*tile, helpers, blocks, paired, bulk, target.hopper)
+                    yield TensorKnobs(*tile, helpers, blocks, paired, bulk, target.hopper, 0)
 
     def schedule(self, call: Call) -> Schedule:
         splits, _ = choose_splits(self, call)

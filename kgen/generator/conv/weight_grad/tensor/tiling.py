@@ -26,13 +26,15 @@ class TensorKnobs:
     paired: int  # 1: a thread's rows are neighbours, so that halves move two at a time
     bulk: int  # 1: each line of the shifted side is one bulk copy
     wgmma: int  # 0: mma.sync
+    mirror: int  # 1: the two sides trade places
+    overlap: int = 1
 
 
 class Tiling(SplitStrategy[TensorKnobs]):
     HELPER_REGISTERS = 64
 
     def __init__(self, problem: Problem, target: Target, knobs: TensorKnobs) -> None:
-        super().__init__(problem, target, knobs)
+        super().__init__(problem, target, knobs, knobs.mirror)
         self.terms = tf32_terms(problem)
         self.one_row = not problem.is_conv2d or ignores_rows(self.layer)
         self.rows = 64 * knobs.warpgroups * knobs.repeats
@@ -43,7 +45,7 @@ class Tiling(SplitStrategy[TensorKnobs]):
         loads_x, transposed = not self.io.reads_only_x, self.layer.transposed  # the preparers do, not the copiers
         self.copies_plain = knobs.pieces <= knobs.units and not (self.plain_interleaved or (loads_x and transposed))
         self.copies_shifted = transposed or not loads_x
-        self.box = choose_box(problem, self.rows, self.piece, knobs.paired > 0)
+        self.box = choose_box(self.posed, self.rows, self.piece, knobs.paired > 0)
         # A slice lies within a copied piece, or has a register for each gathered element.
         most = knobs.units // knobs.pieces if self.copies_plain else 2 * problem.item_size
         if self.io.has_prologue and transposed:

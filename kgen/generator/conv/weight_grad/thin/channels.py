@@ -58,6 +58,7 @@ class ChannelsKnobs:
     columns: int  # of a strip; below 16, it takes several batch items
     depth: int  # steps in a stage
     stages: int
+    overlap: int = 1
 
 
 @cache
@@ -123,6 +124,7 @@ class Channels(BandStrategy[ChannelsKnobs]):
             "columns": (2, 4, 8, 16, 32, 64),
             "depth": (1, 2, 3, 4, 6, 8),
             "stages": (2, 3, 4, 6),
+            "overlap": (0, 1, 2, 3),
         }
 
     @classmethod

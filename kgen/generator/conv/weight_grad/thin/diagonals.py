@@ -64,6 +64,7 @@ class DiagonalsKnobs:
     taps: int
     ways: int  # warps that share each such part
     stages: int
+    overlap: int = 1
 
 
 def _fitting(sizes: tuple[int, ...], size: int, count: int) -> list[int]:
@@ -119,6 +120,7 @@ class Diagonals(SplitStrategy[DiagonalsKnobs]):
             "taps": tuple(sorted(taps)),
             "ways": (1, 2, 4, 8),
             "stages": (2, 3, 4),
+            "overlap": (0, 1, 2, 3),
         }
 
     @classmethod

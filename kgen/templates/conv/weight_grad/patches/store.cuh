@@ -42,22 +42,22 @@ template <bool FINAL, class E> DEVICE void store_columns(E* weights, const Share
     const int way = WAYS > 1 ? task / RUNS : 0;
     const Weight weight(tile, (task - way * RUNS) * COUNT);
     if (!weight.is_in_tile) continue;
-    const i64 index = weight.index + (first + way) * FILTER;
+    const i64 index = weight.index + (first + way) * PLAIN_STEP;
     auto results = [&](int column) {
       const auto sums = Run<float, COUNT>::read(shared.staging[way + column] + weight.staged);
       const bool is_real = first + way + column < tile.columns;
       return Run<E, COUNT>::rounded(each<COUNT>([&](int i) {
-        return FINAL && HAS_EPILOGUE && is_real ? after_epilogue(io, index + column * FILTER + i, sums.value(i)) : sums.value(i);
+        return FINAL && HAS_EPILOGUE && is_real ? after_epilogue(io, index + column * PLAIN_STEP + i, sums.value(i)) : sums.value(i);
       }).at);
     };
     if (COUNT == 1 || is_aligned) {
 #pragma unroll(FINAL && HAS_EPILOGUE ? 1 + 3 / COUNT : COUNT > 1 ? 8 : 16)
       for (int column = 0; column < STORED_COLUMNS; column += WAYS)
-        results(column).write_if(first + way + column < tile.columns, weights + index + column * FILTER);
+        results(column).write_if(first + way + column < tile.columns, weights + index + column * PLAIN_STEP);
     } else {
 #pragma unroll 1
       for (int column = 0; column < STORED_COLUMNS && first + way + column < tile.columns; column += WAYS)
-        results(column).store_inside(weights + index + column * FILTER, 1, 0, COUNT);
+        results(column).store_inside(weights + index + column * PLAIN_STEP, 1, 0, COUNT);
     }
   }
 }

@@ -1,0 +1,38 @@
+"""Lets a layer's two sides trade places, so that one with few outputs can still fill the tensor cores' columns.
+
+At stride 1, a convolution is a transposed one with its filter flipped. Its plain side is then x, and not dy.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+
+from kgen.generator.strategy import Space
+from kgen.ops import Conv
+from kgen.problems import Problem
+
+FEW_OUTPUTS = 64  # in a group
+
+
+@lru_cache(maxsize=1024)
+def both_ways(problem: Problem) -> tuple[Problem, ...]:
+    """The problem itself and, where that may be quicker, its mirror image. The knob `mirror` picks one."""
+    layer = problem.layer
+    assert isinstance(layer, Conv)
+    if layer.transposed or layer.padding_mode != "zeros":
+        return (problem,)
+    if any(axis.stride > 1 or max(axis.padding) >= axis.window for axis in layer.axes):
+        return (problem,)
+    if layer.group_out >= min(layer.group_in, FEW_OUTPUTS) and problem.layout == problem.output_layout:
+        return (problem,)
+    axes = tuple(replace(axis, padding=tuple(axis.window - 1 - each for each in axis.padding)) for axis in layer.axes)
+    image = replace(layer, op=layer.op.replace("conv", "conv_transpose"), transposed=True, axes=axes)
+    return problem, replace(problem, layer=image)
+
+
+def space_of_both_ways(problem: Problem, space_of: Callable[[Problem], Space]) -> Space:
+    """Each knob takes the values that it has either way."""
+    first, *others = map(space_of, both_ways(problem))
+    spaces = [first, *filter(None, others)]
+    merged = {name: tuple(sorted({value for space in spaces for value in space[name]})) for name in first}
+    return merged and merged | {"mirror": tuple(range(len(spaces)))}
