@@ -10,7 +10,7 @@ from kgen.generator.formula import equals
 Long = Annotated[int, "i64"]
 # A positive int that kernels divide by. `i / n.width` and `i % n.width` then cost a multiply, for 0 <= i < 2**31.
 Divisor = Annotated[int, "Divisor"]
-# 0 or 1. Even an exact config takes it at run time, and reads only the start of the struct, so it must be the first field.
+# 0 or 1. An exact config takes it at run time too. That reads only the struct's start, so it must be the first field.
 Flag = Annotated[int, "u32"]
 
 _FORMATS = {"int": "i", "u32": "I", "i64": "q", "Divisor": "iIi"}

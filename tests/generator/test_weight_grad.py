@@ -21,7 +21,9 @@ def gradient(inputs, outputs, taps, dtype="float32", op="conv1d", layout="contig
     return Problem(layer, dtype, layout, tf32, "grad_weight")
 
 
-def tensor(columns, warpgroups=1, repeats=1, units=8, pieces=1, helpers=64, blocks=1, paired=0, bulk=0, wgmma=0):
+def tensor(
+    columns, warpgroups=1, repeats=1, units=8, pieces=1, helpers=64, blocks=1, paired=0, bulk=0, wgmma=0, mirror=0
+):
     return migrate(Config.of("wgrad_tensor", locals()))
 
 
@@ -60,6 +62,11 @@ TILES = {
     "a box for each tap": (gradient(6, 8, 3, dilation=90, padding=90), tensor(8, pieces=2), 16),
     "bias between windows": (gradient(8, 6, 2, op=UP, layout="channels_last", stride=5), tensor(8), 32),
     "mapped padding": (gradient(7, 8, 3, layout="channels_last", padding=2, padding_mode="reflect"), tensor(8), 30),
+    "mirrored": (
+        gradient(40, 2, 7, "float16", padding=(9, 2), dilation=2, groups=2),
+        tensor(24, paired=1, mirror=1),
+        64,
+    ),
     "depthwise": (gradient(5, 5, 4, "bfloat16", padding=3, groups=5), sliding(4, run=16), 125),
     "teams of warps": (gradient(3, 9, 11, stride=2, padding=5, groups=3), sliding(6, lanes=64, rows=2, run=2), 256),
     "bias past the windows": (gradient(3, 3, 19, op=UP, stride=3, output_padding=2, groups=3), sliding(7), 32),

@@ -26,7 +26,9 @@ def gradient(inputs, outputs, taps, dtype="float16", layout="contiguous", op="co
     return Problem(layer, dtype, layout, tf32, "grad_weight")
 
 
-def patches(columns, warpgroups=1, repeats=1, depth=64, width=16, stages=3, helpers=128, blocks=1, unfold=0, wgmma=1):
+def patches(
+    columns, warpgroups=1, repeats=1, depth=64, width=16, stages=3, helpers=128, blocks=1, unfold=0, wgmma=1, mirror=0
+):
     wgmma = wgmma and default_backend().target.hopper
     return migrate(Config.of("wgrad_patches", locals()))
 
@@ -54,6 +56,10 @@ PATHS = {
     "whole octets in order": (gradient(32, 20, 3, padding=1), patches(24, 3)),
     "a pair of phases": (gradient(16, 16, 3, "bfloat16", stride=2, padding=1), patches(16)),
     "pairs with a dilation": (gradient(16, 16, 3, dilation=2, padding=2), patches(16)),
+    "mirrored": (gradient(40, 3, (3, 4), padding=(0, 2)), patches(40, unfold=1, mirror=1)),
+    "mirrored groups": (gradient(48, 16, 3, layout=LAST, padding=1, groups=2), patches(24, mirror=1)),
+    "mirrored raw rows": (gradient(20, 3, 3, "float32", padding=(2, 1), bias=False), tensor(24, mirror=1)),
+    "one contiguous axis": (gradient(16, 16, 3, op="conv1d", padding=1), patches(16, width=64)),
     "one axis": (gradient(16, 16, 5, "bfloat16", LAST, "conv1d", stride=2, padding=3), patches(16, width=64)),
 }
 

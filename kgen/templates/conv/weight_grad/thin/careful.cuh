@@ -1,11 +1,10 @@
 #pragma once
 #include "lib/common.cuh"
+#include "lib/finite.cuh"
 // Where a tile hangs over the edge of a plane, the plain side is filled with zeros. For finite values that is exact, but 0 * NaN
 // and 0 * infinity are NaN, which would reach taps that never meet the value. Skipping those products takes predicates, which
 // are slow. So a kernel first multiplies everything. Only if one of its sums is not finite does it start again, CAREFUL this
 // time. The careful loop assumes no alignment, so it can also serve misaligned calls.
-
-DEVICE bool is_finite(float value) { return value - value == 0.0f; }
 
 template <class Part, int COUNT> DEVICE bool is_finite(const Part (&parts)[COUNT]) {
   bool finite = true;
