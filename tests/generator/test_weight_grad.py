@@ -63,7 +63,7 @@ TILES = {
     "bias between windows": (gradient(8, 6, 2, op=UP, layout="channels_last", stride=5), tensor(8), 32),
     "mapped padding": (gradient(7, 8, 3, layout="channels_last", padding=2, padding_mode="reflect"), tensor(8), 30),
     "mirrored": (
-        gradient(40, 2, 7, "float16", padding=(9, 2), dilation=2, groups=2),
+        gradient(40, 2, 7, "float16", padding=[(9, 2)], dilation=2, groups=2),
         tensor(24, paired=1, mirror=1),
         64,
     ),

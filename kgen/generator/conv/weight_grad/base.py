@@ -147,16 +147,19 @@ class SplitStrategy(Strategy[Knobs]):
             shifted_width=shifted.width,
             **more,
         )
-        threads, blocks = self.FINISH_THREADS, where(splits > 1, ceil_div(self.sums, 4 * width), 0)
-        finish = Launch("finish", blocks, threads, 16 * threads, self.target.capability >= 90)
-        overlaps = self.target.capability >= 90 and self.knobs.overlap > 0
-        return Schedule(
-            sizes, (replace(correlate, overlaps=overlaps), finish), where(splits > 1, splits * self.split_bytes, 0)
-        )
+        finishes, overlaps, threads = self._finishes(splits), self.target.capability >= 90, self.FINISH_THREADS
+        finish = Launch("finish", where(finishes, ceil_div(self.sums, 4 * width), 0), threads, 16 * threads, overlaps)
+        launches = replace(correlate, overlaps=overlaps and self.knobs.overlap > 0), finish
+        return Schedule(sizes, launches, where(finishes, splits * self.split_bytes, 0))
+
+    def _finishes(self, splits: int) -> bool:
+        return self.mirrored or splits > 1
 
     def finish_us(self, splits: int) -> float:
         """The cost of having several splits: their sums are written and read back, more slowly if L2 overflows."""
         nbytes = splits * self.split_bytes
         return where(
-            splits > 1, RATES.finish_us + 2 * nbytes / RATES.l2_bytes_per_us * (1 + nbytes / SCRATCH_BYTES), 0.0
+            self._finishes(splits),
+            RATES.finish_us + 2 * nbytes / RATES.l2_bytes_per_us * (1 + nbytes / SCRATCH_BYTES),
+            0.0,
         )

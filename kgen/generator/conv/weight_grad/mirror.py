@@ -3,15 +3,17 @@
 At stride 1, a convolution is a transposed one with its filter flipped. Its plain side is then x, and not dy.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 
-from kgen.generator.strategy import Space
+from kgen.generator.strategy import SCRATCH_BYTES, Space
 from kgen.ops import Conv
 from kgen.problems import Problem
 
 FEW_OUTPUTS = 64  # in a group
+MOST_BYTES = SCRATCH_BYTES // 4  # of the float32 sums, which always pass through scratch
 
 
 @lru_cache(maxsize=1024)
@@ -23,7 +25,7 @@ def both_ways(problem: Problem) -> tuple[Problem, ...]:
         return (problem,)
     if any(axis.stride > 1 or max(axis.padding) >= axis.window for axis in layer.axes):
         return (problem,)
-    if layer.group_out >= min(layer.group_in, FEW_OUTPUTS) and problem.layout == problem.output_layout:
+    if layer.group_out >= min(layer.group_in, FEW_OUTPUTS) or 4 * math.prod(layer.weight_shape) > MOST_BYTES:
         return (problem,)
     axes = tuple(replace(axis, padding=tuple(axis.window - 1 - each for each in axis.padding)) for axis in layer.axes)
     image = replace(layer, op=layer.op.replace("conv", "conv_transpose"), transposed=True, axes=axes)

@@ -1,7 +1,8 @@
 #pragma once
 // Split-K: the sum over batch and length is split among blocks. Each split writes float32 partial sums to scratch, dw's in
-// the order of its memory and then dbias's. A second kernel adds them in a fixed order. A lone split writes the results itself.
-// Needs sides.cuh.
+// the order of its memory and then dbias's. A second kernel adds them in a fixed order. A lone split writes the results itself,
+// unless it is MIRRORED.
+// Needs sides.cuh and, if MIRRORED, mirror.cuh.
 
 constexpr i64 FILTER = (i64)SHIFTED_CHANNELS * KERNEL_AREA, WEIGHTS = FILTER * GROUPS * PLAIN_CHANNELS;
 constexpr i64 SUMS = WEIGHTS + (HAS_BIAS ? GROUPS * GROUP_OUT : 0), SPLIT_PITCH = (SUMS + 31) / 32 * 32;
@@ -19,10 +20,15 @@ DEVICE i64 weight_index(int plain_channel, int member, int tap) {
   else return offset(plain_channel / PLAIN_CHANNELS * SHIFTED_CHANNELS + member, plain_channel % PLAIN_CHANNELS, KERNEL_AREA - 1 - tap);
 }
 
+// The three coordinates of dw[index].
+DEVICE Place weight_place(i64 index) {
+  return {(int)(index / FIRST_AXIS_STEP), (int)(WEIGHTS_CHANNELS_LAST ? index % MEMBERS : index % FIRST_AXIS_STEP / KERNEL_AREA),
+          (int)(WEIGHTS_CHANNELS_LAST ? index % FIRST_AXIS_STEP / MEMBERS : index % KERNEL_AREA)};
+}
+
 // The epilogue's result for dw[index], before it is rounded. Its operands are contiguous, whatever the layout of dw.
 DEVICE float after_epilogue(const Tensors& io, i64 index, float sum) {
-  const Place place = {(int)(index / FIRST_AXIS_STEP), (int)(WEIGHTS_CHANNELS_LAST ? index % MEMBERS : index % FIRST_AXIS_STEP / KERNEL_AREA),
-                       (int)(WEIGHTS_CHANNELS_LAST ? index % FIRST_AXIS_STEP / MEMBERS : index % KERNEL_AREA)};
+  const Place place = weight_place(index);
   const Epilogue row = Epilogue::for_row(io, place.item, place.channel);
   Words<Epilogue::OPERANDS> operands = {};
   Epilogue::for_each_operand(io, [&](auto operand) {
@@ -38,7 +44,7 @@ struct Destination {
   float* partial;  // this split's part of scratch, or null
 
   DEVICE Destination(const Tensors& io, u8* scratch, const Sizes& n, int split)
-      : io(io), partial(n.splits > 1 ? (float*)scratch + split * SPLIT_PITCH : nullptr) {
+      : io(io), partial(MIRRORED || n.splits > 1 ? (float*)scratch + split * SPLIT_PITCH : nullptr) {
     await_previous_launch();  // which may have used the same memory
   }
   DEVICE void put_weight(i64 index, float sum) const {
@@ -85,6 +91,14 @@ template <int THREADS> DEVICE void add_splits(const Tensors& io, float* partial,
 #pragma unroll 8
     for (int other = width; other < THREADS; other += width) add(sums[thread + other]);
   }
+#if MIRRORED
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    if (sum.at[i] != sum.at[i] && first + i < WEIGHTS) {
+      const Place place = weight_place(first + i);
+      sum.at[i] = repaired_sum(io, n, place.item / GROUP_OUT * GROUP_IN + place.channel, place.item, KERNEL_AREA - 1 - place.t, sum.at[i]);
+    }
+#endif
   Vec<Dw, 4> rounded;
 #pragma unroll
   for (int i = 0; i < 4; ++i)

@@ -84,7 +84,7 @@ DEVICE void store_tile(Shared& shared, const Destination& to, const Accumulators
     for (int known = 0; known < COLUMNS; known += STORED_COLUMNS)  // registers cannot be indexed at run time
       if (first == known) stage_columns(rows, acc, known);
     sync_threads(CONSUMERS_BARRIER, CONSUMERS);
-    if (to.partial) store_columns<false>(to.partial, shared, to.io, tile, first);
+    if (MIRRORED || to.partial) store_columns<false>(to.partial, shared, to.io, tile, first);
     else store_columns<true>(to.io.dw, shared, to.io, tile, first);
   }
 }

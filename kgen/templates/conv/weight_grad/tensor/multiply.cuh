@@ -51,7 +51,7 @@ template <int COUNT, bool FINAL, class E> DEVICE void store_rows(E* weights, con
 
 DEVICE void store_tile(const Destination& to, const Accumulators& acc, const Tile& tile, int warp) {
   constexpr int COUNT = PAIRED && !MIRRORED && FILTER % 2 == 0 ? 2 : 1;
-  if (to.partial) store_rows<COUNT, false>(to.partial, to.io, acc, tile, warp);
+  if (MIRRORED || to.partial) store_rows<COUNT, false>(to.partial, to.io, acc, tile, warp);
   else if (COUNT == 1 || misalignment<2 * sizeof(Dw)>(to.io.dw)) store_rows<1, true>(to.io.dw, to.io, acc, tile, warp);
   else store_rows<COUNT, true>(to.io.dw, to.io, acc, tile, warp);
 }
