@@ -114,6 +114,26 @@ def test_a_long_filter_in_1d(taps):
         check(problem, config, shape, fills=FILLS)
 
 
+def long(taps, run=32, warps=2):
+    return migrate(Config.of("wgrad_long", locals()))
+
+
+LONG = {
+    "three TF32 products": (gradient(2, 100, "float32", op="conv1d", padding=(70,)), long(50, run=48)),
+    "small groups": (gradient(2, 31, "bfloat16", op="conv1d", group=(2, 3), padding=15), long(31, warps=4)),
+    "the last row of a product": (gradient(3, 25, op="conv1d", bias=False), long(25, run=80)),
+}
+
+
+@pytest.mark.parametrize(("problem", "config"), LONG.values(), ids=LONG)
+def test_lengths_around_a_run(problem, config):
+    for batch, length, misalign in ((1, 25, 0), (3, 96, (1, 3, 1, 0)), (2, 103, 0), (5, 1001, 2)):
+        shape = (batch, problem.layer.in_channels, length)
+        check(problem, config, shape, fills=("normal", *FILLS), misalign=misalign)
+    for fusion in (affine, masked):
+        check(replace(problem, fusion=fusion(problem.dtype)), config, (2, shape[1], 103), fills=FILLS, sliced=True)
+
+
 @pytest.mark.parametrize(
     ("layout", "config"),
     [

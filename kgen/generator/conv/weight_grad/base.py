@@ -10,7 +10,7 @@ from kgen.generator.conv.forward import Plane, input_pitches, planes, row_conv
 from kgen.generator.conv.weight_grad.io import weight_grad_io
 from kgen.generator.conv.weight_grad.mirror import both_ways
 from kgen.generator.fitted import fitted
-from kgen.generator.formula import least, where
+from kgen.generator.formula import least, most, where
 from kgen.generator.sizes import Divisor, Flag, Long, Sizes, ceil_div, even_size, round_up
 from kgen.generator.strategy import CLOCKS_PER_US, SCRATCH_BYTES, AddedKnob, Knobs, Launch, Schedule, Strategy
 from kgen.generator.targets import Target
@@ -151,6 +151,12 @@ class SplitStrategy(Strategy[Knobs]):
         finish = Launch("finish", where(finishes, ceil_div(self.sums, 4 * width), 0), threads, 16 * threads, overlaps)
         launches = replace(correlate, overlaps=overlaps and self.knobs.overlap > 0), finish
         return Schedule(sizes, launches, where(finishes, splits * self.split_bytes, 0))
+
+    def splits_of_rounds(self, rounds: int, room: int) -> int:
+        """For threads that wait for memory once in each of `rounds` rounds, where `room` splits fit on the GPU."""
+        splits = most(least(room, self.max_splits, rounds), 1)
+        saved = rounds - ceil_div(rounds, splits)
+        return where(saved * RATES.round_trip_us > self.finish_us(splits), even_size(rounds, splits), 1)
 
     def _finishes(self, splits: int) -> bool:
         return self.mirrored or splits > 1

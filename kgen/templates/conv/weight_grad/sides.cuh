@@ -69,7 +69,8 @@ DEVICE void await_inputs(const Tensors& io, const Sizes& n) {
     if ((x.end() - x.data) * sizeof(X) + (dy.end() - dy.data) * sizeof(T) < (24 << 20)) prefetch_share(x), prefetch_share(dy);
   }
 #endif
-  if (!n.starts_early) await_previous_launch();
+  if (n.starts_early) __threadfence();  // drops stale lines from the L1 cache, as the wait would
+  else await_previous_launch();
   release_next_launch();
 }
 

@@ -18,8 +18,7 @@ from kgen.generator.conv.weight_grad.base import (
     side_planes,
 )
 from kgen.generator.fitted import fitted
-from kgen.generator.formula import least, most, where
-from kgen.generator.sizes import Divisor, ceil_div, even_size, round_up
+from kgen.generator.sizes import Divisor, ceil_div, round_up
 from kgen.generator.strategy import Cost, Launch, Schedule, Space
 from kgen.generator.targets import Ceilings, Target
 from kgen.ops import MAX_EXTENT
@@ -144,10 +143,7 @@ class Sliding(SplitStrategy[SlidingKnobs]):
 
     def _splits(self, passes: int) -> int:
         room = self.knobs.waves * self.resident * self.target.sms // self.split_blocks
-        splits = most(least(room, self.max_splits, passes), 1)
-        saved = passes - ceil_div(passes, splits)
-        is_worthwhile = saved * RATES.round_trip_us > self.finish_us(splits)
-        return where(is_worthwhile, even_size(passes, splits), 1)
+        return self.splits_of_rounds(passes, room)
 
     def schedule(self, call: Call) -> Schedule:
         splits = self._splits(self._passes(call))

@@ -6,21 +6,27 @@
 template <class Source, int COUNT, int STEP, bool BY_UNITS = (VECTOR && STEP == 1 && COUNT > 2 && !Source::INTERLEAVED)>
 struct Window {
   using E = typename Source::Element;
-  E elements[COUNT];
+  u32 words[COUNT];
 
   DEVICE void fetch(const Source& side, const E* row, int first) {
-    if (COUNT > 1 && first >= 0 && first < side.width() - (COUNT - 1) * STEP) {
+    if constexpr (!Source::IS_SHIFTED || PADDING_MODE == Pad::zeros) {
+      // With a branch, the lanes at an edge would start their loads only when the other lanes' have arrived.
+      const E* start = opaque(row + first * side.position_step());
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i)
+        words[i] = Run<E, 1>::load_aligned_or_zero((u32)(first + i * STEP) < (u32)side.width(), start + i * STEP * side.position_step()).words[0];
+    } else if (COUNT > 1 && first >= 0 && first < side.width() - (COUNT - 1) * STEP) {
       const E* start = row + first * side.position_step();
 #pragma unroll
-      for (int i = 0; i < COUNT; ++i) elements[i] = load(start + i * STEP * side.position_step());
+      for (int i = 0; i < COUNT; ++i) words[i] = load_bits(start + i * STEP * side.position_step());
     } else {
 #pragma unroll
-      for (int i = 0; i < COUNT; ++i) elements[i] = side.padded(row, first + i * STEP);
+      for (int i = 0; i < COUNT; ++i) words[i] = bit_cast<typename BitsOf<sizeof(E)>::type>(side.padded(row, first + i * STEP));
     }
   }
   DEVICE void unpack(float (&values)[COUNT], const Source&, int) {
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) values[i] = to_float(elements[i]);
+    for (int i = 0; i < COUNT; ++i) values[i] = bits_to_float<E>(words[i]);
   }
 };
 
