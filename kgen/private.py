@@ -122,11 +122,22 @@ _TensorGuards = _find("_C._dynamo.guards.TensorGuards")
 
 
 def tensor_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
-    """A test of whether as many distinct tensors are like these in all but their values and addresses.
+    """A test of whether as many tensors are like these in all but their values and addresses.
 
-    It sees their dispatch keys as the thread does, so it also fails if autocast has been switched on or off.
+    It sees their dispatch keys as the thread does, so it also fails if autocast or jit.trace has been switched on or
+    off. Unless these hold one tensor twice, it fails for tensors that do.
     """
+    if len(tensors) > 1 and len(set(map(id, tensors))) < len(tensors):
+        guards = [tensor_guard(each) for each in tensors]
+        return lambda *given: all([matches(each) for matches, each in zip(guards, given, strict=True)])
     return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def resized_tensor_guard(shape: tuple[int | None, ...], *tensors: torch.Tensor) -> Callable[..., bool]:
+    """The same for distinct tensors, but the first may have any strides, and any size where `shape` has None."""
+    sizes = [list(shape), *(list(each.shape) for each in tensors[1:])]
+    strides = [[None] * len(shape), *(list(each.stride()) for each in tensors[1:])]
+    return _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 @cache
@@ -150,6 +161,11 @@ COMPILED_CHILD = "_orig_mod"  # the name under which torch.compile's wrapper hol
 _has_global_hooks = _find("nn.modules.module._has_any_global_hook")
 _find("nn.modules.conv._ConvTransposeNd._output_padding")
 single, pair = _find("nn.modules.utils._single"), _find("nn.modules.utils._pair")
+
+
+def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply` for ordinary tensors outside torch.func. It skips the part that is written in Python."""
+    return super(torch.autograd.Function, function).apply
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -247,6 +247,16 @@ def test_a_tensor_guard_sees_all_but_values_and_addresses(device):
     assert not any(map(matches, (*others, x.to_sparse(), nn.Parameter(x, requires_grad=False), x[None], None)))
     with torch.autocast(device):
         assert not matches(x)
+    assert torch.jit.trace(lambda y: y + int(matches(x)), 0 * x, check_trace=False)(x).equal(x)
+    assert private.tensor_guard(x, x)(x, x) and not private.tensor_guard(x, x)(x, x[:1])
+
+
+def test_a_resized_guard_frees_only_the_first_tensors_sizes():
+    w = torch.ones(3, 2)
+    matches = private.resized_tensor_guard((None, 3), torch.ones(2, 3), w)
+    assert matches(torch.ones(3, 5).mT, w)
+    assert not any(matches(x, w) for x in (torch.ones(2, 4), torch.ones(2, 3, 1), torch.ones(2, 3).half()))
+    assert not any(matches(torch.ones(2, 3), other) for other in (w[:2], w.mT.contiguous().mT))
 
 
 def test_torch_functions_can_be_switched_off():

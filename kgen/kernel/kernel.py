@@ -22,12 +22,12 @@ from kgen.kernel.fingerprint import fingerprint
 from kgen.kernel.knobs import Knobs
 from kgen.kernel.reference import reference_outputs
 from kgen.kernel.template import RESERVED, SourceTemplate
-from kgen.nn.observers import observers
 from kgen.nn.passes import LayerPass, PreparedPass
+from kgen.nn.repeats import NO_SHORTCUT, Shortcut, with_shortcuts
 from kgen.nn.settings import settings_key
 from kgen.ops import DTYPES, LayerError, make_layer
 from kgen.ops.template import DEFINITIONS, NAME, TEMPLATE_OP, UNNAMED, KernelError
-from kgen.private import is_ordinary, profiler_enabled, transforming
+from kgen.private import is_ordinary, transforming
 from kgen.problems import Call, Problem
 from kgen.problems.files import Entry, one_line
 from kgen.runtime import CompileError, LaunchError
@@ -89,8 +89,7 @@ class Kernel:
         )
         DEFINITIONS[self.definition.digest], KERNELS[self._handle] = self.definition, self
         self._prepared: dict[Hashable, PreparedPass] = {}
-        # For those whose kernel has run: the kernel, the allocator, and each output's shape, strides and dtype.
-        self._loaded: dict[Hashable, tuple[Function, Function, list[Any]]] = {}
+        self._call_quickly = with_shortcuts(self._call_with_care, self._shortcut, above_autograd=True)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"name": self.name, "gradient": self.gradient, "definition": self.definition}
@@ -109,26 +108,30 @@ class Kernel:
         """Runs the winner for this size or the nearest one, or else the first value of each knob. It never tunes."""
         if torch.compiler.is_compiling():
             return self._call_operator(inputs, keywords)
-        if transforming() or has_torch_function(inputs) or observers or profiler_enabled():
+        if has_torch_function(inputs):
             return self._call_with_care(inputs, keywords)
-        # A repeated call on dense tensors is written out here, since the host's time bounds a small kernel.
-        key: tuple[Any, ...] = (settings_key(), repr(keywords))
-        for x in inputs:
-            is_plain = isinstance(x, Tensor) and is_ordinary(x) and not (x.requires_grad and is_grad_enabled())
-            if not is_plain or not x.is_contiguous() or x.data_ptr() % ALIGNMENT:
-                return self._call_with_care(inputs, keywords)
-            key += ((x.shape, x.dtype, x.device),)
-        if (loaded := self._loaded.get(key)) is None:
-            return self._call_with_care(inputs, keywords)
-        launch, empty, kinds = loaded
-        try:
-            if len(kinds) == 1:
-                launch(*inputs, output := empty(*kinds[0]))
-                return output
-            launch(*inputs, *(outputs := tuple([empty(*kind) for kind in kinds])))
-            return outputs
-        except LaunchError as error:
-            raise self._explained(error) from None
+        return self._call_quickly(inputs, (len(inputs), repr(keywords)), (inputs, keywords))
+
+    def _shortcut(self, inputs: tuple[Tensor, ...], keywords: dict[str, Any]) -> Shortcut:
+        """What a call has come to, if that is one launch."""
+        if any(not x.is_contiguous() or (x.requires_grad and is_grad_enabled()) for x in inputs):
+            return NO_SHORTCUT
+        prepared = self._prepared_pass(inputs, keywords)
+        if prepared is None or not prepared.bare_kernel():
+            return NO_SHORTCUT
+        only_output = prepared.shortcut(len(inputs)) if len(prepared.result_kinds()) == 1 else None
+        launch = only_output or prepared.run
+
+        def run(inputs: tuple[Tensor, ...], keywords: dict[str, Any]) -> Any:
+            for x in inputs:
+                if x.data_ptr() % ALIGNMENT:
+                    return self._call_with_care(inputs, keywords)
+            try:
+                return launch(*inputs)
+            except LaunchError as error:
+                raise self._explained(error) from None
+
+        return Shortcut(run)
 
     def _call_with_care(self, inputs: tuple[Tensor, ...], keywords: dict[str, Any]) -> Any:
         if transforming():  # these know only PyTorch's own ops
@@ -160,9 +163,7 @@ class Kernel:
 
     def run(self, inputs: Sequence[Tensor], keywords: dict[str, Any]) -> Sequence[Tensor]:
         """The outputs, without autograd."""
-        # By repr, 1 differs from 1.0 and from True, and a list can be part of a key.
-        key = (settings_key(), repr(keywords), *[(x.shape, x.dtype, x.device) for x in inputs])
-        prepared = self._prepared.get(key) or self._prepare(key, inputs, keywords)
+        prepared = self._prepared_pass(inputs, keywords)
         if prepared is None:
             return reference_outputs(self.definition, inputs, keywords)
         dense = [
@@ -170,18 +171,18 @@ class Kernel:
             for x in inputs
         ]
         try:
-            outputs = prepared.run(*dense, pytorch=lambda: reference_outputs(self.definition, inputs, keywords))
+            return prepared.run(*dense, pytorch=lambda: reference_outputs(self.definition, inputs, keywords))
         except (CompileError, LaunchError) as error:
             raise self._explained(error) from None
-        if not observers and key not in self._loaded and (launch := prepared.bare_kernel()):
-            kinds = prepared.layer_pass.result_kinds(prepared.call.shape, None)
-            self._loaded[key] = launch, prepared.layer_pass.empty, kinds
-        return outputs
 
     def _explained(self, error: Exception) -> Exception:
         return type(error)(self.definition.template.explain_error(str(error)))
 
-    def _prepare(self, key: Hashable, inputs: Sequence[Tensor], keywords: dict[str, Any]) -> PreparedPass | None:
+    def _prepared_pass(self, inputs: Sequence[Tensor], keywords: dict[str, Any]) -> PreparedPass | None:
+        # By repr, 1 differs from 1.0 and from True, and a list can be part of a key.
+        key = (settings_key(), repr(keywords), *[(x.shape, x.dtype, x.device) for x in inputs])
+        if prepared := self._prepared.get(key):
+            return prepared
         entry = self.entry(*inputs, **keywords)
         if len(devices := {x.device for x in inputs}) > 1:
             raise KernelError(f"{self.name}: its inputs are on several devices: {', '.join(sorted(map(str, devices)))}")
@@ -190,7 +191,6 @@ class Kernel:
             return None  # there is nothing to launch
         if len(self._prepared) >= MAX_PREPARED:
             self._prepared.clear()
-            self._loaded.clear()
         self._prepared[key] = LayerPass(entry.problem, inputs[0].device, raises=True).prepare(Call(entry.shape))
         return self._prepared[key]
 

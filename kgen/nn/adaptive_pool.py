@@ -16,6 +16,7 @@ from kgen import private
 from kgen.nn.observers import is_dry_run
 from kgen.nn.pool_plan import PoolPlan, pool_plan
 from kgen.nn.registration import is_intercepted
+from kgen.nn.repeats import NO_SHORTCUT, Shortcut
 from kgen.ops import Op
 from kgen.problems.pytorch_adaptive_pool import mean_gradient
 
@@ -44,8 +45,18 @@ def mean(op: Op, reason: str, original: Callable[..., Tensor], x: Tensor, output
     if reason or not plan.has_passes:
         return plan.leave(reason, ("forward",), pytorch)
     if x.requires_grad and is_grad_enabled() and (is_dry_run() or _has_any_kernel(plan)):
-        return AdaptivePoolMean.apply(x, plan, pytorch)
+        return _apply(x, plan, pytorch)
     return plan.forward(x, "forward", lambda: (pytorch(),))[0]
+
+
+def mean_shortcut(op: Op, original: Callable[..., Tensor], x: Tensor, output_size: list[int]) -> Shortcut:
+    """What `mean` has come to."""
+    plan = _plan(op, x, output_size)
+    if not (x.requires_grad and is_grad_enabled()):
+        return plan.forward_shortcut()
+    if not (plan.has_passes and _has_any_kernel(plan)):
+        return NO_SHORTCUT
+    return Shortcut(lambda x, size: _apply(x, plan, partial(original, x, size)))
 
 
 def _has_any_kernel(plan: PoolPlan) -> bool:
@@ -70,6 +81,9 @@ class AdaptivePoolMean(torch.autograd.Function):
         if torch.compiler.is_dynamo_compiling() or is_grad_enabled() or is_intercepted(dy):
             return pytorch(), None, None
         return plan.grad_input(dy, None, pytorch) if plan.takes_gradient(dy) else pytorch(), None, None
+
+
+_apply = private.plain_apply(AdaptivePoolMean)
 
 
 def maxima(op: Op, reason: str, original: Callable[..., Any], x: Tensor, output_size: list[int]) -> Any:

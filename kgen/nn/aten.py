@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,9 +18,9 @@ from torch.overrides import has_torch_function
 from kgen import private
 from kgen.nn import adaptive_pool, convolution, max_pool, scope, torchscript
 from kgen.nn.observers import current_observer, observers
-from kgen.nn.pool_plan import PoolPlan, pool_plan
+from kgen.nn.pool_plan import pool_plan
 from kgen.nn.registration import Entry, Kernel, register
-from kgen.nn.repeats import with_shortcuts
+from kgen.nn.repeats import Shortcut, with_shortcuts
 from kgen.nn.scope import (
     FALLING_BACK,
     NOT_ENABLED,
@@ -34,8 +34,23 @@ from kgen.ops import OPS, Op
 
 # Takes why the call is not kgen's (or ""), PyTorch's kernel, and the op's arguments.
 Handler = Callable[..., Any]
-# Takes PyTorch's kernel and the arguments of a call that has run, and gives a shortcut for its repeats, if any.
-Finder = Callable[..., Kernel | None]
+# Takes PyTorch's kernel and the arguments of a call that has run, and gives a shortcut for its repeats.
+Finder = Callable[..., Shortcut]
+
+
+class _Signature(NamedTuple):
+    """Of an ATen op."""
+
+    tensors: int  # how many of its first arguments are tensors. The last of them may be None.
+    is_gradient: bool = False
+    weight_at: int = 0  # the places of a convolution's weight and stride
+    stride_at: int = 0
+    above_autograd: bool = False
+
+
+_CONVOLUTION = _Signature(3, weight_at=1, stride_at=3)
+_CONVOLUTION_GRADIENT = _Signature(3, is_gradient=True, weight_at=2, stride_at=4)
+_POOL, _POOL_GRADIENT, _OUTER_POOL = _Signature(1), _Signature(2, is_gradient=True), _Signature(1, above_autograd=True)
 
 _libraries: dict[str, torch.library.Library] = {}
 _installing = threading.Lock()
@@ -78,58 +93,66 @@ def _kernels(backend: str) -> list[Entry]:
         Entry("convolution_backward", backend, _convolution_backward_kernel),
     ]
     for op in OPS.values():
-        handlers: dict[str, Handler] = {}
-        name = op.name
         if op.kind == "max_pool":
-            outer = partial(_kernel, partial(max_pool.without_indices, op), shortcut=partial(_max_pool_shortcut, op))
-            below, above = (None, None) if on_meta or op.rank == 1 else max_pool.shortcuts(op, backend)
+            outer = _pool_kernel(op, max_pool.without_indices, max_pool.shortcut, _OUTER_POOL)
+            below, above = (None, None) if on_meta or op.rank == 1 else max_pool.pytorchs_kernels(op, backend)
             by_key = {backend: below, autograd: above}  # inference mode skips one
             table += [Entry(op.name, key, outer, shortcut) for key, shortcut in by_key.items()]
-            handlers = {"_with_indices": max_pool.with_indices, "_with_indices_backward": max_pool.gradient}
-        elif op.kind == "avg_pool":
-            handlers = {"": _avg_pool, "_backward": _avg_pool_backward}
-        elif op.kind == "adaptive_max_pool":
-            handlers = {"": adaptive_pool.maxima, "_backward": adaptive_pool.gradient}
         elif op.kind == "adaptive_avg_pool" and op.rank > 1:
             table += [Entry(op.name, key, partial(_mean_kernel, op)) for key in dict.fromkeys((backend, autograd))]
-            name, handlers = private.ADAPTIVE_AVERAGE_OPS[op.rank], {"": _avg_pool, "_backward": adaptive_pool.gradient}
-        for suffix, handler in handlers.items() if op.rank > 1 else ():  # PyTorch pools a row as a plane
-            shortcut = partial(_avg_pool_shortcut, op) if handler is _avg_pool else None
-            inner = partial(_kernel, partial(handler, op), is_gradient=suffix.endswith("backward"), shortcut=shortcut)
-            table.append(Entry(name + suffix, backend, inner))
+        if not op.has_weights and op.rank > 1:  # PyTorch pools a row as a plane
+            name, forward, backward = _backend_pool_kernels(op)
+            table += [Entry(name, backend, forward), Entry(f"{name}_backward", backend, backward)]
     return table
 
 
+def _backend_pool_kernels(op: Op) -> tuple[str, Callable[[Kernel], Kernel], Callable[[Kernel], Kernel]]:
+    """The ATen op that reaches the backend, and what makes the kernels for it and for its gradient."""
+    of = partial(_pool_kernel, op)
+    if op.kind == "max_pool":
+        forward = of(max_pool.with_indices, None, _POOL)
+        return f"{op.name}_with_indices", forward, of(max_pool.gradient, None, _POOL_GRADIENT)
+    average = of(_avg_pool, _avg_pool_shortcut, _POOL)
+    if op.kind == "avg_pool":
+        return op.name, average, of(_avg_pool_backward, _avg_pool_backward_shortcut, _POOL_GRADIENT)
+    adaptive_gradient = of(adaptive_pool.gradient, None, _POOL_GRADIENT)
+    if op.kind == "adaptive_max_pool":
+        return op.name, of(adaptive_pool.maxima, None, _POOL), adaptive_gradient
+    return private.ADAPTIVE_AVERAGE_OPS[op.rank], average, adaptive_gradient
+
+
 def _convolution_kernel(original: Kernel) -> Kernel:
-    return _kernel(convolution.forward, original, stride_at=3, shortcut=convolution.forward_shortcut)
+    return _kernel(convolution.forward, convolution.forward_shortcut, _CONVOLUTION, original)
 
 
 def _convolution_backward_kernel(original: Kernel) -> Kernel:
-    return _kernel(convolution.backward, original, True, stride_at=4, shortcut=convolution.backward_shortcut)
+    return _kernel(convolution.backward, convolution.backward_shortcut, _CONVOLUTION_GRADIENT, original)
 
 
 def _mean_kernel(op: Op, original: Kernel) -> Kernel:
-    kernel = _kernel(partial(adaptive_pool.mean, op), original, shortcut=partial(_mean_shortcut, op))
+    kernel = _pool_kernel(op, adaptive_pool.mean, adaptive_pool.mean_shortcut, _OUTER_POOL)(original)
     return adaptive_pool.only_means(kernel, original)
 
 
-def _kernel(
-    handler: Handler, original: Kernel, is_gradient: bool = False, stride_at: int = 0, shortcut: Finder | None = None
-) -> Kernel:
-    """What the dispatcher calls. A call that is not kgen's leaves in as few steps as possible.
+def _pool_kernel(op: Op, handler: Handler, finder: Finder | None, signature: _Signature) -> Callable[[Kernel], Kernel]:
+    return partial(_kernel, partial(handler, op), finder and partial(finder, op), signature)
 
-    Only a convolution has a `stride_at`, which is the place of that argument.
-    """
+
+def _kernel(handler: Handler, finder: Finder | None, signature: _Signature, original: Kernel) -> Kernel:
+    """What the dispatcher calls. A call that is not kgen's leaves in as few steps as possible."""
+    tensors, is_gradient, weight_at, stride_at, above_autograd = signature
     find_reason = gradient_reason if is_gradient else forward_reason
     run: Kernel = partial(handler, "", original)
-    if shortcut:
-        run = with_shortcuts(run, partial(shortcut, original), 3 if stride_at else 1)
+    quickly = finder and with_shortcuts(run, partial(finder, original), weight_at, above_autograd)
+    ranks = convolution.RANKS
 
     def kernel(*args: Any) -> Any:
-        if has_torch_function(args[:3]):  # a subclass or a mode would be asked for every size that kgen reads
+        end = tensors - (args[tensors - 1] is None)
+        given = args[:end]
+        if has_torch_function(given):  # a subclass or a mode would be asked for every size that kgen reads
             with private.no_torch_function():
                 return kernel(*args)
-        if stride_at and len(args[stride_at]) not in convolution.RANKS:
+        if stride_at and len(args[stride_at]) not in ranks:
             return original(*args)
         if args[0].dtype not in DTYPE_NAMES and not observers:
             return original(*args)
@@ -143,7 +166,7 @@ def _kernel(
                 return original(*args)
             if not (observer.dry_run and reason is NOT_ENABLED):
                 return handler(reason, original, *args)
-        result = run(*args)
+        result = quickly(given, args[end:], args) if quickly else run(*args)
         if not is_gradient and (state.depth or not everywhere) and state.unmarked is None:
             scope.mark_later(state, result[0] if isinstance(result, tuple) else result)
         return result
@@ -166,25 +189,12 @@ def _avg_pool_backward(op: Op, reason: str, original: Handler, dy: Tensor, x: Te
     return plan.grad_input(dy, None, pytorch) if plan.takes_gradient(dy) else pytorch()
 
 
-def pool_shortcut(plan: PoolPlan) -> Kernel | None:
-    """What a forward pass has come to, if that is one launch. It takes x first, and gives y alone."""
-    prepared = plan.passes.get("forward")
-    return prepared.shortcut(1) if prepared and not plan.copy_strides else None
+def _avg_pool_shortcut(op: Op, _: Kernel, x: Tensor, *args: Any) -> Shortcut:
+    return pool_plan(op.name, args, x.shape, x.stride(), x.dtype, x.device).forward_shortcut()
 
 
-def _avg_pool_shortcut(op: Op, _: Kernel, x: Tensor, *args: Any) -> Kernel | None:
-    return pool_shortcut(pool_plan(op.name, args, x.shape, x.stride(), x.dtype, x.device))
-
-
-# These two ops are taken over above autograd, so in training they must also make its node.
-def _mean_shortcut(op: Op, original: Kernel, x: Tensor, *args: Any) -> Kernel | None:
-    return None if x.requires_grad and torch.is_grad_enabled() else _avg_pool_shortcut(op, original, x, *args)
-
-
-def _max_pool_shortcut(op: Op, _: Kernel, x: Tensor, *window: Any) -> Kernel | None:
-    return (
-        None if x.requires_grad and torch.is_grad_enabled() else pool_shortcut(max_pool.plan_of(op, x, window, False))
-    )
+def _avg_pool_backward_shortcut(op: Op, _: Kernel, dy: Tensor, x: Tensor, *args: Any) -> Shortcut:
+    return pool_plan(op.name, args, x.shape, x.stride(), x.dtype, x.device).grad_input_shortcut(dy)
 
 
 def in_scope(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

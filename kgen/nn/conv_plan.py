@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -12,8 +14,9 @@ from kgen.nn.live import expect_running_model
 from kgen.nn.observers import is_dry_run, observers
 from kgen.nn.passes import LayerPass, PreparedPass
 from kgen.nn.plans import CallPlan, LayerPlan, arguments_key, call_plans, layer_plans, remember
+from kgen.nn.repeats import NO_SHORTCUT, Shortcut
 from kgen.nn.settings import allows_tf32, precision_key, settings_key
-from kgen.ops import LAYOUTS, Conv, Layer, Shape, dense_strides
+from kgen.ops import LAYOUTS, Conv, Layer, LayerError, Shape, dense_strides
 from kgen.problems import Call
 from kgen.selection import likely
 
@@ -95,15 +98,24 @@ class ConvPlan(CallPlan):
             return layouts.with_strides(y, dense_strides(self.output_shape, self.result_layout))
         return y
 
-    def forward_shortcut(self, b: Tensor | None, pytorch: Callable[..., Tensor]) -> Callable[..., Tensor] | None:
-        """What `forward` has come to, if that is one step. Both functions take x, w and b first."""
+    def forward_shortcut(self, b: Tensor | None, pytorch: Callable[..., Tensor]) -> Shortcut:
+        """What `forward` has come to. It takes x, w and b first, and so does `pytorch`."""
         prepared = self.passes.get("forward")
         if prepared is None or not (b is None or self.takes_bias(b)):
+            return NO_SHORTCUT
+        if prepared.fallback_reason:
+            return Shortcut(pytorch if prepared.only_falls_back else None)
+        if self.x_copy or self.copies_w or not (b is None or b.is_contiguous()):
+            return Shortcut(lambda *args: self.forward(*args[:3]))
+        return Shortcut(prepared.shortcut(3), partial(self._forward_at, prepared.layer_pass))
+
+    def _forward_at(self, layer_pass: LayerPass, shape: Shape) -> Callable[..., Tensor] | None:
+        try:
+            output_shape = self.layer_plan.output_shape(shape)
+        except LayerError:
             return None
-        if prepared.only_falls_back:
-            return pytorch
-        needs_copy = self.x_copy or self.copies_w or not (b is None or b.is_contiguous())
-        return None if needs_copy else prepared.shortcut(3)
+        output = output_shape, layouts.strides_of(output_shape, layer_pass.problem.output_layout)
+        return layer_pass.prepare(Call(shape, None, self.layer_plan.weight_stride), output).shortcut(3)
 
     def leaves_gradients(self, wanted: Sequence[bool]) -> bool:
         """Whether PyTorch computes all of these, so that one call of its op will do."""
@@ -138,20 +150,31 @@ class ConvPlan(CallPlan):
             db = dy.sum((0, *range(2, dy.dim())))
         return dx, dw, db if wanted[2] else None
 
-    def gradients_shortcut(self, dy: Tensor, wanted: Sequence[bool]) -> Callable[..., Gradients] | None:
-        """What `gradients` has come to, if that is a launch for each of dx and dw. It takes dy, x and w first."""
+    def gradients_shortcut(
+        self, dy: Tensor, wanted: Sequence[bool], pytorch: Callable[..., Gradients]
+    ) -> Callable[..., Gradients] | None:
+        """What `gradients` has come to, unless that copies. Both it and `pytorch` take the arguments of ATen's op."""
+        if self.leaves_gradients(wanted):
+            return pytorch
         strides, has_bias = self._gradient_strides.get(dy.stride()), wanted[2]
-        if not (wanted[0] and wanted[1]) or strides is None or any(strides) or self.x_copy or self.copies_w:
+        if strides is None or any(strides) or self.x_copy or self.copies_w or self.layer_plan.settings.record:
             return None
-        for_x, for_w = self.prepared("grad_input"), self.prepared("grad_weight")
-        if for_x.fallback_reason or for_w.fallback_reason:
+        if has_bias and not wanted[1]:
             return None
+        for_x = self.prepared("grad_input").shortcut(3) if wanted[0] else None
+        for_w = self.prepared("grad_weight").run if wanted[1] and not self.leaves_gradients((False, True)) else None
+        left = [wanted[0] and not for_x, wanted[1] and not for_w, has_bias and not for_w]
+        leaves_any = any(left)
 
-        def both(dy: Tensor, x: Tensor, w: Tensor, *_: object) -> Gradients:
-            (dx,), (dw, db) = for_x.run(dy, w, None), for_w.run(x, dy)
+        def gradients(dy: Tensor, x: Tensor, w: Tensor, *rest: Any) -> Gradients:
+            dx, dw, db = pytorch(dy, x, w, *rest[:-1], left) if leaves_any else (None, None, None)
+            if for_x:
+                dx = for_x(dy, w, None)
+            if for_w:
+                dw, db = for_w(x, dy)
             return dx, dw, db if has_bias else None
 
-        return both
+        return gradients
 
     def _place_gradients(self, dy: Tensor, x: Tensor, w: Tensor) -> _GradientStrides:
         dense = dense_strides(self.output_shape, self._dense_layout)

@@ -8,6 +8,7 @@ from torch import Tensor
 from kgen import private
 from kgen.nn.conv_plan import conv_plan
 from kgen.nn.registration import Kernel
+from kgen.nn.repeats import NO_SHORTCUT, Shortcut
 from kgen.nn.scope import left_to_pytorch
 from kgen.ops import OPS
 
@@ -48,10 +49,10 @@ def forward(reason: str, original: Kernel, x: Tensor, w: Tensor, b: Tensor | Non
     return plan.forward(x, w, b, pytorch) if b is None or plan.takes_bias(b) else pytorch()
 
 
-def forward_shortcut(original: Kernel, x: Tensor, w: Tensor, b: Tensor | None, *rest: Any) -> Kernel | None:
+def forward_shortcut(original: Kernel, x: Tensor, w: Tensor, b: Tensor | None, *rest: Any) -> Shortcut:
     op, args = _conv_arguments(w, rest)
     plan = conv_plan(op, args, x, w, b is not None) if op else None
-    return plan.forward_shortcut(b, original) if plan else None
+    return plan.forward_shortcut(b, original) if plan else NO_SHORTCUT
 
 
 def _has_bias(bias_sizes: list[int] | None, wanted: list[bool]) -> bool:
@@ -74,15 +75,13 @@ def backward(
 
 def backward_shortcut(
     original: Kernel, dy: Tensor, x: Tensor, w: Tensor, bias_sizes: list[int] | None, *rest: Any
-) -> Kernel | None:
+) -> Shortcut:
     wanted, (op, args) = rest[-1], _conv_arguments(w, rest)
     plan = conv_plan(op, args, x, w, _has_bias(bias_sizes, wanted)) if op else None
     if plan is None or not (plan.has_passes and plan.takes_gradient(dy)):
-        return None
-    if plan.leaves_gradients(wanted):
-        return original
+        return NO_SHORTCUT
 
     def by_plan(*given: Any) -> Any:
         return plan.gradients(given[0], given[1], given[2], wanted, partial(original, *given[:-1]))
 
-    return plan.gradients_shortcut(dy, wanted) or by_plan
+    return Shortcut(plan.gradients_shortcut(dy, wanted, original) or by_plan)

@@ -5,7 +5,6 @@ torch.compile it becomes a custom op. And where nothing stands between the call 
 the plan runs at once: that saves a few microseconds, and lets the kernel do the padding that PyTorch does by a copy.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,11 +13,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
 from kgen import private
-from kgen.nn.aten import in_scope, pool_shortcut
+from kgen.nn.aten import in_scope
 from kgen.nn.calls import Args, pytorch_function
 from kgen.nn.conv_plan import conv_plan
+from kgen.nn.plans import arguments_key
 from kgen.nn.pool_plan import pool_plan
-from kgen.nn.repeats import with_shortcuts
+from kgen.nn.repeats import NO_SHORTCUT, Shortcut, with_shortcuts
 from kgen.nn.scope import left_to_pytorch
 from kgen.nn.tracing import traced_call
 from kgen.ops import OPS
@@ -36,7 +36,10 @@ def dispatch(op: str, args: Args, x: Tensor, w: Tensor | None = None, b: Tensor 
 def _eager_call(op: str, args: Args, x: Tensor, w: Any, b: Tensor | None) -> Any:
     if has_torch_function((x, w, b)):
         return in_scope(pytorch_function, op, args, x, w, b)
-    return _quick_conv(x, w, b, op, args) if _HAS_WEIGHTS[op] else _quick_pool(x, op, args)
+    others = op, arguments_key(args), b is None
+    if _HAS_WEIGHTS[op]:
+        return _quick_conv((x, w) if b is None else (x, w, b), others, (x, w, b, op, args))
+    return _quick_pool((x,), others, (x, op, args))
 
 
 def _conv(x: Tensor, w: Tensor, b: Tensor | None, op: str, args: Args) -> Tensor:
@@ -47,9 +50,9 @@ def _conv(x: Tensor, w: Tensor, b: Tensor | None, op: str, args: Args) -> Tensor
     return _conv_in_scope(x, w, b, op, args)
 
 
-def _conv_shortcut(x: Tensor, w: Tensor, b: Tensor | None, op: str, args: Args) -> Callable[..., Tensor] | None:
+def _conv_shortcut(x: Tensor, w: Tensor, b: Tensor | None, op: str, args: Args) -> Shortcut:
     if not _nothing_intercepts((x, w) if b is None else (x, w, b)):
-        return _conv_in_scope
+        return Shortcut(_conv_in_scope)
     return conv_plan(op, args, x, w, b is not None).forward_shortcut(b, _conv_by_pytorch)
 
 
@@ -70,12 +73,15 @@ def _pool(x: Tensor, op: str, args: Args) -> Any:
     return in_scope(pytorch_function, op, args, x)
 
 
-def _pool_shortcut(x: Tensor, op: str, args: Args) -> Callable[..., Tensor] | None:
-    plan = pool_plan(op, args, x.shape, x.stride(), x.dtype, x.device) if _nothing_intercepts((x,)) else None
-    return pool_shortcut(plan) if plan and plan.has_passes and not plan.layer.return_indices else None
+def _pool_shortcut(x: Tensor, op: str, args: Args) -> Shortcut:
+    if not _nothing_intercepts((x,)):
+        return Shortcut(lambda x, op, args: in_scope(pytorch_function, op, args, x))
+    plan = pool_plan(op, args, x.shape, x.stride(), x.dtype, x.device)
+    return plan.forward_shortcut() if plan.has_passes and not plan.layer.return_indices else NO_SHORTCUT
 
 
-_quick_conv, _quick_pool = with_shortcuts(_conv, _conv_shortcut, 3), with_shortcuts(_pool, _pool_shortcut, 1)
+_quick_conv = with_shortcuts(_conv, _conv_shortcut, weight_at=1, above_autograd=True)
+_quick_pool = with_shortcuts(_pool, _pool_shortcut, above_autograd=True)
 
 
 def _nothing_intercepts(tensors: tuple[Any, ...]) -> bool:

@@ -16,6 +16,7 @@ from kgen.nn.calls import Args
 from kgen.nn.observers import Reason, is_dry_run
 from kgen.nn.pool_plan import PoolPlan, pool_plan
 from kgen.nn.registration import Kernel, is_intercepted, pytorchs_kernel
+from kgen.nn.repeats import NO_SHORTCUT, Shortcut
 from kgen.nn.scope import left_to_pytorch
 from kgen.ops import Op, Pool
 from kgen.problems.pytorch import indices_from_offsets, offsets_from_indices
@@ -32,7 +33,7 @@ def plan_of(op: Op, x: Tensor, window: Args, return_indices: bool) -> PoolPlan:
     return pool_plan(op.name, args, x.shape, x.stride(), x.dtype, x.device)
 
 
-def shortcuts(op: Op, backend: str) -> tuple[Kernel, Kernel]:
+def pytorchs_kernels(op: Op, backend: str) -> tuple[Kernel, Kernel]:
     """PyTorch's `max_pool2d` for the backend's key and for its autograd key.
 
     Where nothing would notice, they save time by going round kgen's `with_indices` kernel.
@@ -54,25 +55,41 @@ def without_indices(op: Op, reason: str, original: Callable[..., Tensor], x: Ten
     if is_intercepted(x):
         return original(x, *window)
     training = x.requires_grad and is_grad_enabled()
-    # A checkpoint's hooks must see the tensors that PyTorch saves, as either of them may recompute the other's pass.
-    if training and private.saved_tensor_hooks(True) is not None:
+    if training and _hooks_see_saved_tensors():
         return original(x, *window)
     plan, pass_ = plan_of(op, x, window, False), op.training_passes[0] if training else "forward"
     if training and not reason and plan.trains_on_kernels() and not is_dry_run():
-        if op.rank == 1:  # the same nodes as PyTorch's, for those who hook them
-            return _max_pool_of_rows(x, plan)
-        return MaxPoolWithOffsets.apply(x, plan)
+        return _with_offsets(plan, x)(x)
     if reason or not plan.has_passes:
         return plan.leave(reason, (pass_,), lambda: left_to_pytorch(original, x, *window))
     return plan.forward(x, pass_, lambda: (left_to_pytorch(original, x, *window),))[0]
 
 
-def _max_pool_of_rows(x: Tensor, plan: PoolPlan) -> Tensor:
-    layer, planes = plan.layer, x.unsqueeze(-2)
+def shortcut(op: Op, original: Callable[..., Tensor], x: Tensor, *window: Any) -> Shortcut:
+    """What `without_indices` has come to."""
+    plan = plan_of(op, x, window, False)
+    if not (x.requires_grad and is_grad_enabled()):
+        return plan.forward_shortcut()
+    if not plan.trains_on_kernels():
+        return NO_SHORTCUT
+    with_offsets = _with_offsets(plan, x)
+    return Shortcut(lambda *args: original(*args) if _hooks_see_saved_tensors() else with_offsets(args[0]))
+
+
+def _hooks_see_saved_tensors() -> bool:
+    """A checkpoint's hooks must see the tensors that PyTorch saves, as either side may recompute the other's pass."""
+    return private.saved_tensor_hooks(True) is not None
+
+
+def _with_offsets(plan: PoolPlan, like: Tensor) -> Callable[[Tensor], Tensor]:
+    """The training pass of such inputs. A row is pooled as a plane, so that hooks see the same nodes as PyTorch's."""
+    if plan.layer_plan.rank > 1:
+        return lambda x: _apply(x, plan)
+    layer, planes = plan.layer, like.detach().unsqueeze(-2)
     assert isinstance(layer, Pool)
     window = ((1, *layer.kernel_size), (1, *layer.stride), (0, *layer.padding), (1, *layer.dilation), layer.ceil_mode)
-    plan = pool_plan("max_pool2d", (*window, False), planes.shape, planes.stride(), x.dtype, x.device)
-    return MaxPoolWithOffsets.apply(planes, plan).squeeze(-2)
+    planar = pool_plan("max_pool2d", (*window, False), planes.shape, planes.stride(), like.dtype, like.device)
+    return lambda x: _apply(x.unsqueeze(-2), planar).squeeze(-2)
 
 
 class MaxPoolWithOffsets(torch.autograd.Function):
@@ -93,6 +110,9 @@ class MaxPoolWithOffsets(torch.autograd.Function):
         if not (torch.compiler.is_dynamo_compiling() or is_grad_enabled() or is_intercepted(dy)):
             return plan.grad_input(dy, offsets), None
         return _gradient_through_pytorch(plan, dy, x, offsets), None
+
+
+_apply = private.plain_apply(MaxPoolWithOffsets)
 
 
 def _gradient_through_pytorch(plan: PoolPlan, dy: Tensor, x: Tensor, offsets: Tensor) -> Tensor:

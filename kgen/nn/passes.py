@@ -228,18 +228,31 @@ class PreparedPass:
 
         It is for use while no observer or profiler runs.
         """
-        if self._quick:
-            return lambda *args: self._run_kernel(args[:inputs])[0]
-        return (lambda *args: self.run(*args[:inputs])[0]) if self._launch else None
+        launch = self.bare_kernel()
+        if self.fallback_reason:
+            return None
+        empty, (kind, *absent) = self.layer_pass.empty, self.result_kinds()
+        if launch is None or any(absent):
+            return lambda *args: self.run(*args[:inputs])[0]
+
+        def only_result(*args: Any) -> Tensor:
+            launch(*args[:inputs], result := empty(*kind), *absent)
+            return result
+
+        return only_result
+
+    def result_kinds(self) -> list[Any]:
+        """The shape, strides and dtype of each result, or None for an absent one."""
+        if not self._kinds:
+            self._kinds = self.layer_pass.result_kinds(self.call.shape, self._geometry)
+        return self._kinds
 
     def _run_kernel(self, inputs: tuple[Tensor | None, ...], result: Tensor | None = None) -> Results:
-        if result is not None:
-            self._launch(*inputs, result)
-            return (result,)
-        empty, kinds = self.layer_pass.empty, self._kinds
-        if not kinds:
-            kinds = self._kinds = self.layer_pass.result_kinds(self.call.shape, self._geometry)
-        results = (empty(*kinds[0]),) if len(kinds) == 1 else tuple([kind and empty(*kind) for kind in kinds])
+        if result is None:
+            empty = self.layer_pass.empty
+            results = tuple([kind and empty(*kind) for kind in self._kinds or self.result_kinds()])
+        else:
+            results = (result,)
         self._launch(*inputs, *results)
         return results
 
@@ -288,7 +301,7 @@ class PreparedPass:
         if problem.pass_ == "forward_train":
             assert isinstance(problem.layer, PoolLayer)
             found["offsets"] = offsets_from_indices(problem.layer, shape, found["indices"])
-        kinds = self.layer_pass.result_kinds(shape, self._geometry)
+        kinds = self.result_kinds()
         written = zip(operands[-len(kinds) :], kinds, strict=True)
         return tuple(operand and _as_kernel_gives(found[operand.name], *kind) for operand, kind in written)
 

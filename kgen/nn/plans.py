@@ -44,7 +44,7 @@ def remember(table: OrderedDict[Hashable, Any], key: Hashable, plan: Plan) -> Pl
     return plan
 
 
-def arguments_key(args: Args) -> Hashable:
+def arguments_key(args: Any) -> Hashable:
     """A quick key that takes lists, and tells 1 from True and 1.0 as PyTorch does.
 
     NumPy values of different types may share a key, but never with `is_plain` ones, and only those get a layer.

@@ -6,7 +6,7 @@ kernels see neither: a plan's `shape` is that of the batched layer of the lowest
 
 import math
 from collections.abc import Callable, Hashable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -17,8 +17,9 @@ from kgen.nn.calls import Args
 from kgen.nn.observers import Reason
 from kgen.nn.passes import LayerPass, PreparedPass, Results, ShapeAndStrides
 from kgen.nn.plans import CallPlan, LayerPlan, arguments_key, call_plans, layer_plans, remember
+from kgen.nn.repeats import NO_SHORTCUT, Shortcut
 from kgen.nn.settings import settings_key
-from kgen.ops import OPS, AdaptivePool, Layer, Pool, PoolLayer, Shape, as_row
+from kgen.ops import OPS, AdaptivePool, Layer, LayerError, Pool, PoolLayer, Shape, as_row
 from kgen.problems import Call
 
 _MEAN_NEEDS_NO_COPY = Reason("its input is not dense, and PyTorch's mean reads that without a copy")
@@ -69,6 +70,9 @@ class PoolLayerPlan(LayerPlan):
         self.drops_height = row is not None
         self.layer = row or self.layer
 
+    def kernel_shape(self, batched: Shape) -> Shape:
+        return (*batched[:-2], batched[-1]) if self.drops_height else batched
+
 
 class PoolPlan(CallPlan):
     layer_plan: PoolLayerPlan
@@ -76,7 +80,7 @@ class PoolPlan(CallPlan):
     def __init__(self, layer_plan: PoolLayerPlan, shape: Shape, strides: Shape) -> None:
         self._given, self._unbatched = (shape, strides), len(shape) == layer_plan.rank + 1
         self._batched = (1, *shape) if self._unbatched else shape
-        super().__init__(layer_plan, (*self._batched[:-2], shape[-1]) if layer_plan.drops_height else self._batched)
+        super().__init__(layer_plan, layer_plan.kernel_shape(self._batched))
 
     def forward(self, x: Tensor, pass_: str, pytorch: Callable[[], Results] | None = None) -> Results:
         """The output, the indices or None, and the offsets or None."""
@@ -84,6 +88,31 @@ class PoolPlan(CallPlan):
         if self.copy_strides and not (pytorch and prepared.fallback_reason):
             x = layouts.with_strides(x, self.copy_strides)
         return prepared.run(x, pytorch=pytorch)
+
+    def forward_shortcut(self) -> Shortcut:
+        """What the pass "forward" has come to, if that is one launch. It takes x first, and gives y alone."""
+        prepared = self.passes.get("forward")
+        if prepared is None or self.copy_strides:
+            return NO_SHORTCUT
+        if self._unbatched or self._is_special_size(self.shape, self.layer_plan.output_shape(self.shape)):
+            return Shortcut(prepared.shortcut(1))
+        return Shortcut(prepared.shortcut(1), partial(self._forward_at, prepared.layer_pass))
+
+    def _forward_at(self, layer_pass: LayerPass, shape: Shape) -> Callable[..., Tensor] | None:
+        shape = self.layer_plan.kernel_shape(shape)
+        try:
+            output_shape = self.layer_plan.output_shape(shape)
+        except LayerError:
+            return None
+        if self._is_special_size(shape, output_shape):
+            return None
+        return layer_pass.prepare(Call(shape), self._output_geometry(output_shape)).shortcut(1)
+
+    def _is_special_size(self, shape: Shape, output_shape: Shape) -> bool:
+        """Whether `_limit_windows` or `_with_kept_axes` may treat it unlike the other sizes of these arguments."""
+        if isinstance(self.layer, Pool):
+            return self.layer.kernel_size == shape[2:]
+        return any(before == after > 1 for before, after in zip(shape[2:], output_shape[2:], strict=True))
 
     def takes_gradient(self, dy: Tensor) -> bool:
         """A hook or `.data` may have changed what the forward pass saved, and a kernel would misread it."""
@@ -111,6 +140,14 @@ class PoolPlan(CallPlan):
             offsets = None if offsets is None else layouts.with_strides(offsets, self.output[1])
         return prepared.run(dy, offsets, pytorch=pytorch and (lambda: (pytorch(),)))[0]
 
+    def grad_input_shortcut(self, dy: Tensor) -> Shortcut:
+        """What an average's `grad_input` has come to, if that is one launch. It takes dy first."""
+        prepared = self.passes.get("grad_input")
+        if prepared is None or not self.takes_gradient(dy) or not layouts.same_order(*self.output, dy.stride()):
+            return NO_SHORTCUT
+        launch = prepared.shortcut(2)
+        return Shortcut(launch and (lambda *args: launch(args[0], None)))
+
     def trains_on_kernels(self) -> bool:
         return self.has_passes and not self.prepared(self.layer_plan.training_pass).fallback_reason
 
@@ -118,8 +155,6 @@ class PoolPlan(CallPlan):
         assert isinstance(layer, PoolLayer)
         self.layer, (shape, strides) = layer, self._given
         output_shape = self.layer_plan.output_shape(self.shape)
-        if self.layer_plan.drops_height:
-            output_shape = (*output_shape[:2], 1, output_shape[2])
         if self._unbatched:
             result_layout = self._dx_layout = layouts.unbatched_pool_layout(layer.op, shape, strides)
         else:
@@ -127,7 +162,8 @@ class PoolPlan(CallPlan):
             self._dx_layout = layer.layouts("grad_input", result_layout, None)[1]
         if isinstance(layer, AdaptivePool) and not layer.is_max and 1 in (self.shape[1], math.prod(self.shape[2:])):
             self._dx_layout = "contiguous"  # PyTorch keeps these strides where both layouts lie alike
-        self.output = self._geometry(output_shape, result_layout)
+        self._result_layout = result_layout
+        self.output = self._output_geometry(output_shape)
         self._layout = result_layout if self.shape[1] > 1 else "contiguous"  # with one channel the two are the same
         dense = self._geometry(self._batched, self._layout)[1]
         is_mean = isinstance(layer, AdaptivePool) and layer.is_mean
@@ -143,6 +179,11 @@ class PoolPlan(CallPlan):
             self.fallback_reason = self.fallback_reason or _MEAN_NEEDS_NO_COPY
         if isinstance(layer, Pool) and layer.kernel_size == self.shape[2:]:  # as in max_pool1d(x, x.shape[2])
             self._limit_windows(self.shape[1], layer.kernel_size)
+
+    def _output_geometry(self, output_shape: Shape) -> ShapeAndStrides:
+        if self.layer_plan.drops_height:
+            output_shape = (*output_shape[:2], 1, output_shape[2])
+        return self._geometry(output_shape, self._result_layout)
 
     def _geometry(self, batched: Shape, layout: str) -> ShapeAndStrides:
         """Of a dense tensor, with the axes that the caller's have."""

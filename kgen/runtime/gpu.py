@@ -3,8 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -50,7 +49,7 @@ class Gpu(Backend):
                 checked(f"finding {launch.kernel}", driver.cuModuleGetFunction(module, launch.kernel.encode()))
                 for launch in launches
             ]
-        return _GpuProgram(self, launches, functions).launch
+        return _program(self, launches, functions)
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -63,6 +62,13 @@ class Gpu(Backend):
             if mode is not None:
                 driver.cuThreadExchangeStreamCaptureMode(mode)
             driver.cuCtxPopCurrent()
+
+    def made_current(self, had_context: bool) -> AbstractContextManager[None]:
+        """For a launch from a thread that has another context. A new thread keeps this one, as with CUDA's runtime."""
+        if had_context or torch.cuda.current_device() != self._device.index:
+            return self.current()
+        checked("selecting the GPU", driver.cuCtxSetCurrent(self.context))
+        return nullcontext()
 
     def _load(self, cubin: bytes) -> Any:
         supported = checked("reading the driver's version", driver.cuDriverGetVersion()) // 1000
@@ -105,8 +111,8 @@ class _Frame:
     """
 
     def __init__(self, launches: Sequence[Launch], functions: list[Any], pointers: int, sizes_bytes: int) -> None:
-        values = ctypes.create_string_buffer(8 * pointers + sizes_bytes + 8)
-        self.pack = partial(struct.Struct(f"{pointers}Q{sizes_bytes}s").pack_into, values, 0)
+        self.values = values = ctypes.create_string_buffer(8 * pointers + sizes_bytes + 8)
+        self.pack = struct.Struct(f"{pointers}Q{sizes_bytes}s").pack_into
         words = range(ctypes.addressof(values), ctypes.addressof(values) + len(values), 8)
         self._table = (ctypes.c_void_p * len(words))(*words)
         self.table = ctypes.addressof(self._table)
@@ -119,62 +125,53 @@ class _Frame:
         self.grids: tuple[Grid, ...] = ()
         self.launches: list[tuple[Any, Any, str]] = []
 
-
-class _GpuProgram:
-    def __init__(self, gpu: Gpu, launches: Sequence[Launch], functions: list[Any]) -> None:
-        self._gpu, self._launches, self._functions = gpu, launches, functions
-        self._index, self._context, self._empty = gpu.device.index, int(gpu.context), allocator(gpu.device)
-        self._idle_frames: list[_Frame] = []  # launching releases the GIL, so concurrent calls each take their own
-
-    def launch(self, geometry: Geometry, /, *operands: torch.Tensor | None) -> None:
-        """One flat function, since small layers are bound by the host's time."""
-        status, context = _current_context()
-        if status or int(context) != self._context:
-            return self._launch_from_elsewhere(geometry, operands, had_context=bool(context and int(context)))
-        sizes, grids, scratch_bytes = geometry
-        pointers = []
-        for operand in operands:
-            pointers.append(0 if operand is None else operand.data_ptr())
-        if scratch_bytes:
-            # Once freed, it serves only later work on the same stream.
-            scratch = self._empty((scratch_bytes,), (1,), torch.uint8)
-            pointers.append(scratch.data_ptr())
-        elif scratch_bytes is not None:
-            pointers.append(0)
-        try:
-            frame = self._idle_frames.pop()
-        except IndexError:
-            frame = _Frame(self._launches, self._functions, len(pointers), len(sizes))
-        frame.pack(*pointers, sizes)
-        if grids is not frame.grids:
-            self._set_grids(frame, grids)
-        stream = current_raw_stream(self._index)
-        if stream != frame.stream:
-            frame.stream = stream
-            for config, _, _ in frame.slots:
-                config.hStream = stream
-        for config, function, name in frame.launches:
-            result = _launch(config, function, frame.table, 0)
-            if result[0]:
-                checked(f"launching {name}", result)
-        self._idle_frames.append(frame)
-
-    def _set_grids(self, frame: _Frame, grids: tuple[Grid, ...]) -> None:
-        frame.grids, frame.launches = grids, []
-        for slot, grid in zip(frame.slots, grids, strict=True):
+    def set_grids(self, grids: tuple[Grid, ...], gpu: Gpu) -> None:
+        self.grids, self.launches = grids, []
+        for slot, grid in zip(self.slots, grids, strict=True):
             if grid[0]:
                 config = slot[0]
                 config.gridDimX, config.blockDimX, config.sharedMemBytes = grid
                 if grid[2] > _PLAIN_SHARED_BYTES:
-                    self._gpu.allow_large_shared(slot[1])
-                frame.launches.append(slot)
+                    gpu.allow_large_shared(slot[1])
+                self.launches.append(slot)
 
-    def _launch_from_elsewhere(
-        self, geometry: Geometry, operands: tuple[torch.Tensor | None, ...], had_context: bool
-    ) -> None:
-        if had_context or torch.cuda.current_device() != self._index:
-            with self._gpu.current():
-                self.launch(geometry, *operands)
-        else:  # a new thread: as CUDA's runtime would, give it the context for good
-            checked("selecting the GPU", driver.cuCtxSetCurrent(self._gpu.context))
-            self.launch(geometry, *operands)
+    def set_stream(self, stream: int) -> None:
+        self.stream = stream
+        for config, _, _ in self.slots:
+            config.hStream = stream
+
+
+def _program(gpu: Gpu, launches: Sequence[Launch], functions: list[Any]) -> Program:
+    """One flat function, since small layers are bound by the host's time."""
+    index, own_context, empty = gpu.device.index, int(gpu.context), allocator(gpu.device)
+    idle_frames: list[_Frame] = []  # launching releases the GIL, so concurrent calls each take their own
+
+    def launch(geometry: Geometry, /, *operands: torch.Tensor | None) -> None:
+        status, context = _current_context()
+        if status or int(context) != own_context:
+            with gpu.made_current(had_context=bool(context and int(context))):
+                return launch(geometry, *operands)
+        sizes, grids, scratch_bytes = geometry
+        pointers = [0 if operand is None else operand.data_ptr() for operand in operands]
+        if scratch_bytes:
+            # Once freed, it serves only later work on the same stream.
+            scratch = empty((scratch_bytes,), (1,), torch.uint8)
+            pointers.append(scratch.data_ptr())
+        elif scratch_bytes is not None:
+            pointers.append(0)
+        try:
+            frame = idle_frames.pop()
+        except IndexError:
+            frame = _Frame(launches, functions, len(pointers), len(sizes))
+        frame.pack(frame.values, 0, *pointers, sizes)
+        if grids is not frame.grids:
+            frame.set_grids(grids, gpu)
+        if (stream := current_raw_stream(index)) != frame.stream:
+            frame.set_stream(stream)
+        for config, function, name in frame.launches:
+            result = _launch(config, function, frame.table, 0)
+            if result[0]:
+                checked(f"launching {name}", result)
+        idle_frames.append(frame)
+
+    return launch

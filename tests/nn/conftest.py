@@ -14,13 +14,14 @@ def full_precision():
 @pytest.fixture
 def launched(monkeypatch):
     """Each launch of a generated kernel, in order."""
-    calls, run_kernel = [], PreparedPass._run_kernel
+    calls, load = [], PreparedPass._load
 
-    def logged(prepared, *tensors):
-        calls.append(prepared.observed())
-        return run_kernel(prepared, *tensors)
+    def load_logged(prepared):
+        load(prepared)
+        if launch := prepared._launch:
+            prepared._launch = lambda *operands: (calls.append(prepared.observed()), launch(*operands))
 
-    monkeypatch.setattr(PreparedPass, "_run_kernel", logged)
+    monkeypatch.setattr(PreparedPass, "_load", load_logged)
     return calls
 
 

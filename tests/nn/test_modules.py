@@ -237,8 +237,8 @@ def test_1000_lengths_take_three_kernels_and_bounded_memory(strict, launched, mo
     plans.call_plans.clear()
     layer = conv(kgen.nn, device=strict)
     with torch.inference_mode():
-        for length in range(1, 1001):
-            layer(torch.zeros(1, 4, length if strict == "cpu" else length**2, device=strict))
+        for length in range(1, 1001):  # slices, since a dense input of a new length makes no plan
+            layer(torch.zeros(1, 4, 1 + (length if strict == "cpu" else length**2), device=strict)[..., 1:])
     assert len(launched) == 1000
     assert len({step.choice.config for step in launched}) <= 3
     assert len(plans.call_plans) == 50

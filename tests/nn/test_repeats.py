@@ -8,8 +8,20 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import kgen
-from kgen.nn import aten, convolution, dispatch, max_pool
+from kgen.nn import adaptive_pool, aten, convolution, dispatch, max_pool
+from kgen.nn.choice import refresh
 from tests.nn.layers import assert_close, assert_same_training, conv, exact, network, passes
+
+
+@pytest.fixture
+def forbid_plans(monkeypatch):
+    def forbid():
+        for module in (dispatch, convolution):
+            monkeypatch.setattr(module, "conv_plan", None)
+        for module in (dispatch, aten, max_pool, adaptive_pool):
+            monkeypatch.setattr(module, "pool_plan", None)
+
+    return forbid
 
 
 @pytest.fixture(params=["convert", "enable"])
@@ -25,18 +37,61 @@ def pair(request, strict):
     return on_kgen
 
 
-def test_a_repeat_looks_up_no_plan(pair, x, launched, monkeypatch):
+def test_repeats_and_new_sizes_look_up_no_plan(pair, x, launched, forbid_plans):
     model, reference = pair(network())
+    inputs = [2 * x, *(torch.randn(shape, device=x.device) for shape in [(2, 4, 33), (1, 4, 8), (3, 4, 19)] * 3)]
     with torch.no_grad():
         model(x)
-        for module, name in ((dispatch, "conv_plan"), (convolution, "conv_plan"), (dispatch, "pool_plan")):
-            monkeypatch.setattr(module, name, None)
-        for module in (aten, max_pool):
-            monkeypatch.setattr(module, "pool_plan", None)
-        y = model(2 * x)
-    monkeypatch.undo()
-    assert passes(launched) == ["forward"] * 8
-    assert_close(y, reference(exact(2 * x)))
+        forbid_plans()
+        for each in inputs:
+            assert_close(model(each), reference(exact(each)))
+    assert passes(launched) == ["forward"] * 4 * 11
+
+
+def test_a_repeated_training_step_looks_up_no_plan(pair, x, forbid_plans):
+    model, reference = pair(network().append(nn.AdaptiveAvgPool1d(1)))
+    assert_same_training(model, reference, x)
+    forbid_plans()
+    assert_same_training(model, reference, 2 * x)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Conv2d(4, 4, 3, padding=1, groups=4),
+        lambda: nn.MaxPool2d(3, 2, 1),
+        lambda: nn.AvgPool2d(2),
+        lambda: nn.AdaptiveAvgPool2d((2, 3)),
+        lambda: nn.AdaptiveAvgPool2d(1),
+    ],
+)
+def test_a_new_size_runs_what_its_own_plan_would(pair, strict, launched, make):
+    layer, reference = pair(make())
+
+    def outcome(x):
+        try:
+            y = layer(x)
+        except RuntimeError as error:
+            return str(error)
+        assert_close(y, reference(exact(x)))
+        return y.stride(), launched.pop()
+
+    shapes = [(2, 4, 5, 6), (1, 4, 7, 4), (2, 4, 2, 2), (3, 4, 2, 9), (2, 4, 1, 7), (2, 4, 1, 4), (2, 4, 1, 1)]
+    inputs = [torch.randn(shape, device=strict) for shape in shapes]
+    inputs += [each.to(memory_format=torch.channels_last) for each in inputs]
+    with torch.no_grad():
+        in_a_row = list(map(outcome, inputs))
+        for each, got in zip(inputs, in_a_row, strict=True):
+            refresh()  # which drops every shortcut
+            assert got == outcome(each)
+
+
+def test_a_traced_call_is_no_repeat(pair, x):
+    layer, reference = pair(conv())
+    with torch.no_grad():
+        layer(x)
+        for _ in range(2):
+            assert_close(torch.jit.trace(layer, x, check_trace=False)(2 * x), reference(exact(2 * x)))
 
 
 def test_a_repeated_training_step_is_right(pair, x, launched):

@@ -32,7 +32,7 @@ def driver(monkeypatch):
 def test_one_program_launches_each_calls_own_geometry(driver):
     device = SimpleNamespace(device=torch.device("cpu"), context=7, allow_large_shared=driver.large.append)
     launches = [Launch("main", 0, 0), Launch("finish", 0, 0, overlaps=True)]
-    launch, x = gpu._GpuProgram(device, launches, ["main", "finish"]).launch, torch.zeros(4)
+    launch, x = gpu._program(device, launches, ["main", "finish"]), torch.zeros(4)
     small = (struct.pack("iq", 1, 2), ((3, 64, 0), (0, 32, 0)), 0)
     large = (struct.pack("iq", 4, 2**40), ((500, 128, 100_000), (9, 32, 16)), 256)
 
