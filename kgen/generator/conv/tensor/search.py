@@ -87,7 +87,7 @@ def space(problem: Problem, wgmma: bool) -> Space:
         "fold": (0, *folds),
         "copies": (0, 1) if can_copy else (0,),
         "paired": (0, 1) if wgmma else (0,),
-        "trial": (0, 1, 2, 4, 6, 8, 16),
+        "trial": (0, 1, 2, 4, 6, 8, 16, 32, 33),
     }
 
 
