@@ -152,7 +152,7 @@ def random_pool(random):
 
 
 def random_overlapping_gradient(random, fused=False):
-    """Of a contiguous 2D max pool whose windows are several strides long."""
+    """Of a 2D max pool whose windows are several strides long."""
     kernel_size = [random.choice([2, 5, 5, 9, 13, 17]) for _ in range(2)]
     args = {
         "kernel_size": kernel_size,
@@ -163,7 +163,7 @@ def random_overlapping_gradient(random, fused=False):
     layer = make_layer("max_pool2d", args)
     sizes = [least + random.choice([random.randint(0, 20), random.randint(0, 150)]) for least in layer.least_sizes]
     sizes[1] += -sizes[1] % random.choice([1, 4])
-    problem = Problem(layer, random.choice(DTYPES), pass_="grad_input")
+    problem = Problem(layer, random.choice(DTYPES), random.choice(LAYOUTS), pass_="grad_input")
     problem = replace(problem, fusion=random_fusion(random, problem)) if fused else problem
     return problem, (random.randint(1, 2), random.choice([1, 3, 13]), *sizes)
 
@@ -242,7 +242,7 @@ def random_case(random, strategy, target, fused=None, planar=None):
     for _ in range(2000):
         if kind.planar and (random.random() < 0.5 if planar is None else planar):
             problem, shape = random_planar_call(random, fused)
-        elif strategy == "pool_grad_scatter":
+        elif strategy in ("pool_grad_scatter", "pool_grad_separable"):
             problem, shape = random_overlapping_gradient(random, fused)
         elif strategy.startswith("adaptive"):
             problem, shape = random_adaptive_call(random, fused)

@@ -191,6 +191,15 @@ class PoolReference(BasePoolReference[Pool]):
             x = x[..., :: layer.dilation[axis]]
         return x
 
+    def fill_input(self, name: str, integers: bool, generator: torch.Generator) -> None:
+        """Kernels are timed on winners as a forward pass saves them. With integers, any tap may win each window."""
+        if name != "offsets" or integers:
+            return super().fill_input(name, integers, generator)
+        for index in plane_blocks(self.layer, self.shape, 2**24):
+            offsets = self.tensors[name][index]
+            x = torch.rand((*offsets.shape[:2], *self.shape[2:]), generator=generator, device=offsets.device)
+            offsets.copy_(offsets_from_indices(self.layer, self.shape, self.max_pool(x)[1]))
+
     def random_offsets(self, index: Index, generator: torch.Generator) -> Tensor:
         offsets = self.tensors["offsets"]
         windows = taps_inside(self.layer, self.shape, offsets.device)

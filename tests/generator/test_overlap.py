@@ -1,4 +1,4 @@
-"""The compiler may move a load of read-only memory past anything, so only the machine code shows that a kernel waits."""
+"""The compiler may move a load of read-only memory past anything. Only the machine code shows that a kernel waits."""
 
 import random
 import re

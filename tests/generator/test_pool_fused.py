@@ -59,6 +59,8 @@ BACKWARD = [
     ("max_pool2d", WIDE, "channels_last", "pool_grad_points", {"vector": 4}),
     ("avg_pool2d", WIDE, "contiguous", "pool_grad_spans", {}),
     ("max_pool2d", WIDE, "contiguous", "pool_grad_scatter", {}),
+    ("max_pool2d", WIDE, "contiguous", "pool_grad_separable", {}),
+    ("max_pool2d", WIDE, "channels_last", "pool_grad_separable", {}),
     ("avg_pool2d", {"kernel_size": (6, 16)}, "contiguous", "pool_grad_spans", {}),
 ]
 

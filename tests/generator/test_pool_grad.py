@@ -53,6 +53,17 @@ def test_scattered_tiles_of_planes_rows_and_parts_of_rows(run, stride, copies):
         run(problem, "scatter", shapes, misalign=misalign, cells_h=2, cells_w=4, copies=copies, overlap=1)
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize(("stride", "cells"), [(1, 8), ((1, 2), 4)])
+def test_separable_tiles_of_planes_rows_and_parts_of_rows(run, layout, stride, cells):
+    """The integers come with arbitrary offsets, and the special values with those of a forward pass."""
+    window = {"kernel_size": (7, 5), "stride": stride, "padding": (3, 1), "ceil_mode": True}
+    problem = gradient("max_pool2d", "float16", layout, **window)
+    shapes = [(301, 3, 5, 6), (1, 9, 14, 22), (1, 2, 15, 20), (1, 1, 37, 23), (1, 2, 9, 164), (1, 2, 8, 131)]
+    for misalign in (0, (1, 5, 3)):
+        run(problem, "separable", shapes, misalign=misalign, cells=cells, channels=8, overlap=1)
+
+
 @pytest.mark.parametrize("strategy", ["direct", "staged", "spans"])
 def test_what_no_window_holds_gets_zero(run, strategy):
     run(gradient("avg_pool1d", kernel_size=2, stride=9), strategy, [(2, 3, 10), (1, 2, 9 * 64 + 1), (1, 2, 9 * 64 + 8)])

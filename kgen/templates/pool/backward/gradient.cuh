@@ -47,6 +47,12 @@ template <int V> DEVICE Window<V> read_window(const T* dy, const Offset* offsets
   return window;
 }
 
+// Whether `offset` names this one of COUNT taps. It becomes a mask, and one instruction turns a byte of that into predicates.
+template <int COUNT> DEVICE bool is_tap(u32 offset, int tap) {
+  constexpr u32 FIRST = COUNT <= 16 ? 1 << 16 : COUNT < 32 ? 2 : 1;  // bits 0 and 15 would each take an instruction more
+  return __funnelshift_lc(0, FIRST, offset - tap / 32 * 32) & FIRST << tap % 32;
+}
+
 // The inverse of an average's divisor, where every window has the same.
 constexpr float FIXED_WEIGHT = 1.0 / (DIVISOR_OVERRIDE ? DIVISOR_OVERRIDE : TAPS);
 

@@ -4,12 +4,7 @@
 
 template <int V> using Row = Window<V>[AlongW::windows];
 
-// With ONE_HOT the offset becomes a mask, and one instruction turns a byte of that into predicates.
-DEVICE bool won(u32 offset, int tap) {
-  if (!ONE_HOT) return offset == (u32)tap;
-  constexpr u32 FIRST = TAPS <= 16 ? 1 << 16 : TAPS < 32 ? 2 : 1;  // bits 0 and 15 would each take an instruction more
-  return __funnelshift_lc(0, FIRST, offset - tap / 32 * 32) & FIRST << tap % 32;
-}
+DEVICE bool won(u32 offset, int tap) { return ONE_HOT ? is_tap<TAPS>(offset, tap) : offset == (u32)tap; }
 
 // Adds a row of windows to the elements that won them in one row of the tile, which the taps from `first_tap` on reach.
 // An element is `started` once it has a value: that is known at compile time, and saves adding to zero.
