@@ -16,7 +16,7 @@ def layer(op, inputs, outputs, taps, dtype="float32", layout="contiguous", **arg
     return Problem(make_layer({"conv": "conv1d", "transposed": "conv_transpose1d"}[op], args), dtype, layout)
 
 
-def gather(threads=64, channels=1, columns=1, depth=1, spread=0, overlap=0):
+def gather(threads=64, channels=1, columns=1, depth=1, spread=0, prefetch=0, overlap=0):
     return Config.of("direct_gather", locals())
 
 

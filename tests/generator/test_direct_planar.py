@@ -68,7 +68,7 @@ def scatter(vector, depth, threads=64, overlap=0):
     return Config.of("direct_scatter", locals())
 
 
-def funnel(tiles, warps=2, waves=1, overlap=0):
+def funnel(tiles, warps=2, waves=1, split=0, overlap=0):
     return Config.of("direct_funnel", locals())
 
 

@@ -111,7 +111,7 @@ class Planes(DirectStrategy[PlanesKnobs]):
 
     @classmethod
     def space(cls, problem: Problem, target: Target) -> Space:
-        if not is_forward_like(problem) or problem.layer.rank != 2:
+        if not is_forward_like(problem):
             return {}
         layer = forward_layer(problem)
         is_contiguous = problem.layout == problem.output_layout == "contiguous"
@@ -125,14 +125,15 @@ class Planes(DirectStrategy[PlanesKnobs]):
             "threads": (32, 64, 128, 256),
             "width": tuple(width for width in (1, 2, 3, 4, 8) if layer.group_out % width == 0),
             "run": (1, 2, 3, 4, 5, 7, 9, 11, 14),
-            "rows": (1, 2, 4, 7, 8, 14, 16, 28),
+            "rows": (1, 2, 4, 7, 8, 14, 16, 28) if problem.layer.rank == 2 else (1,),
             "overlap": overlap_values(target),
         }
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterable[PlanesKnobs]:
         space = cls.space(problem, target)
-        chosen = points(space, threads=(64, 128), width=space["width"][-3:], run=(1, 3, 5, 7), rows=(2, 4, 8, 16))
+        runs = (1, 3, 5, 7) if problem.layer.rank == 2 else (3, 5, 9, 11, 14)
+        chosen = points(space, threads=(64, 128), width=space["width"][-3:], run=runs, rows=(2, 4, 8, 16))
         return (PlanesKnobs(**point) for point in chosen)
 
     def legal(self) -> bool:

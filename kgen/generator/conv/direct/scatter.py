@@ -82,7 +82,7 @@ class Scatter(DirectStrategy[ScatterKnobs]):
 
     @classmethod
     def space(cls, problem: Problem, target: Target) -> Space:
-        if not is_forward_like(problem) or problem.layer.rank != 2 or problem.channels_last:
+        if not is_forward_like(problem) or problem.channels_last:
             return {}
         layer = forward_layer(problem)
         is_narrowing = layer.group_in >= LEAST_INPUTS and _products(layer) <= MOST_PRODUCTS
