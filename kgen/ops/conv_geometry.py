@@ -61,6 +61,14 @@ class RowConv(Axis, Channels):
         return self.vertical.kernel_size * self.kernel_size
 
     @property
+    def is_pointwise(self) -> bool:
+        """Whether each position meets only itself, so that a whole plane may count as one row."""
+        return all(
+            (axis.kernel_size, axis.stride, axis.padding, axis.output_padding) == (1, 1, (0, 0), 0)
+            for axis in (self, self.vertical)
+        )
+
+    @property
     def weight_shape(self) -> Shape:
         """With all of a filter's taps on one axis."""
         return (*self.weight_channels, self.kernel_area)

@@ -83,3 +83,11 @@ def test_more_than_2_32_elements_in_and_out(layout):
     if torch.cuda.mem_get_info()[0] < 1.5 * problem.nbytes(shape):
         pytest.skip("needs 30 GB of GPU memory")
     check(problem, config(problem, columns=128, taps_h=3, strip=32), shape, fills=["integers"])
+
+
+@pytest.mark.parametrize("output_padding", [0, 1])
+@pytest.mark.parametrize("pass_", ["forward", "grad_input"])
+def test_a_dilated_pointwise_layer_is_one_row_unless_its_planes_differ(pass_, output_padding):
+    problem, shape = upsample(1, 1, dilation=2, output_padding=output_padding).for_pass(pass_, (2, 20, 5, 6))
+    assert instantiate(problem, config(problem), default_backend().target).tiling.cut.in_lines == bool(output_padding)
+    check(problem, config(problem), shape, fills=FILLS)

@@ -91,6 +91,13 @@ def test_an_overlapping_launch_must_await_the_one_before(small_plan):
         run(small_plan(*bodies, scratch=512, overlap=True))
 
 
+def test_an_overlapping_launch_writes_nothing_before_it_waits(small_plan):
+    bodies = "", "if (n.count) await_previous_launch(); y[t] = x[t];"
+    assert run(small_plan(*bodies, overlap=True, count=1)).equal(X)
+    with pytest.raises(LaunchError, match="writes argument .* without await_previous_launch"):
+        run(small_plan(*bodies, overlap=True))
+
+
 def test_the_target_sets_the_limits_and_the_architecture(small_plan):
     emulator = Emulator(TARGETS["A10"])
     assert run(small_plan("y[t] = __CUDA_ARCH__;"), emulator).eq(860).all()

@@ -36,6 +36,7 @@ static bool touch_global(const void* p, long bytes, bool write) {
     if (!inside(p, bytes, region.start, region.bytes)) continue;
     if (region.written & 2 && !awaited_previous_launch)
       fault("touches argument %d, which the launch before writes, without await_previous_launch()", i);
+    if (write && !awaited_previous_launch) fault("writes argument %d, which the launch before may use, without await_previous_launch()", i);
     region.written |= write;
     return true;
   }

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import lru_cache
 
-from kgen.generator.conv.forward import ConvSizes, forward_layer
+from kgen.generator.conv.forward import ConvSizes, forward_layer, row_conv
 from kgen.generator.conv.tensor.taps import Taps, cut_filter
 from kgen.generator.formula import where
 from kgen.generator.sizes import ceil_div, even_size, round_up
@@ -107,8 +107,5 @@ def cut_layer(problem: Problem, taps: int, taps_h: int, fold: int) -> Cut | None
     along, down = cut_filter(rest, taps), _cut_down(rest, taps_h)
     if not along or not down or taps > rest.kernel_size or taps_h > vertical_tap_count(rest):
         return None
-    keeps_plane = all(
-        (axis.kernel_size, axis.stride, axis.padding, axis.dilation) == (1, 1, (0, 0), 1)
-        for axis in (layer, layer.vertical)
-    )
-    return Cut(along, down, vertical_phases(layer)[2], problem.is_conv2d and not keeps_plane, runs, run)
+    in_lines = problem.is_conv2d and not row_conv(problem).is_pointwise
+    return Cut(along, down, vertical_phases(layer)[2], in_lines, runs, run)
