@@ -245,6 +245,27 @@ def announce_backend(name: str, location: str) -> None:
     known.setdefault(name, EntryPoint(name, location, "torch_dynamo_backends"))
 
 
+_CompileWrapper = _find("_TorchCompileWrapper")
+
+
+def surround_compiled_calls(backend: Any, context: Callable[[], Any]) -> None:
+    """Dynamo enters `context()` around each call of a function that is compiled with this backend.
+
+    That is a backend's documented `backend_ctx_ctor`. torch.compile hides the backend in a wrapper, so the wrapper
+    gets the attribute when it is given this backend. A descriptor does that, because the first wrapper is already
+    being made when its backend is imported.
+    """
+
+    class CopyingContext:
+        def __set__(self, wrapper: Any, given: Any) -> None:
+            vars(wrapper)["compiler_fn"] = given
+            if given is backend:
+                wrapper.backend_ctx_ctor = context
+
+    backend.backend_ctx_ctor = context
+    _CompileWrapper.compiler_fn = CopyingContext()
+
+
 def inductor_backend(mode: str | None, options: dict[str, Any] | None) -> Any:
     """torch.compile's default backend. Its `config` holds the options, checked, with those that the mode stands for."""
     return torch._TorchCompileInductorWrapper(mode, options, None)
@@ -265,6 +286,8 @@ schema = operator.attrgetter("_schema")
 COMPILER_NAMES = {
     "torch._dispatch.python": "enable_python_dispatcher",
     "torch._dynamo.symbolic_convert": "TensorifyState TensorifyState.force_specializations",
+    "torch._dynamo.utils": "counters",
+    "torch._dynamo.variables.tensor": "TensorVariable TensorVariable.method_item",
     "torch._guards": "CompileContext CompileContext.current_compile_id",
     "torch._inductor": """
         aoti_compile_and_package aoti_load_package config config.cpp_wrapper config.emulate_precision_casts

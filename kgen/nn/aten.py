@@ -75,6 +75,13 @@ def _install(backend: str) -> None:
             _libraries[backend] = library
 
 
+def uninstall() -> None:
+    """Gives PyTorch its own kernels back, so that a benchmark can time both. No other thread may be calling them."""
+    torchscript.cancel()
+    while _libraries:
+        private.unregister(_libraries.popitem()[1])
+
+
 @contextlib.contextmanager
 def installed_for_meta() -> Iterator[None]:
     """For a dry run on meta tensors. The Meta key itself has PyTorch's own Python kernels, which cannot be put back."""

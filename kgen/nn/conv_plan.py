@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
@@ -138,13 +139,16 @@ class ConvPlan(CallPlan):
             return pytorch(list(wanted))
         dy_copy, dx_strides, dw_strides = self._gradient_strides.get(dy.stride()) or self._place_gradients(dy, x, w)
         dense, dx, dw, db = layouts.with_strides(dy, dy_copy) if dy_copy else dy, None, None, None
+        dense_x = layouts.with_strides(x, self.x_copy) if for_w and self.x_copy else x
         if for_x:
             by_pytorch = (lambda: pytorch([True, False, False])[:1]) if pytorch else None
             (dx,) = for_x.run(dense, w.contiguous() if self.copies_w else w, None, pytorch=by_pytorch)
             dx = layouts.restrided(dx, dx_strides) if dx_strides else dx
         if for_w:
             both = (lambda: pytorch([False, True, wanted[2]])[1:]) if pytorch else None
-            dw, db = for_w.run(layouts.with_strides(x, self.x_copy) if self.x_copy else x, dense, pytorch=both)
+            if for_x and not (for_x.fallback_reason or observers):
+                for_w = self._early_grad_weight
+            dw, db = for_w.run(dense_x, dense, pytorch=both)
             dw = layouts.restrided(dw, dw_strides) if dw_strides else dw
         elif wanted[2]:
             db = dy.sum((0, *range(2, dy.dim())))
@@ -162,7 +166,9 @@ class ConvPlan(CallPlan):
         if has_bias and not wanted[1]:
             return None
         for_x = self.prepared("grad_input").shortcut(3) if wanted[0] else None
-        for_w = self.prepared("grad_weight").run if wanted[1] and not self.leaves_gradients((False, True)) else None
+        for_w = None
+        if not self.leaves_gradients((False, wanted[1])):
+            for_w = (self._early_grad_weight if for_x else self.prepared("grad_weight")).run
         left = [wanted[0] and not for_x, wanted[1] and not for_w, has_bias and not for_w]
         leaves_any = any(left)
 
@@ -175,6 +181,13 @@ class ConvPlan(CallPlan):
             return dx, dw, db if has_bias else None
 
         return gradients
+
+    @cached_property
+    def _early_grad_weight(self) -> PreparedPass:
+        """For a launch right after kgen's input gradient. It reads nothing of that one's, so it may run beside it."""
+        alone = self.prepared("grad_weight")
+        call = replace(alone.call, starts_early=1)
+        return PreparedPass(alone.layer_pass, call, None, alone.choice, alone.fallback_reason)
 
     def _place_gradients(self, dy: Tensor, x: Tensor, w: Tensor) -> _GradientStrides:
         dense = dense_strides(self.output_shape, self._dense_layout)

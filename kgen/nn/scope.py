@@ -52,6 +52,19 @@ class ScopedCall:
     in_use = False  # in this process
 
 
+class Scope:
+    """A scope as a block. It has an effect only once the dispatcher's kernels are installed."""
+
+    def __enter__(self) -> None:
+        self._state = this_thread.state  # a generator's block may end in another thread
+        self._state.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._state.depth -= 1
+        if self._state.unmarked is not None:
+            mark(self._state)
+
+
 def forward_reason(state: ThreadState) -> str:
     """Why a forward call that has reached the dispatcher is not kgen's, or "" if it is."""
     if state.falling_back:

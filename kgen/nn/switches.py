@@ -6,10 +6,9 @@ from typing import Any, TypeVar, cast
 
 from torch.compiler import is_dynamo_compiling
 
-from kgen.nn import scope
 from kgen.nn.aten import install
 from kgen.nn.mode import CustomOpsMode
-from kgen.nn.scope import ThreadState, everywhere, this_thread
+from kgen.nn.scope import Scope, everywhere
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -29,22 +28,18 @@ class Enabled:
     """`enable()` for the length of a block, or of each call of a function. Blocks may nest, and overlap in threads."""
 
     def __init__(self) -> None:
-        self._open: list[tuple[object, ThreadState]] = []  # a generator's block may end in another thread
+        self._open: list[Scope] = []
 
     def __enter__(self) -> "Enabled":
         install()
-        token, state = object(), this_thread.state
-        self._open.append((token, state))
-        everywhere.add(token)
-        state.depth += 1
+        self._open.append(scope := Scope())
+        everywhere.add(scope)
+        scope.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
-        token, state = self._open.pop()
-        everywhere.discard(token)
-        state.depth -= 1
-        if state.unmarked is not None:
-            scope.mark(state)
+        everywhere.discard(scope := self._open.pop())
+        scope.__exit__()
 
     def __call__(self, function: Function) -> Function:
         @functools.wraps(function)

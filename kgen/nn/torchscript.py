@@ -27,6 +27,11 @@ def when_used(library: torch.library.Library, backend: str, make: Callable[[Kern
         setattr(torch.jit.ScriptModule, private.CALL_METHOD, _call_script_module)
 
 
+def cancel() -> None:
+    """Drops what `when_used` has arranged and not yet done."""
+    _pending.clear()
+
+
 def _register_pending() -> None:
     with _registering:
         while _pending:

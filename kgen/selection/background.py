@@ -61,6 +61,8 @@ def urgent() -> Iterator[None]:
 
 def at_low_priority(function: Callable[[], Result]) -> Result:
     """Calls it in a thread that gets only spare CPU time. It must hold no lock for long, and that includes the GIL."""
+    if _blocks["finish"]:  # someone waits for it, and a busy machine may have no time to spare
+        return function()
 
     def lowered() -> Result:
         with contextlib.suppress(OSError):  # a sandbox may forbid it
@@ -71,9 +73,9 @@ def at_low_priority(function: Callable[[], Result]) -> Result:
         return pool.submit(lowered).result()
 
 
-def finish() -> None:
-    """Waits until no task is left."""
-    with _counted("finish"):
+def finish(spare: bool = True) -> None:
+    """Waits until no task is left. Without `spare`, it drops those that are not needed soon."""
+    with _counted("finish" if spare else "drop"):
         while threads := list(_threads):
             for thread in threads:
                 thread.join()
@@ -100,6 +102,8 @@ def _work(soon: bool) -> None:
 def _next_task(soon: bool) -> Task | None:
     while True:
         with _lock:
+            if _blocks["drop"]:
+                _queues[False].clear()
             if not (_queues[soon] and threading.main_thread().is_alive()):
                 del _threads[threading.current_thread()]
                 return None

@@ -28,6 +28,13 @@ MAX_BUCKETED_ELEMENTS = 2**29  # larger calls are chosen for one by one, since s
 MAX_BUCKETS = 4096  # that one problem remembers
 
 
+def config_for_call(config: Config, call: Call) -> Config:
+    """An exact config has dense strides and unpacked weights built in. Any other call runs its general variant."""
+    if config.exact and (call.x_strides, call.weight_stride, call.packed) != (None, None, None):
+        return replace(config, exact=False)
+    return config
+
+
 @dataclass(frozen=True)
 class Choice:
     config: Config  # PYTORCH where its op was faster, or where kgen has no kernel
@@ -38,10 +45,7 @@ class Choice:
     winner: Winner | None = None
 
     def for_call(self, call: Call) -> "Choice":
-        """An exact config has dense strides built in."""
-        if not self.config.exact or call == Call(call.shape):
-            return self
-        return replace(self, config=replace(self.config, exact=False))
+        return replace(self, config=config_for_call(self.config, call))
 
     @property
     def provenance(self) -> str:

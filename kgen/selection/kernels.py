@@ -1,7 +1,6 @@
 """From a call's sizes to a kernel that is ready to launch, in a few microseconds."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import lru_cache, partial
 
 from kgen.generator import Config, Geometry, plan
@@ -11,7 +10,7 @@ from kgen.problems import Call, Problem
 from kgen.runtime import Backend, Kernel, binary_key
 from kgen.runtime.backend import Program
 from kgen.selection import binaries
-from kgen.selection.choice import Selector, selector
+from kgen.selection.choice import Selector, config_for_call, selector
 
 
 class KernelSet:
@@ -27,12 +26,12 @@ class KernelSet:
 
     def bind(self, config: Config, call: Call) -> Kernel:
         """For a call that the layer can take, with a batch of at least 1."""
-        if config.exact and call != Call(call.shape):
-            config = replace(config, exact=False)  # the exact one has dense strides built in
+        config = config_for_call(config, call)
         if config.exact or not self.problem.layer.has_formulas:
             planned = plan(self.problem, config, self.backend.plan_target, call)
             return self.backend.bind(planned, partial(self._cubin, planned.source, call))
-        key = (config.strategy, config.knobs, call.x_strides is None, call.weight_stride is None, call.packed is None)
+        given = call.x_strides is None, call.weight_stride is None, call.packed is None, call.starts_early is None
+        key = (config.strategy, config.knobs, given)
         if (loaded := self._loaded.get(key)) is None:
             loaded = self._loaded[key] = self._load(config, call)
         program, geometry = loaded

@@ -137,3 +137,12 @@ def test_a_repeat_checks_the_bias_and_the_types_of_arguments(pair, x):
         layer.stride, layer.bias = (1,), nn.Parameter(layer.bias[:3])
         with pytest.raises(RuntimeError, match="bias"):
             layer(x)
+
+
+@pytest.mark.parametrize("input_gradient", [True, False])
+def test_a_weight_gradient_starts_early_only_after_kgens_input_gradient(pair, x, launched, input_gradient):
+    layer, _ = pair(conv())
+    for _ in range(2):
+        layer(x.requires_grad_(input_gradient)).backward(torch.ones_like(x))
+    early = [each.call.starts_early for each in launched if each.problem.pass_ == "grad_weight"]
+    assert early == [1 if input_gradient else None] * 2

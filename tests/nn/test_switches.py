@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import kgen
+from kgen.nn import aten
 from tests.nn.layers import assert_close, assert_same_training, conv, exact, network, passes
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -204,3 +205,14 @@ def test_the_profiler_shows_one_range_for_each_pass(strict, x):
     names = [event.name for event in profile.events() if event.name.startswith("kgen::")]
     assert len(names) == 9
     assert "kgen::MaxPool1d(3, stride=2, padding=1), float32, grad_input" in names
+
+
+def test_uninstalling_gives_pytorch_its_kernels_back(device, x, launched):
+    layer = conv(device=device)
+    kgen.enable()
+    aten.uninstall()
+    layer(x)
+    assert not launched
+    kgen.enable()
+    layer(x)
+    assert len(launched) == 1
