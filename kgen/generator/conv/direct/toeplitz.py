@@ -20,7 +20,7 @@ MOST_STRIDE = 16
 MOST_DILATION = 4  # the gaps between taps are multiplied too
 MOST_THIN_CHANNELS = 16  # on the narrower side of a group. Wider layers fill a reduction over channels.
 MOST_ROW_TILES = 5
-MOST_STORES = 48  # of one lane in one channel
+MOST_STORES = 64  # of one lane in one channel
 MOST_UNROLLED_PRODUCTS = 256
 MOST_FLOAT32_WORDS = 64  # of a chunk. It bounds the error of the tensor cores' truncated additions.
 
@@ -133,8 +133,9 @@ class Toeplitz(WindowStrategy[ToeplitzKnobs]):
             staged_size=problem.item_size,
             sums_pitch=self.team_columns * out_step(layer) | (knobs.channels > 1),
         )
-        operands = self.terms * (8 + min(4 * knobs.repeats, 32))
-        self.plan_registers(self.sums * self.terms + operands + 8, self.stores)
+        operands = self.terms * (4 + min(2 * knobs.repeats, 16)) * problem.item_size // 2
+        operands -= 8 * (self.steps == 1 and problem.item_size == 2)  # nothing of the fetch outlives its one step
+        self.plan_registers(max(self.sums * self.terms + operands, self.stores), self.stores)
 
     @property
     def stores(self) -> int:
