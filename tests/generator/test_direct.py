@@ -7,13 +7,14 @@ from kgen.check.checker import check
 from kgen.generator import H100, TARGETS, Config, plan, ranked_guesses
 from kgen.problems import Call, Problem, make_layer
 from kgen.runtime import compile_cubin
+from tests.generator.test_direct_planar import funnel, planes, scatter
 
 FILLS = ("integers", "special")
 
 
-def layer(op, inputs, outputs, taps, dtype="float32", layout="contiguous", **args):
+def layer(op, inputs, outputs, taps, dtype="float32", layout="contiguous", tf32=False, **args):
     args |= {"in_channels": inputs, "out_channels": outputs, "kernel_size": taps}
-    return Problem(make_layer({"conv": "conv1d", "transposed": "conv_transpose1d"}[op], args), dtype, layout)
+    return Problem(make_layer({"conv": "conv1d", "transposed": "conv_transpose1d"}[op], args), dtype, layout, tf32)
 
 
 def gather(threads=64, channels=1, columns=1, depth=1, spread=0, prefetch=0, overlap=0):
@@ -36,6 +37,10 @@ def frames(warps=2, b_rows=4, a_rows=2, chunk=16, overlap=0):
     return Config.of("direct_frames", locals())
 
 
+def toeplitz(channels, columns, repeats, warps=2, shares=0, depth=1, spread=0, overlap=0):
+    return Config.of("direct_toeplitz", locals())
+
+
 def best_guesses(problem, target, shape):
     """The best of each strategy of this family."""
     guesses = reversed(ranked_guesses(problem, target, shape))
@@ -56,6 +61,25 @@ TILES = {
         window(channels=2, depth=3),
         192,
     ),
+    "toeplitz, odd shifts": (layer("conv", 3, 3, 31, "float16", padding=15, groups=3), toeplitz(1, 16, 1), 128),
+    "toeplitz, skipped chunks": (layer("transposed", 2, 2, 300, groups=2), toeplitz(1, 16, 1), 85),
+    "toeplitz, split": (layer("conv", 10, 1, 75, tf32=True, padding=37), toeplitz(1, 16, 1, 4, depth=2, spread=8), 128),
+    "toeplitz, last channels overlap": (
+        layer("conv", 4, 40, 41, tf32=True, stride=2, padding=20, groups=2),
+        toeplitz(16, 2, 3, shares=1),
+        192,
+    ),
+    "toeplitz, rows of zeros": (layer("transposed", 3, 1, 61, stride=10, padding=7), toeplitz(1, 4, 1), 27),
+    "toeplitz, dilated and reflected": (
+        layer("conv", 6, 4, 9, "bfloat16", "channels_last", dilation=3, padding=12, padding_mode="reflect"),
+        toeplitz(4, 4, 2, 4, shares=1, depth=3),
+        256,
+    ),
+    "funnel, split": (layer("transposed", 80, 1, 16, tf32=True, stride=8), funnel(1, 4, split=1), 13),
+    "funnel, channels last": (layer("conv", 40, 2, 7, "float16", "channels_last", padding=3), funnel(2), 26),
+    "planes, short rows": (layer("transposed", 9, 9, 6, stride=3, padding=2, groups=9), planes(3, 1), 6),
+    "planes, parts of rows": (layer("conv", 2, 4, 3, "float16", padding=2, dilation=2, groups=2), planes(1, 1), 32),
+    "scatter": (layer("conv", 8, 2, 7, padding=3), scatter(2, 4), 121),
     "stream, halves": (layer("conv", 5, 5, 4, "bfloat16", padding=3, groups=5), stream(vectors=2), 32),
     "stream, any phase": (layer("transposed", 3, 3, 7, stride=3, padding=2, groups=3), stream(vectors=4), 16),
     "stream, one input": (layer("conv", 1, 37, 10, "float16", stride=5), stream(spread=8), 85),

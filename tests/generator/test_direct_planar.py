@@ -132,6 +132,7 @@ TILES = {
     "scatter, shared filter rows": (transposed(4, 1, (11, 8), "float32", stride=(7, 5)), scatter(2, 4), (8, 14)),
     "funnel, vectors of channels": (transposed(40, 3, 7, "float16", LAST, stride=2, padding=3), funnel(1), (4, 13)),
     "funnel, vectors along rows": (fused(layer(16, 3, 3, padding=1), epilogue=RESIDUAL), funnel(2), (4, 28)),
+    "funnel, split": (layer(72, 2, 3, padding=1), funnel(1, split=1), (4, 14)),
     "funnel, TF32": (transposed(20, 2, 4, "float32", stride=2, padding=1), funnel(3), (3, 46)),
 }
 
