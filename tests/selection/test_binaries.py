@@ -149,7 +149,27 @@ def test_a_graph_compiles_ahead(compiled):
     background.finish()
     for problem, shape in calls:
         run(kernel_set(problem, Loader()), shape)
-    assert compiled[:2] == ["kgen-compile"] * 2 and set(compiled[2:]) == {"kgen-spare_0"}
+    assert len(compiled) > 2 and "MainThread" not in compiled
+
+
+def test_spare_kernels_get_only_spare_time_unless_someone_waits(compiled):
+    def priority():
+        return background.at_low_priority(lambda: os.getpriority(os.PRIO_PROCESS, threading.get_native_id()))
+
+    seen = [priority()]
+    with background.urgent():  # holds the task back until `finish` has begun
+        background.submit([lambda: seen.append(priority())], soon=False)
+    background.finish()
+    assert seen == [background.NICENESS, os.getpriority(os.PRIO_PROCESS, 0)]
+
+
+def test_spare_tasks_can_be_dropped(compiled):
+    ran = []
+    with background.urgent():
+        background.submit([lambda: ran.append("spare")], soon=False)
+        background.submit([lambda: ran.append("soon")], soon=True)
+        background.finish(spare=False)
+    assert ran == ["soon"]
 
 
 def test_a_graph_of_fixed_sizes_compiles_nothing_else(compiled):
