@@ -20,6 +20,7 @@ HEAD_START = 3  # candidates for each core, compiled while the worker starts
 NEARBY_STARTS = 3  # how many winners of nearby sizes the search opens with, and how many outdated trials
 FINALISTS, CONTENDER = 3, 1.1  # at most so many are timed again, each within this factor of the best
 EXACT_TRIES, EXACT_REACH = 4, 1.25  # the same for exact variants: built-in sizes can gain this much on a small layer
+TRIALS_PER_EXACT = 4  # a short search must not spend most of its compiles on exact variants
 DESCENT = 0.2  # the last share of the time, which goes to single steps from the best config
 MARGIN = 1.01  # a gain smaller than this is noise
 FLOOR_BINDS_US = 100  # a smaller layer can stay in L2, and so beat its floor
@@ -131,8 +132,8 @@ class TuningRun:
             for config in candidates.ranking()
             if not config.exact and ALL_STRATEGIES[config.strategy].has_exact_variant
         ]
-        tries = 0 if self._job.sizes > 1 else EXACT_TRIES if self._slot.left_s > 0 else 1
-        for config in general[:tries]:
+        tries = min(len(general) // TRIALS_PER_EXACT, EXACT_TRIES) if self._slot.left_s > 0 else 1
+        for config in general[: max(tries, 1)] if self._job.sizes == 1 else ():
             exact = replace(config, exact=True)
             if candidates.times[config] <= EXACT_REACH * candidates.best_us and exact not in candidates.times:
                 candidates.submit(exact)

@@ -1,6 +1,7 @@
 """Which config to try next. It knows nothing of compilers or GPUs, so recorded trials can be replayed through it."""
 
 import math
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
@@ -20,6 +21,8 @@ OTHER_STRATEGY = 10.0  # the distance between configs of two strategies
 SAMPLED_EVERY = 3  # after the opening, every third trial is the sampler's, and the others are steps from the best
 PATIENCE = 48  # trials without a gain, after which only single steps from the best config are left
 GAIN = 0.99  # a time below this share of the best is a gain
+
+_warning_filters = threading.Lock()  # all threads share them, and jobs start side by side
 
 
 class Search:
@@ -148,7 +151,7 @@ class Search:
 def _new_study(seed: int) -> optuna.Study:
     """`group` models each strategy's knobs together, and `constant_liar` keeps proposals away from pending trials."""
     optuna.logging.set_verbosity(max(optuna.logging.get_verbosity(), optuna.logging.WARNING))
-    with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+    with _warning_filters, warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
         sampler = optuna.samplers.TPESampler(
             seed=seed, n_startup_trials=LEAST_RESULTS, multivariate=True, group=True, constant_liar=True
         )
