@@ -28,6 +28,7 @@ class TensorKnobs:
     wgmma: int  # 0: mma.sync
     mirror: int  # 1: the two sides trade places
     overlap: int = 1
+    ahead: int = 0
 
 
 class Tiling(SplitStrategy[TensorKnobs]):

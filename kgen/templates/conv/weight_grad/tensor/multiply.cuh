@@ -2,26 +2,59 @@
 // The consumer warps. Each computes 16 * REPEATS rows of the tile, in all of its columns, and stores them.
 // Needs chunks.cuh and gather.cuh.
 
-// The fragments are double-buffered: one set is loaded while the tensor cores read the other.
-template <bool IN_PAIRS>
-DEVICE void add_chunk(Accumulators& acc, const Gatherer& gatherer, Stage& stage, const Job& job, const Tile& tile, Cursor chunk) {
-  Fragments sets[2][GATHERED_STEPS];
-  pin(acc);
+// The fragments are double-buffered: one set is filled while the tensor cores read the other. The last two sets may still
+// be in use when this returns. It calls `on_switch` once the previous chunk's are not.
+template <bool IN_PAIRS, class OnSwitch>
+DEVICE void add_chunk(Accumulators& acc, Fragments (&sets)[2][GATHERED_STEPS], const Gatherer& gatherer, Stage& stage, const Job& job, const Tile& tile,
+                      Cursor chunk, OnSwitch on_switch) {
 #pragma unroll
-  for (int first = 0; first < UNITS; first += 2 * GATHERED_STEPS) {
-    auto& a = sets[first / (2 * GATHERED_STEPS) % 2];
+  for (int round = 0; round < UNITS / (2 * GATHERED_STEPS); ++round) {
+    const int first = 2 * GATHERED_STEPS * round;
+    auto& a = sets[round % 2];
+    if constexpr (WGMMA && AHEAD == 0) wgmma_wait<1>();
+    Gathered<IN_PAIRS> units[2 * GATHERED_STEPS];
 #pragma unroll
-    for (int i = 0; i < 2 * GATHERED_STEPS; ++i) gatherer.gather<IN_PAIRS>(a[i / 2], i % 2 * 2, stage, job, tile, chunk, first + i);
+    for (int i = 0; i < 2 * GATHERED_STEPS; ++i) units[i] = gatherer.gather<IN_PAIRS>(stage, job, tile, chunk, first + i);
+    if constexpr (WGMMA && AHEAD > 0) wgmma_wait<1>();
+#pragma unroll
+    for (int i = 0; i < 2 * GATHERED_STEPS; ++i) units[i].fill(a[i / 2], i % 2 * 2);
     if constexpr (WGMMA) wgmma_fence();
 #pragma unroll
     for (int i = 0; i < GATHERED_STEPS; ++i) add_step(acc, a[i], stage.plain, first + 2 * i);
-    if constexpr (WGMMA) {
-      wgmma_commit();
-      wgmma_wait<1>();
-    }
+    if constexpr (WGMMA) wgmma_commit();
+    if (round == 1) on_switch();
   }
+}
+
+DEVICE void await_products(Accumulators& acc) {
   if constexpr (WGMMA) wgmma_wait<0>();
   pin(acc);
+}
+
+template <bool IN_PAIRS> DEVICE void add_chunks(Accumulators& acc, Shared& shared, const Job& job, const Tile& tile, int warp, u32& step) {
+  const Gatherer gatherer(job, tile, warp);
+  const u32 first_step = step;
+  auto release = [&](u32 which) {
+    if constexpr (BULK) shared.ring.release_to_bulk_copy(which);
+    else shared.ring.release(which);
+  };
+  Fragments sets[2][GATHERED_STEPS];
+  pin(acc);
+  for_each_chunk(job.n, tile, step, [&](Cursor chunk) {
+    Stage& stage = shared.stages[step % STAGES];
+    shared.ring.await_full(step);
+    if constexpr (AHEAD == 2) {
+      add_chunk<IN_PAIRS>(acc, sets, gatherer, stage, job, tile, chunk, [&] { if (step != first_step) release(step - 1); });
+    } else {
+      accumulate(acc, [&](Accumulators& sums) {
+        pin(sums);
+        add_chunk<IN_PAIRS>(sums, sets, gatherer, stage, job, tile, chunk, [] {});
+        await_products(sums);
+      });
+      release(step);
+    }
+  });
+  if constexpr (AHEAD == 2) await_products(acc), release(step - 1);
 }
 
 // Unless MIRRORED, a column's rows are neighbours in `weights`. COUNT of them go in one store. FINAL sums go through the epilogue.
@@ -59,17 +92,9 @@ DEVICE void store_tile(const Destination& to, const Accumulators& acc, const Til
 DEVICE void multiply_chunks(Shared& shared, const Job& job, int warp) {
   u32 step = 0;
   for_each_tile<Tile>(job.n, [&](const Tile& tile) {
-    const Gatherer gatherer(job, tile, warp);
     Accumulators acc = {};
-    for_each_chunk(job.n, tile, step, [&](Cursor chunk) {
-      shared.ring.await_full(step);
-      accumulate(acc, [&](Accumulators& sums) {
-        if (pairs_are_aligned(job, tile)) add_chunk<PAIRS != Pairs::none>(sums, gatherer, shared.stages[step % STAGES], job, tile, chunk);
-        else add_chunk<false>(sums, gatherer, shared.stages[step % STAGES], job, tile, chunk);
-      });
-      if constexpr (BULK) shared.ring.release_to_bulk_copy(step);
-      else shared.ring.release(step);
-    });
+    if (pairs_are_aligned(job, tile)) add_chunks<PAIRS != Pairs::none>(acc, shared, job, tile, warp, step);
+    else add_chunks<false>(acc, shared, job, tile, warp, step);
     store_tile(tile.destination(job), acc, tile, warp);
   });
 }
