@@ -59,6 +59,8 @@ TILES = {
     "pairs of taps": (gradient(9, 5, 4, "float16", UP, stride=2, padding=2), tensor(16, pieces=8, paired=1), 8),
     "pieces shorter than a unit": (gradient(9, 5, 4, "bfloat16", UP, stride=2), tensor(16, pieces=32, paired=1), 2),
     "pairs of channels": (gradient(70, 8, 1, "float16", layout="channels_last"), tensor(8, paired=1), 64),
+    "rows in fours": (gradient(37, 24, 4, stride=2), tensor(24, repeats=2, paired=2), 66),
+    "fours that are stored in pairs": (gradient(23, 8, 6, "float16", stride=2), tensor(8, repeats=2, paired=2), 132),
     "a box for each tap": (gradient(6, 8, 3, dilation=90, padding=90), tensor(8, pieces=2), 16),
     "bias between windows": (gradient(8, 6, 2, op=UP, layout="channels_last", stride=5), tensor(8), 32),
     "mapped padding": (gradient(7, 8, 3, layout="channels_last", padding=2, padding_mode="reflect"), tensor(8), 30),

@@ -62,7 +62,7 @@ class Tensor(Tiling):
             "pieces": (1, 2, 4, 8, 16, 32),
             "helpers": (64, 128),
             "blocks": (1, 2),
-            "paired": (0, 1) if problem.item_size == 2 else (0,),
+            "paired": (0, 1, 2),
             "bulk": (0, 1) if target.capability >= 90 else (0,),
             "wgmma": (0, 1) if target.hopper else (0,),
             "ahead": (0, 1, 2) if tf32_terms(problem) == 1 else (0, 1),
@@ -85,9 +85,10 @@ class Tensor(Tiling):
         for units, (warpgroups, repeats) in itertools.product(space["units"], fitting):
             depth = units * 16 // problem.item_size
             pieces = _best_pieces(space["pieces"], units, depth, shape[0] * plain.height, plain.width)
-            boxes = [choose_box(problem, 64 * warpgroups * repeats, depth // pieces, on > 0) for on in space["paired"]]
-            # Where gathering costs the same, pairs still halve the stores.
-            paired = len(boxes) > 1 and sum(boxes[1].gather_clocks) < sum(boxes[0].gather_clocks) + (rows % 2 == 0) / 4
+            pairings = space["paired"][: 2 + (repeats == 2)]
+            boxes = [choose_box(problem, 64 * warpgroups * repeats, depth // pieces, 2**each) for each in pairings]
+            # Where gathering costs the same, neighbours still share a store.
+            _, paired = min((sum(boxes[each].gather_clocks) - math.gcd(rows, 2**each) / 8, each) for each in pairings)
             bulk = target.capability >= 90 and boxes[paired].units >= BULK_UNITS
             for columns in space["columns"]:
                 tile = (warpgroups, repeats, columns, units, pieces)

@@ -61,32 +61,30 @@ template <bool IN_PAIRS> DEVICE void add_chunks(Accumulators& acc, Shared& share
 template <int COUNT, bool FINAL, class E> DEVICE void store_rows(E* weights, const Tensors& io, const Accumulators& acc, const Tile& tile, int warp) {
   const int first_column = threadIdx.x % 4 * 2;
 #pragma unroll
-  for (int half = 0; half < 2 * REPEATS; half += COUNT) {
-    const int row = tile.first_row + fragment_row(warp, half / 2, half % 2);
-    const i64 first = (MIRRORED ? weight_index(tile.plain_channel, row / KERNEL_AREA, row % KERNEL_AREA) : tile.plain_channel * FILTER + row) + first_column * PLAIN_STEP;
+  for (int nth = 0; nth < 2 * REPEATS; nth += COUNT) {
+    const int row = tile.first_row + fragment_row(warp, nth);
+    const i64 in_first_column = MIRRORED ? weight_index(tile.plain_channel, row / KERNEL_AREA, row % KERNEL_AREA) : tile.plain_channel * FILTER + row;
+    const i64 first = in_first_column + first_column * PLAIN_STEP;
     E* to = weights + first;
     const int columns = FILTER % TILE_ROWS == 0 || row < FILTER ? tile.columns - first_column : 0;
 #pragma unroll
     for (int i = 0; i < COLUMNS / 4; ++i) {
       const int column = i / 2 * 8 + i % 2;
       const auto sums = each<COUNT>([&](int e) {
-        const float sum = acc[half / 2][i / 2 * 4 + (half % 2 + e) * 2 + i % 2];
+        const float sum = acc[(nth + e) / 2][i / 2 * 4 + (nth + e) % 2 * 2 + i % 2];
         return FINAL && HAS_EPILOGUE && column < columns ? after_epilogue(io, first + column * PLAIN_STEP + e, sum) : sum;
       });
-      Vec<E, COUNT> values;
-      if constexpr (COUNT == 1) values.at[0] = from_float<E>(sums.at[0]);
-      else if constexpr (sizeof(E) == 2) values = bit_cast<Vec<E, 2>>(pair_from_floats<E>(sums.at[0], sums.at[1]));
-      else values = {sums.at[0], sums.at[1]};
-      if (column < columns) *(Vec<E, COUNT>*)(to + column * PLAIN_STEP) = values;
+      const auto values = Run<E, COUNT>::rounded(sums.at);
+      if (column < columns) values.write(to + column * PLAIN_STEP);
     }
   }
 }
 
 DEVICE void store_tile(const Destination& to, const Accumulators& acc, const Tile& tile, int warp) {
-  constexpr int COUNT = PAIRED && !MIRRORED && FILTER % 2 == 0 ? 2 : 1;
+  constexpr int COUNT = MIRRORED || FILTER % 2 ? 1 : FILTER % NEIGHBOURS ? 2 : NEIGHBOURS;
   if (MIRRORED || to.partial) store_rows<COUNT, false>(to.partial, to.io, acc, tile, warp);
-  else if (COUNT == 1 || misalignment<2 * sizeof(Dw)>(to.io.dw)) store_rows<1, true>(to.io.dw, to.io, acc, tile, warp);
-  else store_rows<COUNT, true>(to.io.dw, to.io, acc, tile, warp);
+  else if (COUNT > 1 && Run<Dw, COUNT>::is_aligned(to.io.dw)) store_rows<COUNT, true>(to.io.dw, to.io, acc, tile, warp);
+  else store_rows<1, true>(to.io.dw, to.io, acc, tile, warp);
 }
 
 DEVICE void multiply_chunks(Shared& shared, const Job& job, int warp) {
