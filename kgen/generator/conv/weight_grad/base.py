@@ -114,7 +114,9 @@ class SplitStrategy(Strategy[Knobs]):
         self.plain_channels, self.shifted_channels = side_channels(layer)
         self.taps = layer.kernel_area
         self.filter = self.shifted_channels * self.taps
-        self.sums = layer.weight_shape[0] * self.filter + layer.bias * layer.out_channels
+        self.by_octets = getattr(knobs, "octets", 0) > 0
+        columns = round_up(self.plain_channels, 8 if self.by_octets else 1)
+        self.sums = layer.groups * columns * self.filter + layer.bias * layer.out_channels
         self.split_bytes = round_up(4 * self.sums, 128)
         self.max_splits = max(min(SCRATCH_BYTES // self.split_bytes, MAX_SPLITS), 1)
         self.plain_interleaved, self.shifted_interleaved = interleaved_sides(self.posed)

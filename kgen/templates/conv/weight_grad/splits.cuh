@@ -4,7 +4,8 @@
 // unless it is MIRRORED.
 // Needs sides.cuh and, if MIRRORED, mirror.cuh.
 
-constexpr i64 FILTER = (i64)SHIFTED_CHANNELS * KERNEL_AREA, WEIGHTS = FILTER * GROUPS * PLAIN_CHANNELS;
+constexpr i64 FILTER = (i64)SHIFTED_CHANNELS * KERNEL_AREA, PLAIN_OCTETS = (PLAIN_CHANNELS + 7) / 8;
+constexpr i64 WEIGHTS = FILTER * GROUPS * (BY_OCTETS ? 8 * PLAIN_OCTETS : PLAIN_CHANNELS);
 constexpr i64 SUMS = WEIGHTS + (HAS_BIAS ? GROUPS * GROUP_OUT : 0), SPLIT_PITCH = (SUMS + 31) / 32 * 32;
 
 // The steps along the three axes of dw, and from one plain channel of a group to the next.
@@ -57,6 +58,21 @@ struct Destination {
   }
 };
 
+// The offset in dw of partial sum `first + nth`, or -1 if that is a filler. `first` is a multiple of four.
+DEVICE i64 index_from_octets(u64 first, int nth) {
+  const u32 row = first / 8 % FILTER, octet = first / 8 / FILTER, channel = octet % PLAIN_OCTETS * 8 + first % 8 + nth;
+  return channel < PLAIN_CHANNELS ? weight_index(octet / PLAIN_OCTETS * PLAIN_CHANNELS + channel, row / KERNEL_AREA, row % KERNEL_AREA) : -1;
+}
+
+// The value of dw[index], before it is rounded, given the sum of its splits.
+DEVICE float final_weight(const Tensors& io, const Sizes& n, i64 index, float sum) {
+#if MIRRORED
+  const Place place = weight_place(index);
+  if (sum != sum) sum = repaired_sum(io, n, place.item / GROUP_OUT * GROUP_IN + place.channel, place.item, KERNEL_AREA - 1 - place.t, sum);
+#endif
+  return HAS_EPILOGUE ? after_epilogue(io, index, sum) : sum;
+}
+
 // Each group of `n.finish_ways` threads adds up four neighbouring outputs, and shares their splits round-robin.
 template <int THREADS> DEVICE void add_splits(const Tensors& io, float* partial, const Sizes& n) {
   using Four = Vec<float, 4>;
@@ -91,28 +107,14 @@ template <int THREADS> DEVICE void add_splits(const Tensors& io, float* partial,
 #pragma unroll 8
     for (int other = width; other < THREADS; other += width) add(sums[thread + other]);
   }
-#if MIRRORED
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-    if (sum.at[i] != sum.at[i] && first + i < WEIGHTS) {
-      const Place place = weight_place(first + i);
-      sum.at[i] = repaired_sum(io, n, place.item / GROUP_OUT * GROUP_IN + place.channel, place.item, KERNEL_AREA - 1 - place.t, sum.at[i]);
-    }
-#endif
-  Vec<Dw, 4> rounded;
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-    rounded.at[i] = from_float<Dw>(HAS_EPILOGUE && first + i < WEIGHTS ? after_epilogue(io, first + i, sum.at[i]) : sum.at[i]);
-  if (first + 4 <= WEIGHTS && misalignment<sizeof(rounded)>(io.dw) == 0) {
-    *(Vec<Dw, 4>*)(io.dw + first) = rounded;
+  if (first + 4 <= WEIGHTS && !BY_OCTETS && Run<Dw, 4>::is_aligned(io.dw)) {
+    Run<Dw, 4>::rounded(each<4>([&](int i) { return final_weight(io, n, first + i, sum.at[i]); }).at).write(io.dw + first);
     return;
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    if constexpr (is_same<Dbias, Dw>) {
-      if (first + i < SUMS) *(first + i < WEIGHTS ? io.dw + first + i : (Dw*)io.dbias + (first + i - WEIGHTS)) = rounded.at[i];
-    } else if (first + i < WEIGHTS) {
-      io.dw[first + i] = rounded.at[i];
+    if (first + i < WEIGHTS) {
+      if (const i64 index = BY_OCTETS ? index_from_octets(first, i) : first + i; index >= 0) io.dw[index] = from_float<Dw>(final_weight(io, n, index, sum.at[i]));
     } else if (first + i < SUMS) {
       io.dbias[first + i - WEIGHTS] = from_float<Dbias>(sum.at[i]);
     }

@@ -39,7 +39,7 @@ class Tensor(Tiling):
     knobs_type = TensorKnobs
     sizes_type = TensorSizes
     planar = True
-    knob_changes = (AddedKnob("overlap", 1), AddedKnob("mirror", 0), AddedKnob("ahead", 0))
+    knob_changes = (AddedKnob("overlap", 1), AddedKnob("mirror", 0), AddedKnob("ahead", 0), AddedKnob("octets", 0))
 
     @classmethod
     def space(cls, problem: Problem, target: Target) -> Space:
@@ -66,6 +66,7 @@ class Tensor(Tiling):
             "bulk": (0, 1) if target.capability >= 90 else (0,),
             "wgmma": (0, 1) if target.hopper else (0,),
             "ahead": (0, 1, 2) if tf32_terms(problem) == 1 else (0, 1),
+            "octets": (0, 1),
             "overlap": (0, 1, 2, 3),
         }
 

@@ -28,7 +28,8 @@ class TensorKnobs:
     wgmma: int  # 0: mma.sync
     mirror: int  # 1: the two sides trade places
     overlap: int = 1
-    ahead: int = 0
+    ahead: int = 1
+    octets: int = 1
 
 
 class Tiling(SplitStrategy[TensorKnobs]):

@@ -80,9 +80,25 @@ template <int COUNT, bool FINAL, class E> DEVICE void store_rows(E* weights, con
   }
 }
 
+// Partial sums lie by octets of columns, so a warp's store fills whole lines of the cache.
+DEVICE void store_partial_sums(float* partial, const Accumulators& acc, const Tile& tile, int warp) {
+  float* first_octet = partial + (tile.group * PLAIN_OCTETS + tile.column_tile * (COLUMNS / 8)) * FILTER * 8;
+#pragma unroll
+  for (int nth = 0; nth < 2 * REPEATS; ++nth) {
+    const int row = tile.first_row + fragment_row(warp, nth), columns = FILTER % TILE_ROWS == 0 || row < FILTER ? tile.columns : 0;
+    auto* to = (Vec<float, 2>*)(first_octet + (i64)row * 8) + threadIdx.x % 4;
+#pragma unroll
+    for (int octet = 0; octet < COLUMNS / 8; ++octet) {
+      const float* sums = acc[nth / 2] + 4 * octet + nth % 2 * 2;
+      if (8 * octet < columns) to[octet * FILTER * 4] = {sums[0], sums[1]};
+    }
+  }
+}
+
 DEVICE void store_tile(const Destination& to, const Accumulators& acc, const Tile& tile, int warp) {
   constexpr int COUNT = MIRRORED || FILTER % 2 ? 1 : FILTER % NEIGHBOURS ? 2 : NEIGHBOURS;
-  if (MIRRORED || to.partial) store_rows<COUNT, false>(to.partial, to.io, acc, tile, warp);
+  if (BY_OCTETS && (MIRRORED || to.partial)) store_partial_sums(to.partial, acc, tile, warp);
+  else if (MIRRORED || to.partial) store_rows<COUNT, false>(to.partial, to.io, acc, tile, warp);
   else if (COUNT > 1 && Run<Dw, COUNT>::is_aligned(to.io.dw)) store_rows<COUNT, true>(to.io.dw, to.io, acc, tile, warp);
   else store_rows<1, true>(to.io.dw, to.io, acc, tile, warp);
 }
