@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -23,15 +24,23 @@ def backend(
     return entry.compile_graph(graph, inputs, inductor.config) if entry else inductor(graph, inputs)
 
 
+def _around_call() -> AbstractContextManager[None]:
+    entry = _entry()
+    return entry.compiled_call_scope() if entry else nullcontext()
+
+
 @cache
 def _entry() -> ModuleType | None:
     """None, after one warning, if this PyTorch lacks a private name that the backend needs."""
     try:
-        return import_module("kgen.compile.entry") if private.usable() else None
+        entry = import_module("kgen.compile.entry") if private.usable() else None
     except (ImportError, AttributeError) as error:
         message = f"kgen: Inductor compiles every layer, because torch {torch.__version__} has changed: {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
         return None
+    if entry:
+        entry.inductor.trace_known_items(_around_call)
+    return entry
 
 
 def _reset() -> None:
@@ -40,4 +49,5 @@ def _reset() -> None:
 
 
 backend.reset = _reset  # type: ignore[attr-defined]  # torch.compiler.reset() calls it
+private.surround_compiled_calls(backend, _around_call)
 private.announce_backend("kgen", f"{__name__}:backend")

@@ -96,19 +96,64 @@ def test_a_converted_model_is_fused_too(device, x):
     torch.testing.assert_close(got, model(x))
 
 
+def test_layers_that_a_graph_break_leaves_outside_run_on_kgen_but_only_in_the_compiled_call(device, x):
+    def stopping_early(x, *layers):
+        for layer in layers:
+            x = layer(x)
+            if x.isnan().any():
+                break
+        return x
+
+    model = Model(stopping_early, nn.Conv1d(3, 4, 3), nn.Conv1d(4, 2, 1)).to(device)
+    function = compiled(model, fullgraph=False)
+    function(x)
+    calls = checked_calls(function, model, x, backward=True)  # which also runs the model itself, and in float64
+    assert sorted((call.problem.layer.out_channels, call.problem.pass_) for call in calls) == [
+        (2, "forward"),
+        (2, "grad_input"),
+        (2, "grad_weight"),
+        (4, "forward"),
+        (4, "grad_weight"),
+    ]
+
+
+BROKEN_RUN = """
+import torch, kgen.compile
+from kgen.nn import aten
+layer, x = torch.nn.Conv1d(3, 3, 1, bias=False, device="{device}"), torch.randn(2, 3, 20, device="{device}")
+broken = lambda x: torch.compiler.disable(layer)(layer(x))
+with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+    torch.compile(lambda x: layer(x), backend="kgen")(x)
+    print(bool(aten._libraries))
+    torch.compile(broken, backend="kgen")(x)
+print(sum(event.name.startswith("kgen::Conv1d") for event in profiler.events()))
+"""
+
+
+def test_the_dispatcher_is_left_alone_until_the_first_break_and_then_serves_that_very_call(device):
+    run = subprocess.run([sys.executable, "-c", BROKEN_RUN.format(device=device)], capture_output=True, text=True)
+    assert run.stdout.split() == ["False", "3"], run.stderr
+
+
 @torch.no_grad()
-def test_enable_takes_the_layers_that_a_graph_break_leaves_outside(device, x):
-    model = Model(
-        lambda x, first, second: torch.compiler.disable(second)(first(x)),
-        *small_model(device)[:1],
-        nn.Conv1d(4, 2, 1, device=device),
-    )
-    expected, function = model(x), compiled(model, fullgraph=False)
-    kgen.enable()
-    with observed_calls() as calls:
-        got = function(x)
-    assert [(call.problem.layer.out_channels, call.fallback_reason) for call in calls] == [(4, ""), (2, "")]
-    torch.testing.assert_close(got, expected)
+def test_a_size_that_was_put_into_a_tensor_breaks_only_other_backends_graphs(device, x):
+    def gated(x, first, second):
+        half, y = torch.IntTensor([2])[0], first(x)
+        return second(y[:, :half].tanh() * y[:, half:].sigmoid())
+
+    model = Model(gated, nn.Conv1d(3, 4, 3), nn.Conv1d(2, 2, 1)).to(device)
+    with torch._dynamo.error_on_graph_break(True):
+        assert any(call.problem.fusion for call in checked_calls(compiled(model, fullgraph=False), model, x))
+        with pytest.raises(torch._dynamo.exc.Unsupported, match="item"):
+            torch.compile(model, backend="eager")(x)
+
+
+@torch.no_grad()
+def test_a_size_that_depends_on_data_is_read_in_each_call(device, x):
+    model = Model(lambda x, length, layer: layer(x[..., :length]), nn.Conv1d(3, 4, 3, device=device))
+    function = compiled(model, fullgraph=False)
+    for length in (7, 12, 7):
+        assert [call.shape[2] for call in checked_calls(function, model, x, torch.tensor(length))] == [length]
 
 
 @torch.no_grad()
