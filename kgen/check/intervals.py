@@ -39,7 +39,7 @@ _TURNING_POINTS = {
     **dict.fromkeys(("mul", "abs", "sqrt", "log", "where"), (0.0,)),
     **dict.fromkeys(("logical_not", "logical_and", "logical_or", "logical_xor"), (0.0,)),
     **dict.fromkeys(("div", "reciprocal", "rsqrt"), _ZEROS),
-    "pow": (*_ZEROS, 1.0, -1.0),
+    "pow": (*_ZEROS, 1.0, -1.0, 1 / math.e),  # the last is where x ** x is least
     "log1p": (-1.0,),
     # Their minimum, and where they come back to zero: minus infinity itself gives NaN.
     "silu": (-1.278464542761074, -FLOAT32_MAX),

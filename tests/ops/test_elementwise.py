@@ -117,6 +117,14 @@ def test_an_interval_holds_the_value_of_every_point_in_it(op):
     assert limits_of(op, (), allowed, torch.float32).admits(FUNCTIONS[op](*inside.double()).float()).all()
 
 
+@pytest.mark.parametrize("op", [op for op, row in ELEMENTWISE.items() if row.arity > 1])
+def test_an_interval_that_is_given_for_every_argument_holds_every_points_value(op):
+    low, inside, high = (torch.randn(3, 2**12) * 2 ** torch.randint(-3, 3, (2**12,))).sort(0).values
+    arity, interval = ELEMENTWISE[op].arity, intervals.Interval(low, high, low.isnan())
+    allowed = limits_of(op, (), intervals.apply(op, *[interval] * arity), torch.float32)
+    assert allowed.admits(FUNCTIONS[op](*[inside.double()] * arity).float()).all()
+
+
 @pytest.mark.parametrize("op", ELEMENTWISE)
 def test_the_interval_of_a_point_is_narrow(op):
     args = torch.rand(ELEMENTWISE[op].arity, 1000) * 3 + 0.1
