@@ -1,4 +1,4 @@
-"""One model, run one way, in a process of its own. models.py calls its methods, and collects what they return."""
+"""One model in one process, run in one or more ways. models.py calls a job's methods, and collects what they return."""
 
 import copy
 import json
@@ -7,37 +7,39 @@ import statistics
 import tempfile
 import time
 import warnings
-from collections import Counter
-from contextlib import nullcontext
+from collections import Counter, defaultdict
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
-from whole_models import CASES, PYTORCH_WAYS
+from whole_models import CASES, KGEN_WAYS
 
 import kgen
 import kgen.compile  # registers the backend where kgen is not installed
+from kgen.nn import aten
 from kgen.nn.passes import KernelWarning
 from kgen.problems.pytorch import tf32_allowed
 from kgen.selection import background
 
-TIMED_SECONDS = 0.3
+ROUND_SECONDS = 0.05
 NEW_LENGTHS = 100  # that are timed
 GPU_CLOCKS_PER_SECOND = 2e9  # at most
 LAUNCH_EVENTS, GPU_EVENTS = ("cuda_runtime", "cuda_driver"), ("kernel", "gpu_memcpy", "gpu_memset")
 
 
 class Job:
-    def __init__(self, name, way, device, tiny):
-        self.case, self.way, self.device, self.tiny = CASES[name], way, device, tiny
+    def __init__(self, name, device, tiny):
+        self.case, self.device, self.tiny = CASES[name], device, tiny
         self.trains = name.endswith("train")
         self.dtype = torch.float32 if self.trains else getattr(torch, name.split()[-1])
         warnings.simplefilter("error", KernelWarning)  # PyTorch's op must not be timed in a failed kernel's place
         torch.manual_seed(0)
         self.layout = torch.channels_last if self.case.channels_last else torch.preserve_format
         self.model = self.case.build().to(device, self.dtype, memory_format=self.layout).train(self.trains)
-        self.parameters = list(self.model.parameters())
         self.inputs = self.make_inputs(self.case.tiny_length if tiny else self.case.shape[self.case.length_axis])
-        self.call = self.model
+        self.exact = None
+        self.prepared = {}  # for each way, what to call and its parameters
+        self.rounds = defaultdict(list)  # for each way, the seconds of a call in each round
         torch.set_grad_enabled(self.trains)
 
     def make_inputs(self, length):
@@ -51,11 +53,12 @@ class Job:
     def autocast(self):
         return torch.autocast(self.device, torch.bfloat16) if self.trains else nullcontext()
 
-    def run(self, inputs=None):
+    def run(self, way, inputs=None):
+        call, parameters = self.prepared[way]
         with self.autocast():
-            output = self.call(*(inputs or self.inputs))
+            output = call(*(inputs or self.inputs))
         if self.trains:
-            for parameter in self.parameters:
+            for parameter in parameters:
                 parameter.grad = None
             output.float().square().mean().backward()
         return output
@@ -63,102 +66,115 @@ class Job:
     def synchronize(self):
         torch.get_device_module(self.device).synchronize()
 
-    def build(self):
-        """Runs the model in float32 and in eager mode. That also loads cuDNN, which is then no part of compiling."""
+    @contextmanager
+    def turn(self, way):
+        """kgen's kernels are in the dispatcher only for its own ways, since they would slow PyTorch's down."""
+        if way in ("enable", "both"):
+            kgen.enable()
+        try:
+            yield
+        finally:
+            kgen.disable()
+            aten.uninstall()
+
+    def prepare(self, way):
+        """Compiles, and compares the results with the model's in float32.
+
+        `cpu_s` counts this process's threads, which include kgen's compilers but not Inductor's workers.
+        """
+        self.exact = self.exact or self.results_in_float32()
+        # cuDNN keeps the first plan that it makes for a layer, so this must come before the first call.
+        torch.backends.cudnn.benchmark = self.case.lengths is None
+        start, cpu_start = time.perf_counter(), time.process_time()
+        with self.turn(way):
+            model = kgen.convert(copy.deepcopy(self.model)) if way == "convert" else self.model
+            self.prepared[way] = self.compiled(way, model), list(model.parameters())
+            results = self.results(self.run(way), model)
+            self.synchronize()
+            facts = {"first_call_s": round(time.perf_counter() - start, 1)}
+            self.run(way)
+        background.finish(spare=self.case.lengths is not None)  # or kernels would compile while it is timed
+        facts |= {kind: relative_error(results[kind], exact) for kind, exact in self.exact.items()}
+        del results
+        if self.device == "cuda":
+            torch.cuda.empty_cache()  # the other jobs share the GPU
+        return facts | {"cpu_s": round(time.process_time() - cpu_start)}
+
+    def compiled(self, way, model):
+        if way == "package":
+            return kgen.aoti_load_package(kgen.aoti_compile_and_package(torch.export.export(model, tuple(self.inputs))))
+        if way in ("compile", "kgen", "both"):
+            backend = "inductor" if way == "compile" else "kgen"
+            return torch.compile(model, backend=backend, dynamic=self.case.lengths is not None)
+        return model
+
+    def results_in_float32(self):
+        """This also loads cuDNN, which is then no part of compiling."""
         exact = copy.deepcopy(self.model).float()
         with tf32_allowed(False):
             output = exact(*(each.float() for each in self.inputs))
             if self.trains:
                 output.square().mean().backward()
-        self.exact = self.results(output, exact)
-        # cuDNN keeps the first plan that it makes for a layer, so this must come before the first call.
-        torch.backends.cudnn.benchmark = self.way in PYTORCH_WAYS and self.case.lengths is None
-        self.eager = self.results(self.run(), self.model)
-        return errors(self.eager, self.exact, "eager_{}")
-
-    def compile(self):
-        """`cpu_s` counts this process's threads, which include kgen's compilers but not Inductor's workers."""
-        start, cpu_start = time.perf_counter(), time.process_time()
-        if self.way in ("enable", "both"):
-            kgen.enable()
-        if self.way in ("compile", "kgen", "both"):
-            backend = "inductor" if self.way == "compile" else "kgen"
-            self.call = torch.compile(self.model, backend=backend, dynamic=self.case.lengths is not None)
-        elif self.way == "package":
-            program = torch.export.export(self.model, tuple(self.inputs))
-            self.call = kgen.aoti_load_package(kgen.aoti_compile_and_package(program))
-        elif self.way == "convert":
-            self.call = kgen.convert(self.model)
-        results = self.results(self.run(), self.model)
-        self.synchronize()
-        facts = {"first_call_s": round(time.perf_counter() - start, 1)}
-        facts |= errors(results, self.exact, "{}") | errors(results, self.eager, "{}_from_eager")
-        del results, self.exact, self.eager
-        self.run()
-        background.finish()  # kernels for other sizes would compile while it is timed
-        if self.device == "cuda":
-            torch.cuda.empty_cache()  # the other jobs share the GPU
-        return facts | {
-            "ready_s": round(time.perf_counter() - start, 1),
-            "cpu_s": round(time.process_time() - cpu_start),
-        }
+        return self.results(output, exact)
 
     def results(self, output, model):
         gradients = {"gradient_error": [each.grad for each in model.parameters()]} if self.trains else {}
         return {"error": [output.detach()]} | gradients
 
-    def wall_seconds(self, calls, inputs=None):
+    def wall_seconds(self, way, calls, inputs=None):
         self.synchronize()
         start = time.perf_counter()
         for _ in range(calls):
-            self.run(inputs)
+            self.run(way, inputs)
         self.synchronize()
         return (time.perf_counter() - start) / calls
 
-    def time(self):
-        """By the clock, and on the GPU with the host out of the way."""
-        facts = {}
-        self.run()
-        once = self.wall_seconds(1)
-        calls = 1 if self.tiny else max(min(round(TIMED_SECONDS / 5 / once), 50), 2)
-        wall = statistics.median(self.wall_seconds(calls) for _ in range(5))
-        if self.case.lengths:
-            lengths = [4, 5] if self.tiny else random.Random(0).sample(self.case.lengths, NEW_LENGTHS)
-            each_call = [self.wall_seconds(1, self.make_inputs(length)) for length in lengths]
-            facts = {"same_length_ms": milliseconds(wall), "worst_ms": milliseconds(max(each_call))}
-            wall = statistics.mean(each_call)
-        if self.device == "cuda":
-            facts["gpu_ms"] = milliseconds(min(self.gpu_seconds(once) for _ in range(3)))
-        return {"ms": milliseconds(wall)} | facts
+    def time_a_round(self, way):
+        with self.turn(way):
+            once = min(self.wall_seconds(way, 1) for _ in range(1 if self.rounds[way] else 2))
+            calls = round(ROUND_SECONDS / min([once, *self.rounds[way]]))
+            self.rounds[way].append(self.wall_seconds(way, 1 if self.tiny else max(min(calls, 50), 2)))
+        return {}
 
-    def gpu_seconds(self, host_seconds):
+    def times(self, way, prefix):
+        """By the clock, from the rounds so far, and on the GPU with the host out of the way."""
+        wall = statistics.median(self.rounds.pop(way))
+        seconds = {"ms": wall}
+        with self.turn(way):
+            self.run(way)
+            if self.device == "cuda":
+                seconds["gpu_ms"] = min(self.gpu_seconds(way, wall) for _ in range(2))
+            if self.case.lengths:
+                lengths = [4, 5] if self.tiny else random.Random(0).sample(self.case.lengths, NEW_LENGTHS)
+                each_call = [self.wall_seconds(way, 1, self.make_inputs(length)) for length in lengths]
+                seconds |= {"ms": statistics.mean(each_call), "same_length_ms": wall, "worst_ms": max(each_call)}
+        return {prefix + name: round(value * 1000, 4) for name, value in seconds.items()}
+
+    def gpu_seconds(self, way, host_seconds):
         """The GPU spins until the host has queued the work."""
         calls = max(min(round(1e-3 / host_seconds), 8), 1)
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda._sleep(int(1.5 * calls * host_seconds * GPU_CLOCKS_PER_SECOND))
         start.record()
         for _ in range(calls):
-            self.run()
+            self.run(way)
         end.record()
         end.synchronize()
         return start.elapsed_time(end) / 1000 / calls
 
-    def tune(self, seconds):
-        with self.autocast():
-            kgen.tune(self.call, *self.inputs, backward=self.trains, budget=seconds)
-        return {f"tuned_{name}": value for name, value in self.time().items()}
-
-    def start_profiler(self):
-        """Its first use takes seconds, which all jobs can spend at once."""
-        with torch.profiler.profile():
-            torch.ones(1, device=self.device)
+    def tune(self, way, seconds):
+        if way in KGEN_WAYS:
+            with self.turn(way), self.autocast():
+                kgen.tune(self.prepared[way][0], *self.inputs, backward=self.trains, budget=seconds)
         return {}
 
-    def profile(self, count):
+    def profile(self, way, count):
         """The kernels that take the most time, in µs, with how often each ran. kgen's go by their layers' names."""
-        with torch.profiler.profile() as profiler:
-            self.run()
-            self.synchronize()
+        with self.turn(way):
+            self.run(way)
+            with torch.profiler.profile() as profiler:
+                self.run(way)
+                self.synchronize()
         with tempfile.NamedTemporaryFile(suffix=".json") as trace:
             profiler.export_chrome_trace(trace.name)
             events = json.loads(Path(trace.name).read_text())["traceEvents"]
@@ -182,14 +198,6 @@ class Job:
         }
 
 
-def errors(got, expected, name):
-    return {name.format(kind): relative_error(got[kind], expected[kind]) for kind in expected}
-
-
 def relative_error(got, expected):
     got, expected = (torch.cat([each.detach().float().flatten() for each in side]) for side in (got, expected))
     return float(f"{(got - expected).norm() / expected.norm():.2e}")
-
-
-def milliseconds(seconds):
-    return round(seconds * 1000, 4)

@@ -6,135 +6,67 @@
 
 A model is named by its group in whole_models.py, by its name, or by the first word of that. The ways are eager,
 compile (torch.compile), enable (kgen.enable), convert (kgen.convert), kgen (torch.compile with kgen's backend),
-both (that and enable) and package (kgen.aoti_compile_and_package, for inference).
+both (that and enable) and package (kgen.aoti_compile_and_package, for inference). `resnet50:eager,enable` gives one
+model or group its own ways.
 
-Each model and way has its own process, with empty caches and no shipped winners. All compile at once, and are then
-timed one at a time. So `first_call_s`, which includes compiling, is fair only with more cores than processes.
-Each figure is printed and saved as soon as it is known. `error` and `eager_error` are relative to the same weights in
+Models compile in the order given, several at once. When one is ready, the others' processes are stopped, and its ways
+are timed in turns. Each figure is printed and saved as soon as it is known. `error` is relative to the same weights in
 float32.
+
+The run starts with empty caches and no shipped winners, and its models share those caches. So `first_call_s`, which
+includes compiling, is a cold start only in a run of one model.
 """
 
 import argparse
-import contextlib
-import faulthandler
 import json
 import math
-import multiprocessing
 import os
-import shutil
+import signal
 import sys
 import tempfile
 import time
-import traceback
-from multiprocessing.connection import wait
+from importlib import import_module
 from pathlib import Path
 
 from whole_models import CASES, GROUPS, KGEN_WAYS, PYTORCH_WAYS
 
-TURN_SECONDS = 60  # that timing or profiling one job may take
-EXIT_SECONDS = 3
+# Eager mode goes first, since cuDNN's search for its plans is then no part of another way's first call. What Dynamo
+# decides about a function holds for every backend, so each further compiled way has a process of its own.
+PROCESSES = (("eager", "compile", "enable", "convert"), ("kgen",), ("both",), ("package",))
+LIBRARIES = ("torch._inductor.compile_fx", "transformers.modeling_utils")
 
 
-def serve(connection, name, way, options, folder, compile_threads):
-    """A job's process: it calls the methods that it is sent."""
-    faulthandler.enable()
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(folder, "inductor")
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(compile_threads)
-    if not options.keep_cache:
-        os.environ.update(KGEN_CACHE_DIR=os.path.join(folder, "kgen"), KGEN_SHIPPED="0")
-        if options.binaries:
-            shutil.copytree(options.binaries, os.environ["KGEN_CACHE_DIR"])
-    job = None
-    while request := connection.recv():
-        try:
-            import torch
-            from model_job import Job
-
-            torch.set_num_threads(1)
-            job = job or Job(name, way, "cuda" if torch.cuda.is_available() else "cpu", options.tiny)
-            connection.send(getattr(job, request[0])(*request[1:]))
-        except Exception:
-            connection.send({"failed": traceback.format_exc()[-2500:]})
-
-
-class Worker:
-    def __init__(self, name, way, *settings):
-        context = multiprocessing.get_context("spawn")
-        self.row = {"model": name, "way": way}
-        self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(theirs, name, way, *settings))
-        self.process.start()
-        theirs.close()
-
-    def send(self, requests):
-        with contextlib.suppress(OSError):  # `receive` reports that it has ended
-            for request in requests:
-                self.connection.send(request)
-
-    def receive(self, method):
-        """The new facts."""
-        try:
-            facts = self.connection.recv()
-        except (EOFError, OSError):
-            return self.fail(f"its process ended during {method}")
-        self.row |= facts
-        return self.fail(facts["failed"]) if "failed" in facts else facts
-
-    def fail(self, reason):
-        self.row["failed"] = reason
-        self.process.kill()
-        return {"failed": reason}
-
-
-def ask(workers, seconds, *requests):
-    """Each of these jobs calls these methods in turn, and none waits for another. Yields each worker as it answers.
-
-    One that fails or runs out of time is dropped, and the others go on.
-    """
-    pending = {worker: list(requests) for worker in workers if "failed" not in worker.row}
-    for worker in pending:
-        worker.send(requests)
-    deadline = time.monotonic() + seconds
-    while waiting := {each.connection: each for each in pending if pending[each] and "failed" not in each.row}:
-        ready = wait(list(waiting), max(deadline - time.monotonic(), 0))
-        for worker in map(waiting.get, ready or waiting):
-            method = pending[worker].pop(0)[0]
-            yield worker, worker.receive(method) if ready else worker.fail(f"it was in {method} after {seconds} s")
-
-
-def stop(workers):
-    for worker in workers:
-        with contextlib.suppress(OSError):
-            worker.connection.send(None)
-    deadline = time.monotonic() + EXIT_SECONDS
-    for worker in workers:
-        worker.process.join(max(deadline - time.monotonic(), 0))
-        worker.process.kill()
-
-
-def measure(workers, options):
+def run(ways_of, options, folder):
+    """Gives a row of facts for each model and way."""
     start = time.monotonic()
+    rows = {(name, way): {"model": name, "way": way} for name, ways in ways_of.items() for way in ways}
 
-    def together(chosen, seconds, *requests):
-        for worker, facts in ask(chosen, seconds, *requests):
-            show(worker.row, facts, time.monotonic() - start)
-            if options.json:
-                options.json.write_text("[\n" + ",\n".join(json.dumps(each.row) for each in workers) + "\n]\n")
+    def report(name, way, facts):
+        rows[name, way] |= facts
+        show(rows[name, way], facts, time.monotonic() - start)
+        if facts and options.json:
+            options.json.write_text("[\n" + ",\n".join(map(json.dumps, rows.values())) + "\n]\n")
 
-    def in_turn(chosen, seconds, request):
-        for worker in chosen:
-            together([worker], seconds, request)
+    def environment(name):
+        """One model's winners must not serve another that is yet to be timed untuned."""
+        cache = f"{folder}/kgen/{name if options.tune else 'shared'}"
+        return {} if options.keep_cache else {"KGEN_CACHE_DIR": cache, "KGEN_SHIPPED": "0"}
 
-    together(workers, options.timeout, ("build",), ("compile",))
-    ours = [worker for worker in workers if worker.row["way"] in KGEN_WAYS]
-    others = [worker for worker in workers if worker not in ours]
-    in_turn(ours + others, TURN_SECONDS, ("time",))
-    if options.tune:
-        in_turn(ours, options.tune + TURN_SECONDS, ("tune", options.tune))
-    if options.profile:  # last, since the profiler slows every later launch
-        profiled = ours + [worker for worker in others if worker.row["way"] == "compile" or not ours]
-        together(profiled, TURN_SECONDS, ("start_profiler",))
-        in_turn(profiled, TURN_SECONDS, ("profile", options.profile))
+    groups = {
+        name: [chosen for shared in PROCESSES if (chosen := [way for way in shared if way in ways])]
+        for name, ways in ways_of.items()
+    }
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/inductor"
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(max(options.jobs // sum(map(len, groups.values())), 1))
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a fork cannot use CUDA if an import here has started it
+    from model_workers import Worker, measure
+
+    for library in LIBRARIES:  # once, before the workers are forked
+        import_module(library)
+    measure(
+        [[Worker(name, ways, environment(name), report) for ways in each] for name, each in groups.items()], options
+    )
+    return list(rows.values())
 
 
 def show(row, facts, seconds):
@@ -147,10 +79,9 @@ def show(row, facts, seconds):
 def summarize(rows, baseline):
     """Each way's speed-up over the faster of eager and torch.compile, from this run or else from an earlier one."""
     times = {(row["model"], row["way"]): row["ms"] for row in (*baseline, *rows) if "ms" in row}
-    waits = {(row["model"], row["way"]): row["first_call_s"] for row in rows if "first_call_s" in row}
-    for name, way in waits:
-        if way == "kgen" and (name, "compile") in waits:
-            print(f"{name:36}{way:8} compiles in {waits[name, way]} s, and Inductor in {waits[name, 'compile']} s")
+    waits = {row["way"]: row["first_call_s"] for row in rows if "first_call_s" in row}
+    if len({row["model"] for row in rows}) == 1 and waits.keys() >= {"kgen", "compile"}:
+        print(f"From empty caches, kgen compiles it in {waits['kgen']} s, and Inductor in {waits['compile']} s")
     for way in KGEN_WAYS:
         gains = {}
         for name in (row["model"] for row in rows if row["way"] == way and "ms" in row):
@@ -168,7 +99,7 @@ def dump(names, options):
     from kgen.nn.inspection import layer_calls
     from kgen.problems.files import write_layers
 
-    jobs = (Job(name, "eager", "meta", options.tiny) for name in names)
+    jobs = (Job(name, "meta", options.tiny) for name in names)
     entries = [entry for job in jobs for entry in layer_calls(job.model, *job.inputs, backward=job.trains)]
     write_layers(options.dump, entries)
     print(f"{len(entries)} entries in {options.dump}")
@@ -182,30 +113,31 @@ def main():
     parser.add_argument("--profile", type=int, metavar="COUNT", help="print this many of each model's top kernels")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results")
     parser.add_argument("--baseline", type=Path, metavar="FILE", help="earlier results: PyTorch's are not timed again")
-    parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="for building and compiling")
+    parser.add_argument("--timeout", type=float, default=900, metavar="SECONDS", help="then it times what is ready")
     parser.add_argument("--keep-cache", action="store_true", help="use your kgen cache and the shipped winners")
-    parser.add_argument("--binaries", metavar="FOLDER", help="a cache with no winners, to start each job from")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes that compile at once")
     parser.add_argument("--dump", metavar="FILE", help="write the models' layers, and time nothing")
     parser.add_argument("--tiny", action="store_true", help="small inputs, to try this script on a CPU")
     options = parser.parse_args()
-    names = []
-    for word in options.models:
-        found = GROUPS.get(word) or [name for name in CASES if word in (name, name.split()[0])]
-        names += found or parser.error(f"no such model: {word}. There are: {', '.join(CASES)}")
+    ways_of = {}
+    for word, _, listed in (each.partition(":") for each in options.models):
+        names = GROUPS.get(word) or [name for name in CASES if word in (name, name.split()[0])]
+        ways = listed.split(",") if listed else options.ways
+        if not names:
+            parser.error(f"no such model: {word}. There are: {', '.join(CASES)}")
+        if unknown := set(ways) - {*PYTORCH_WAYS, *KGEN_WAYS}:
+            parser.error(f"no such way: {', '.join(unknown)}")
+        ways_of |= {name: ways for name in names if name not in ways_of}
     if options.dump:
-        return dump(names, options)
+        return dump(ways_of, options)
     baseline = json.loads(options.baseline.read_text()) if options.baseline else []
     known = {(row["model"], row["way"]) for row in baseline if "ms" in row and row["way"] in PYTORCH_WAYS}
-    jobs = [(name, way) for name in dict.fromkeys(names) for way in options.ways if (name, way) not in known]
-    threads = max(len(os.sched_getaffinity(0)) // len(jobs), 1)
+    ways_of = {name: left for name, ways in ways_of.items() if (left := [w for w in ways if (name, w) not in known])}
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # so that it ends its workers
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        workers = [Worker(*job, options, f"{folder}/{index}", threads) for index, job in enumerate(jobs)]
-        try:
-            measure(workers, options)
-        finally:
-            stop(workers)
-    summarize([worker.row for worker in workers], baseline)
-    sys.exit(any("failed" in worker.row for worker in workers))
+        rows = run(ways_of, options, folder)
+    summarize(rows, baseline)
+    sys.exit(any("failed" in row for row in rows))
 
 
 if __name__ == "__main__":
