@@ -68,16 +68,10 @@ def side_channels(layer: RowConv) -> tuple[int, int]:
     return layer.weight_shape[0] // layer.groups, layer.weight_shape[1]
 
 
-def ignores_rows(layer: RowConv) -> bool:
-    """Whether each position meets only itself, so that a whole plane may count as one row."""
-    axes = (layer, layer.vertical)
-    return all((each.kernel_size, each.stride, each.padding, each.output_padding) == (1, 1, (0, 0), 0) for each in axes)
-
-
 def side_planes(layer: RowConv, shape: Shape) -> tuple[Plane, Plane]:
     """The plain and the shifted side's planes."""
     x, dy = planes(layer, shape)
-    if ignores_rows(layer):
+    if layer.is_pointwise:
         return (Plane(1, x.length),) * 2
     return (x, dy) if layer.transposed else (dy, x)
 

@@ -9,7 +9,6 @@ from kgen.generator.conv.forward import row_conv
 from kgen.generator.conv.weight_grad.base import (
     SplitSizes,
     even_tiles,
-    ignores_rows,
     is_weight_grad,
     side_channels,
     side_planes,
@@ -112,7 +111,7 @@ def _serves_planes(problem: Problem) -> bool:
     """Whether it is a 2D problem whose rows can be copied as they lie. wgrad_patches serves the others too."""
     layer = row_conv(problem)
     is_contiguous = problem.layout == problem.output_layout == problem.weight_layout == "contiguous"
-    sums_gaps = layer.transposed and layer.bias and not ignores_rows(layer)
+    sums_gaps = layer.transposed and layer.bias and not layer.is_pointwise
     return is_contiguous and layer.padding_mode == "zeros" and not sums_gaps
 
 

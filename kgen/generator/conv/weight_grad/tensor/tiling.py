@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kgen.generator.conv.weight_grad.base import SplitStrategy, ignores_rows
+from kgen.generator.conv.weight_grad.base import SplitStrategy
 from kgen.generator.conv.weight_grad.tensor.boxes import choose_box
 from kgen.generator.conv.weight_grad.tensor_cores import launch_registers, registers_left, tf32_terms
 from kgen.generator.sizes import ceil_div, round_up
@@ -38,7 +38,7 @@ class Tiling(SplitStrategy[TensorKnobs]):
     def __init__(self, problem: Problem, target: Target, knobs: TensorKnobs) -> None:
         super().__init__(problem, target, knobs, knobs.mirror)
         self.terms = tf32_terms(problem)
-        self.one_row = not problem.is_conv2d or ignores_rows(self.layer)
+        self.one_row = not problem.is_conv2d or self.layer.is_pointwise
         self.rows = 64 * knobs.warpgroups * knobs.repeats
         self.neighbours = 2**knobs.paired
         self.row_tiles = ceil_div(self.filter, self.rows)
