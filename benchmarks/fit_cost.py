@@ -1,11 +1,13 @@
 """Fits the cost models' constants to the H100 trials in cost_trials/, and writes kgen/generator/fitted.json.
 
-    python benchmarks/fit_cost.py --only 'mma|wgmma|TensorRates'   # needs no GPU
+    python benchmarks/fit_cost.py                                  # needs no GPU
+    python benchmarks/fit_cost.py --only 'mma|wgmma|TensorRates'   # while working on one strategy
     KGEN_CACHE_DIR=DIR kgen tune --file LIST --backward            # for new trials, on an H100
     KGEN_CACHE_DIR=DIR python benchmarks/fit_cost.py --add         # copies them to cost_trials/, and then fits
 
 The constants are each strategy's three weights, and every dataclass that a cost model passes to `fitted`. The fit
-starts from the values in use, and one that the trials say little about stays near its value.
+starts from weights of 1 and the dataclasses' defaults, so its result depends only on the code and the trials. A constant
+that the trials say little about stays near where it started.
 The model only ranks configs of one call, so each call has an offset of its own, and its faster configs count most.
 """
 
@@ -98,7 +100,7 @@ def read_calls(folder: Path = TRIALS) -> list[list[Sample]]:
 
 @dataclass(frozen=True)
 class Change:
-    """The logarithms of the factors by which the constants differ from those in use."""
+    """The logarithms of the factors by which the constants differ from where the fit starts."""
 
     weights: Tensor  # by strategy and term
     rates: Tensor
@@ -112,11 +114,15 @@ class Fit:
         self.call_of = torch.tensor([number for number, samples in enumerate(calls) for _ in samples])
         self.strategy_of = torch.tensor([list(STRATEGIES).index(sample.strategy.name) for sample in self.samples])
         self.times = torch.tensor([sample.time_us for sample in self.samples])
-        self.weights = torch.tensor([term_weights(name) for name in STRATEGIES])
-        self.rates = {(kind, name): rate for kind, rates in RATES_IN_USE.items() for name, rate in vars(rates).items()}
-        self.unchanged = Change(torch.zeros_like(self.weights), torch.zeros(len(self.rates)))
         self.is_free = re.compile(only).fullmatch
         self.weights_free = torch.tensor([[bool(self.is_free(name))] for name in STRATEGIES])
+        weights_in_use = torch.tensor([term_weights(name) for name in STRATEGIES])
+        self.weights = weights_in_use.masked_fill(self.weights_free, 1)
+        starts = {kind: type(rates)() if self.is_free(kind) else rates for kind, rates in RATES_IN_USE.items()}
+        self.rates = {(kind, name): rate for kind, rates in starts.items() for name, rate in vars(rates).items()}
+        self.unchanged = Change(torch.zeros_like(self.weights), torch.zeros(len(self.rates)))
+        factors = [vars(RATES_IN_USE[kind])[name] / rate for (kind, name), rate in self.rates.items()]
+        self.in_use = Change((weights_in_use / self.weights).log(), torch.tensor(factors).log())
         self.slopes = self._slopes()
 
     def fit(self, calls: Sequence[int]) -> Change:
@@ -138,9 +144,9 @@ class Fit:
         return [float(times[figures.argmin()] / times.min()) for figures, times in pairs]
 
     def text(self, change: Change) -> str:
-        """The contents of fitted.json. What was not fitted stays as it is there."""
+        """The contents of fitted.json. What `only` leaves out stays as it is there, and what has no trials goes."""
         stored = json.loads(FITTED.read_bytes())
-        weights = {name: row for name, row in stored["weights"].items() if name in STRATEGIES}
+        weights = {name: row for name, row in stored["weights"].items() if not self.is_free(name)}
         for name, row in zip(STRATEGIES, (self.weights * change.weights.exp()).tolist(), strict=True):
             if self.is_free(name) and any(sample.strategy.name == name for sample in self.samples):
                 weights[name] = [round(each, 3) for each in row]
@@ -149,8 +155,9 @@ class Fit:
         for ((kind, name), rate), factor in zip(self.rates.items(), change.rates.exp().tolist(), strict=True):
             changed[kind][name] = float(f"{rate * factor:.3g}")
         has_effect = {kind for (kind, _), slope in zip(self.rates, self.slopes.unbind(2), strict=True) if slope.any()}
-        rates = stored["rates"] | {kind: changed[kind] for kind in changed if kind in has_effect}
-        indented = json.dumps(rates, indent=1).replace("\n", "\n ")
+        rates = {kind: values for kind, values in stored["rates"].items() if not self.is_free(kind)}
+        rates |= {kind: changed[kind] for kind in changed if kind in has_effect}
+        indented = json.dumps(dict(sorted(rates.items())), indent=1).replace("\n", "\n ")
         return f'{{\n "weights": {{\n{lines}\n }},\n "rates": {indented}\n}}\n'
 
     def _improve(self, start: Change, importance: Tensor) -> Change:
@@ -200,13 +207,14 @@ class Fit:
     @contextmanager
     def _changed(self, rates: Tensor) -> Iterator[None]:
         """Gives the generator other rates for a while."""
+        in_use = {kind: dict(vars(each)) for kind, each in RATES_IN_USE.items()}
         try:
             for ((kind, name), rate), factor in zip(self.rates.items(), rates.exp().tolist(), strict=True):
                 vars(RATES_IN_USE[kind])[name] = rate * factor
             yield
         finally:
-            for (kind, name), rate in self.rates.items():
-                vars(RATES_IN_USE[kind])[name] = rate
+            for kind, values in in_use.items():
+                vars(RATES_IN_USE[kind]).update(values)
 
 
 def main() -> None:
@@ -231,7 +239,7 @@ def main() -> None:
     change = fit.fit(range(len(calls)))
     print(f"{len(fit.samples)} trials of {len(calls)} calls. The model's pick over the best, geometric mean:")
     for label, regrets in (
-        ("before", fit.regrets(fit.unchanged)),
+        ("before", fit.regrets(fit.in_use)),
         ("after, cross-validated", [by_fold[fold][number] for number, fold in enumerate(fold_of)]),
         ("after, on the fitted data", fit.regrets(change)),
     ):
