@@ -6,8 +6,8 @@
     KGEN_CACHE_DIR=DIR python benchmarks/fit_cost.py --add         # copies them to cost_trials/, and then fits
 
 The constants are each strategy's three weights, and every dataclass that a cost model passes to `fitted`. The fit
-starts from weights of 1 and the dataclasses' defaults, so its result depends only on the code and the trials. A constant
-that the trials say little about stays near where it started.
+starts from weights of 1 and the dataclasses' defaults, so its result depends only on the code and the trials.
+A constant that the trials say little about stays near where it started.
 The model only ranks configs of one call, so each call has an offset of its own, and its faster configs count most.
 """
 
