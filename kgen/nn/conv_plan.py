@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import compress
 from typing import Any
 
 from torch import Tensor
@@ -25,6 +26,7 @@ Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of the input, 
 # The strides to copy dy to, and those to give dx and dw. Each is None where kernels take or give the right ones.
 _GradientStrides = tuple[Shape | None, Shape | None, Shape | None]
 
+GRADIENT_PASSES = ("grad_input", "grad_weight")  # in the order of ATen's mask
 LONG_WINDOW = 512  # taps; a weight this long is often a signal, as in a cross-correlation, and changes in each call
 
 
@@ -105,7 +107,7 @@ class ConvPlan(CallPlan):
         if prepared is None or not (b is None or self.takes_bias(b)):
             return NO_SHORTCUT
         if prepared.fallback_reason:
-            return Shortcut(pytorch if prepared.only_falls_back else None)
+            return Shortcut(prepared.counted(pytorch))
         if self.x_copy or self.copies_w or not (b is None or b.is_contiguous()):
             return Shortcut(lambda *args: self.forward(*args[:3]))
         return Shortcut(prepared.shortcut(3), partial(self._forward_at, prepared.layer_pass))
@@ -118,11 +120,14 @@ class ConvPlan(CallPlan):
         output = output_shape, layouts.strides_of(output_shape, layer_pass.problem.output_layout)
         return layer_pass.prepare(Call(shape, None, self.layer_plan.weight_stride), output).shortcut(3)
 
-    def leaves_gradients(self, wanted: Sequence[bool]) -> bool:
+    def _leaves_gradients(self, wanted: Sequence[bool]) -> bool:
         """Whether PyTorch computes all of these, so that one call of its op will do."""
-        if wanted[0] and not self.prepared("grad_input").only_falls_back:
-            return False
-        return not wanted[1] or self.prepared("grad_weight").only_falls_back
+        return all(self.prepared(pass_).fallback_reason for pass_ in compress(GRADIENT_PASSES, wanted))
+
+    def _counted(self, pytorch: Callable[..., Gradients], wanted: Sequence[bool]) -> Callable[..., Gradients]:
+        for pass_ in compress(GRADIENT_PASSES, wanted):
+            pytorch = self.prepared(pass_).counted(pytorch)
+        return pytorch
 
     def gradients(
         self,
@@ -135,8 +140,8 @@ class ConvPlan(CallPlan):
         """`pytorch` takes a mask like `wanted`, and computes those that PyTorch should."""
         for_x = self.prepared("grad_input") if wanted[0] else None
         for_w = self.prepared("grad_weight") if wanted[1] else None
-        if pytorch and not observers and self.leaves_gradients(wanted):  # an observer counts each pass
-            return pytorch(list(wanted))
+        if pytorch and not observers and self._leaves_gradients(wanted):  # an observer counts each pass
+            return self._counted(pytorch, wanted)(list(wanted))
         dy_copy, dx_strides, dw_strides = self._gradient_strides.get(dy.stride()) or self._place_gradients(dy, x, w)
         dense, dx, dw, db = layouts.with_strides(dy, dy_copy) if dy_copy else dy, None, None, None
         dense_x = layouts.with_strides(x, self.x_copy) if for_w and self.x_copy else x
@@ -158,22 +163,22 @@ class ConvPlan(CallPlan):
         self, dy: Tensor, wanted: Sequence[bool], pytorch: Callable[..., Gradients]
     ) -> Callable[..., Gradients] | None:
         """What `gradients` has come to, unless that copies. Both it and `pytorch` take the arguments of ATen's op."""
-        if self.leaves_gradients(wanted):
-            return pytorch
+        if self._leaves_gradients(wanted):
+            return self._counted(pytorch, wanted)
         strides, has_bias = self._gradient_strides.get(dy.stride()), wanted[2]
-        if strides is None or any(strides) or self.x_copy or self.copies_w or self.layer_plan.settings.record:
+        if strides is None or any(strides) or self.x_copy or self.copies_w:
             return None
         if has_bias and not wanted[1]:
             return None
         for_x = self.prepared("grad_input").shortcut(3) if wanted[0] else None
         for_w = None
-        if not self.leaves_gradients((False, wanted[1])):
+        if wanted[1] and not self.prepared("grad_weight").fallback_reason:
             for_w = (self._early_grad_weight if for_x else self.prepared("grad_weight")).run
         left = [wanted[0] and not for_x, wanted[1] and not for_w, has_bias and not for_w]
-        leaves_any = any(left)
+        by_pytorch = self._counted(pytorch, left) if any(left) else None
 
         def gradients(dy: Tensor, x: Tensor, w: Tensor, *rest: Any) -> Gradients:
-            dx, dw, db = pytorch(dy, x, w, *rest[:-1], left) if leaves_any else (None, None, None)
+            dx, dw, db = by_pytorch(dy, x, w, *rest[:-1], left) if by_pytorch else (None, None, None)
             if for_x:
                 dx = for_x(dy, w, None)
             if for_w:

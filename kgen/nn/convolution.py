@@ -1,12 +1,13 @@
 """Convolutions in the dispatcher: `aten::convolution` and `aten::convolution_backward`."""
 
 from functools import partial
+from itertools import compress
 from typing import Any
 
 from torch import Tensor
 
 from kgen import private
-from kgen.nn.conv_plan import conv_plan
+from kgen.nn.conv_plan import GRADIENT_PASSES, conv_plan
 from kgen.nn.registration import Kernel
 from kgen.nn.repeats import NO_SHORTCUT, Shortcut
 from kgen.nn.scope import left_to_pytorch
@@ -68,8 +69,7 @@ def backward(
         return pytorch(wanted)
     plan = conv_plan(op, args, x, w, _has_bias(bias_sizes, wanted))
     if reason or not plan.has_passes:
-        passes = ("grad_input",) * wanted[0] + ("grad_weight",) * wanted[1]
-        return plan.leave(reason, passes, partial(pytorch, wanted))
+        return plan.leave(reason, tuple(compress(GRADIENT_PASSES, wanted)), partial(pytorch, wanted))
     return plan.gradients(dy, x, w, wanted, pytorch) if plan.takes_gradient(dy) else pytorch(wanted)
 
 

@@ -7,7 +7,7 @@ Eager calls, compiled graphs and users' kernels all run through here, so this is
 import contextlib
 import warnings
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -158,17 +158,7 @@ class LayerPass:
 class PreparedPass:
     """One pass at one size. The kernel is compiled and loaded by the first `run`."""
 
-    __slots__ = (
-        "_geometry",
-        "_kinds",
-        "_launch",
-        "_quick",
-        "_recorded",
-        "call",
-        "choice",
-        "fallback_reason",
-        "layer_pass",
-    )
+    __slots__ = ("_geometry", "_kinds", "_launch", "_recorded", "call", "choice", "fallback_reason", "layer_pass")
 
     def __init__(
         self,
@@ -182,8 +172,7 @@ class PreparedPass:
         self.choice, self.fallback_reason = choice, fallback_reason
         self._kinds: list[Any] = []
         self._launch: Any = None
-        self._quick = False  # the kernel is loaded, and nothing is being recorded
-        self._recorded: record.RecordedPass | None = None  # from the first run that KGEN_RECORD counts
+        self._recorded: record.RecordedPass | None = None
 
     def run(self, *inputs: Tensor | None, pytorch: Callable[[], Any] | None = None) -> Any:
         """Takes the operands that the pass reads, laid out as the problem and the call say, and returns its `Results`.
@@ -191,55 +180,58 @@ class PreparedPass:
         Where PyTorch must run, `pytorch()` is returned if it is given, and otherwise the same results by PyTorch's ops.
         """
         if not observers:
-            if self._launch is None and not self.fallback_reason:
-                self._load()
-            if self._quick and not profiler_enabled():
+            if (self._launch or self.bare_kernel()) and not profiler_enabled():
                 return self._run_kernel(inputs)
-            if self._recorded and self._launch and not profiler_enabled():
-                record.note(self._recorded)
-                return self._run_kernel(inputs)
-            if pytorch and self.only_falls_back:
-                return pytorch()
+            if pytorch and self.fallback_reason:
+                return self.counted(pytorch)()
         return self._run_with_care(inputs, pytorch)
 
     def run_into(self, *operands: Any) -> None:
         """`run` for a pass with one result, which the caller has allocated and gives last."""
-        if self._quick and not observers and not profiler_enabled():
-            self._launch(*operands)
-        elif self._recorded and self._launch and not observers and not profiler_enabled():
-            record.note(self._recorded)
+        if self._launch and not observers and not profiler_enabled():
             self._launch(*operands)
         elif (result := self._run_with_care(operands[:-1], None, operands[-1])[0]) is not operands[-1]:
             operands[-1].copy_(result)
 
     def bare_kernel(self) -> Kernel | None:
-        """What `run_into` comes to while no observer or profiler runs, unless it must record or fall back."""
+        """What `run_into` comes to while no observer or profiler runs, unless it must fall back."""
         if self._launch is None and not self.fallback_reason:
             self._load()
-        return self._launch if self._quick else None
-
-    @property
-    def only_falls_back(self) -> bool:
-        """Whether `run` comes to PyTorch's op and nothing else, while no observer runs."""
-        return bool(self.fallback_reason) and not self.layer_pass.settings.record
+        return self._launch
 
     def shortcut(self, inputs: int) -> Callable[..., Tensor] | None:
         """A function that gives the first result of `run` from its first arguments, if that launches a kernel.
 
         It is for use while no observer or profiler runs.
         """
-        launch = self.bare_kernel()
-        if self.fallback_reason:
+        if (launch := self.bare_kernel()) is None:
             return None
         empty, (kind, *absent) = self.layer_pass.empty, self.result_kinds()
-        if launch is None or any(absent):
-            return lambda *args: self.run(*args[:inputs])[0]
+        if any(absent):
+            return lambda *args: self._run_kernel(args[:inputs])[0]
 
         def only_result(*args: Any) -> Tensor:
             launch(*args[:inputs], result := empty(*kind), *absent)
             return result
 
         return only_result
+
+    def counted(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """With KGEN_RECORD, each of its calls that no observer sees also counts as a run of this pass."""
+        owner = self.layer_pass
+        if not (file := owner.settings.record):
+            return function
+        if self._recorded is None:
+            self._recorded = record.RecordedPass(file, owner.problem, self.call.shape, owner.recorded_name)
+        recorded = self._recorded
+
+        def counting(*args: Any) -> Any:
+            result = function(*args)
+            if not (observers and current_observer()):
+                record.note(recorded)
+            return result
+
+        return counting
 
     def result_kinds(self) -> list[Any]:
         """The shape, strides and dtype of each result, or None for an absent one."""
@@ -261,21 +253,12 @@ class PreparedPass:
     ) -> Any:
         owner, observer = self.layer_pass, current_observer()
         dry_run = observer is not None and observer.dry_run
-        if self._launch is None and not self.fallback_reason and not dry_run:
-            self._load()
+        launches = not dry_run and self.bare_kernel() is not None
         with observer.watch(self.observed()) if observer else contextlib.nullcontext():
-            if self.fallback_reason or dry_run:
-                results = pytorch() if pytorch else self._run_pytorch(inputs)
-            elif profiler_enabled():
-                with profiler_range(f"kgen::{owner.label}"):
-                    results = self._run_kernel(inputs, result)
-            else:
-                results = self._run_kernel(inputs, result)
-        if owner.settings.record and not observer:
-            file, shape = owner.settings.record, self.call.shape
-            self._recorded = self._recorded or record.RecordedPass(file, owner.problem, shape, owner.recorded_name)
-            record.note(self._recorded)
-        return results
+            if not launches:
+                return self.counted(pytorch or partial(self._run_pytorch, inputs))()
+            with profiler_range(f"kgen::{owner.label}") if profiler_enabled() else contextlib.nullcontext():
+                return self._run_kernel(inputs, result)
 
     def observed(self) -> ObservedCall:
         owner, call = self.layer_pass, self.call
@@ -287,7 +270,7 @@ class PreparedPass:
         if isinstance(kernel, str):
             self.fallback_reason = kernel
         else:
-            self._launch, self._quick = kernel, not self.layer_pass.settings.record
+            self._launch = self.counted(kernel)
 
     def _run_pytorch(self, inputs: tuple[Tensor | None, ...]) -> Results:
         problem, shape = self.layer_pass.problem, self.call.shape
