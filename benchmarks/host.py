@@ -7,23 +7,28 @@
 
 import json
 import os
+import pty
+import random
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import torch
+from whole_models import CASES
 
 import kgen
 from kgen import cache
 from kgen.generator import H100, default_config
 from kgen.problems import Problem, make_layer
-from kgen.selection import background
+from kgen.runtime import binary_key
+from kgen.selection import background, binaries
 
 DEVICE = "cuda"
 LAYERS = {
@@ -35,6 +40,7 @@ LAYERS = {
     "AvgPool1d": ((2,), (1, 64, 64)),
     "MaxPool2d": ((3, 1, 1), (1, 8, 16, 16)),
 }
+SETTLE_S = 5  # after a model's first call, by when no size should wait for a compile
 DEPTH = 20  # of a training step, so that waking autograd's thread does not dominate
 
 
@@ -98,7 +104,7 @@ def train(layer, x):
 
 
 def lengths(side):
-    """Microseconds for a call at a length that the process has not seen, and for one at a length that it has.
+    """Microseconds for a call at a length that the process has not seen, and for one that it keeps repeating.
 
     The mean also counts the calls that are the first in their bucket of sizes, and so run the cost model.
     """
@@ -108,7 +114,8 @@ def lengths(side):
         inputs = [x.new_empty(1, 64, length) for length in range(1000, 1301)]
         with torch.inference_mode():
             warm_up([partial(layer, inputs.pop())])
-            new, seen = ([microseconds(partial(layer, each), 1, 1) for each in inputs] for _ in range(2))
+            new = [microseconds(partial(layer, each), 1, 1) for each in inputs]
+            seen = [microseconds(partial(layer, inputs[0]), 1, 1) for _ in inputs]
         figures = {"new": statistics.median(new), "new, mean": statistics.mean(new), "seen": statistics.median(seen)}
         found |= {f"{name} {what}": round(figure, 1) for what, figure in figures.items()}
     return found
@@ -133,10 +140,14 @@ def construction():
     return found
 
 
-def python(program, **variables):
+def start_python(program, stderr=None, **variables):
     command, environment = [sys.executable, "-c", f"import time, torch\n{program}"], os.environ | variables
-    folder = Path(__file__).parent
-    return json.loads(subprocess.run(command, env=environment, cwd=folder, check=True, stdout=subprocess.PIPE).stdout)
+    return subprocess.Popen(command, env=environment, cwd=Path(__file__).parent, stdout=subprocess.PIPE, stderr=stderr)
+
+
+def python(program, **variables):
+    with start_python(program, **variables) as process:
+        return json.load(process.stdout)
 
 
 def import_seconds():
@@ -146,19 +157,61 @@ def import_seconds():
 
 
 def cold():
-    """Seconds for HiFi-GAN's first call under `kgen.enable()` with an empty cache, and then in a second process."""
-    program = """
-import kgen, whole_models
-case = whole_models.CASES["hifigan float32"]
-model, x = case.build().cuda(), torch.randn(case.shape, device="cuda")
-kgen.enable()
-start = time.perf_counter()
-with torch.inference_mode():
-    model(x).sum().item()
-print(round(time.perf_counter() - start, 2))
-"""
+    """HiFi-GAN at batch 1 under `kgen.enable()`, in a new process with an empty cache, and then in a second one."""
+    program = "import host\nhost.first_calls()"
+    terminal, its_end = pty.openpty()
     with tempfile.TemporaryDirectory() as folder:
-        return {state: python(program, KGEN_CACHE_DIR=folder) for state in ("cold", "warm")}
+        with start_python(program, its_end, KGEN_CACHE_DIR=folder) as process:
+            os.close(its_end)
+            shown_at = progress_shown_at(terminal)
+            found = json.load(process.stdout)
+        found["progress after s"] = shown_at and round(shown_at - found["started"], 2)
+        del found["started"]
+        warm = python("import host\nhost.first_calls(later=False)", KGEN_CACHE_DIR=folder)
+    return found | {"first call s, warm cache": warm["first call s"]}
+
+
+def progress_shown_at(terminal):
+    """When kgen's line first appeared, or None. It copies the terminal's text to stderr until the program ends."""
+    shown_at = None
+    with suppress(OSError), open(terminal, "rb", buffering=0) as output:  # a terminal ends with an error
+        while text := output.read(4096):
+            if b"kgen: compil" in text:
+                shown_at = shown_at or time.time()
+            sys.stderr.buffer.write(text)
+    return shown_at
+
+
+def first_calls(later=True):
+    """Prints the time of the first call and, from SETTLE_S after it, of calls at new lengths and batches."""
+    case = CASES["hifigan_lengths float16"]
+    model, shape = case.build().to(DEVICE, torch.float16), case.shape
+
+    def milliseconds(batch, length):
+        x = torch.randn(batch, length, shape[2], dtype=torch.float16, device=DEVICE)
+        with torch.no_grad():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            model(x)
+            torch.cuda.synchronize()
+        return round((time.perf_counter() - start) * 1000, 2)
+
+    kgen.enable()
+    found = {"started": time.time(), "first call s": round(milliseconds(*shape[:2]) / 1000, 2)}
+    if later:
+        time.sleep(SETTLE_S)
+        with mock.patch.object(binaries, "cubin", partial(count_waits, binaries.cubin, waits := [])):
+            batches = [milliseconds(batch, length) for batch, length in ((16, 700), (4, 33), (1, 8))]
+            new = [milliseconds(1, length) for length in random.Random(0).sample(case.lengths, 100)]
+        found |= {"waits for a compile": sum(waits), "other batches ms": batches, "new length, worst ms": max(new)}
+        found |= {"new length, mean ms": round(statistics.mean(new), 2), "new length ms": statistics.median(new)}
+        found["same length ms"] = statistics.median(milliseconds(*shape[:2]) for _ in range(15))
+    print(json.dumps(found))
+
+
+def count_waits(cubin, waits, source, target, *rest):
+    waits.append(cache.binary(binary_key(source, target)) is None)
+    return cubin(source, target, *rest)
 
 
 # kgen's kernels stay in the dispatcher once it has run, so PyTorch's side of every part goes first.

@@ -1,6 +1,6 @@
 """The threads that compile kernels before a call needs them. They end with their work, or with the program.
 
-Tasks are needed `soon`, by the step that is running, or else perhaps never. The second kind start only after a second
+Tasks are needed `soon`, by the step that is running, or else perhaps never. The second kind start only after a pause
 in which there was no other work, since they would take the GIL and the cores from it.
 """
 
@@ -17,8 +17,8 @@ from typing import TypeVar
 from kgen.runtime import usable_cores
 
 MAX_THREADS = 16  # for each kind of task
-QUIET_S = 1.0  # a model's first step waits for one kernel after another, with shorter gaps than this
-POLL_S = 0.1
+QUIET_S = 0.3  # a model's first step waits for one kernel after another, with shorter gaps than this
+POLL_S = 0.05
 NICENESS = 19
 
 Task = Callable[[], object]
