@@ -11,6 +11,7 @@ from kgen.check.operands import Operands
 from kgen.check.reference import Limits
 from kgen.generator import Config, plan
 from kgen.problems import Problem, Shape
+from kgen.problems.files import input_text
 from kgen.problems.pytorch import pytorch_call, tf32_allowed
 from kgen.runtime import Backend, backend_for
 
@@ -106,4 +107,4 @@ def check(
     try:
         Checker(operands, keep=False).check(kernel, fills)
     except WrongResult as error:
-        raise WrongResult(f"{problem}, input {shape}, {config}: {error}") from None
+        raise WrongResult(f"{problem}, input {input_text(problem.layer, shape)}, {config}: {error}") from None

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kgen.ops import ALL_OPS, DTYPES, LAYOUTS, Fusion, Layer, LayerError, Shape, make_layer, one_of, stated_args
-from kgen.ops.template import TEMPLATE_OP
+from kgen.ops.template import TEMPLATE_OP, TemplateLayer
 from kgen.problems.problem import PASSES, Problem
 
 MAX_FILE_BYTES = 64 * 2**20
@@ -54,7 +54,7 @@ class Entry:
         object.__setattr__(self, "name", one_line(self.name[:MAX_NAME]).strip())
 
     def __str__(self) -> str:
-        return self.name or f"{self.problem} on {shape_text(self.shape)}"
+        return self.name or f"{self.problem} on {input_text(self.problem.layer, self.shape)}"
 
     def training_passes(self) -> list["Entry"]:
         """The passes of a training step through a forward entry. Any other pass stands for itself."""
@@ -72,6 +72,12 @@ class Entry:
 
 def shape_text(shape: Shape) -> str:
     return "x".join(map(str, shape))
+
+
+def input_text(layer: Layer, shape: Shape) -> str:
+    """As `--input` takes it. A user's kernel may have several tensors."""
+    shapes = [each.shape for each in layer.inputs(shape)] if isinstance(layer, TemplateLayer) else [shape]
+    return ",".join(shape_text(each) or "scalar" for each in shapes)
 
 
 def one_line(text: str) -> str:
