@@ -6,7 +6,7 @@ at the interval's ends, at those points, and at NaN if the argument may be NaN. 
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -146,13 +146,23 @@ def _samples(op: str, arg: Interval, args: Sequence[Interval]) -> list[Tensor]:
         points = [other.low.double() for other in args if other is not arg]
     samples = [low, high, *(torch.where((low <= point) & (point <= high), point, low) for point in points)]
     if op in _WAVES:
-        first, spacing = _WAVES[op]
-        turn = ((low - first) / spacing).ceil() * spacing + first
-        whole_period = high - low >= 2 * spacing
-        samples += [torch.where(whole_period, first + ahead, (turn + ahead).clamp(low, high)) for ahead in (0, spacing)]
+        samples += _turns_of_wave(op, low, high)
     if arg.may_be_nan.any():
         samples.append(low.masked_fill(arg.may_be_nan, math.nan))
     return samples
+
+
+def _turns_of_wave(op: str, low: Tensor, high: Tensor) -> Iterator[Tensor]:
+    """Its first two turning points in the interval, or `low` where there is none.
+
+    Each is moved to the first period, since only there is the sine at a multiple of pi exactly zero in float64.
+    """
+    first, spacing = _WAVES[op]
+    whole_period = high - low >= 2 * spacing
+    passed = ((low - first) / spacing).ceil().masked_fill(whole_period, 0)
+    for turn in (passed, passed + 1):
+        is_inside = whole_period | (low < high) & (first + turn * spacing <= high)
+        yield torch.where(is_inside, first + turn % 2 * spacing, low)
 
 
 def _with_error(op: str, arg: Interval, result: Interval) -> Interval:

@@ -139,3 +139,10 @@ def test_the_quick_sine_of_a_huge_angle_may_be_anything_from_zero_to_one():
     allowed = limits_of("sine", (), intervals.apply("quick_sin_squared", intervals.exactly(angles)), torch.float32)
     for value, is_right in ((0.0, True), (1.0, True), (1.01, False), (-0.01, False), (math.nan, False)):
         assert allowed.admits(torch.full_like(angles, value)).tolist() == [is_right] * 4
+
+
+def test_the_quick_sine_may_be_zero_only_near_a_multiple_of_pi():
+    """An H100 gives zero for the first three."""
+    angles = torch.tensor([122786.015625, 216226.421875, -math.pi, 3.14, 122786.5])
+    allowed = limits_of("sine", (), intervals.apply("quick_sin_squared", intervals.exactly(angles)), torch.float32)
+    assert allowed.admits(torch.zeros(5)).tolist() == [True, True, True, False, False]
