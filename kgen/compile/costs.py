@@ -15,6 +15,7 @@ from kgen.compile.nodes import example_shape, fake
 from kgen.compile.sites import Site
 from kgen.generator import H100, predicted_us, pytorch_time, spaces
 from kgen.generator.defaults import best_guess
+from kgen.generator.sizes import round_up
 from kgen.nn.settings import allows_tf32
 from kgen.ops import Conv, Expression, Fusion, Shape
 from kgen.ops.precision import at_precision
@@ -33,7 +34,7 @@ LOAD_INSTRUCTIONS = 2  # for an operand that changes along a row
 INDUCTOR_INSTRUCTIONS_PER_US = 1.2e7  # its sine and cosine take twice as many as kgen counts
 LEAST_PROLOGUE_US = 1e-3
 HELD_ROW = 4096  # the longest row that a norm's kernel finds again in registers or in the L1 cache
-WINDOW_PRODUCTS_PER_US = 1e6  # in float64, in a reduction of Inductor's
+FLOAT64_PRODUCTS_PER_US, FLOAT64_TILE = 1e7, 32  # cuBLAS computes whole tiles of a small matrix
 QUICK_FULL_OPERANDS = 2  # more of them shrink an epilogue's tile
 
 
@@ -63,9 +64,10 @@ def holds_its_input(reduction: Node) -> bool:
     return elements(reduction.all_input_nodes[0]) <= math.prod(example_shape(reduced.shape)) * HELD_ROW
 
 
-def window_products_us(products: int) -> float:
-    """For Inductor to take a layer's statistics from its input. That needs about three more kernels."""
-    return 3 * LAUNCH_US + products / WINDOW_PRODUCTS_PER_US
+def window_products_us(positions: int, window: int) -> float:
+    """To write a layer's windows in float64, and multiply them by themselves. That takes about three more kernels."""
+    products_us = round_up(window, FLOAT64_TILE) ** 2 / FLOAT64_PRODUCTS_PER_US
+    return 3 * LAUNCH_US + positions * (2 * 8 * window / BYTES_PER_US + products_us)
 
 
 def prologue_us(site: Site, input_: Node, prologue: Expression, x_dtype: str) -> float:

@@ -1,8 +1,10 @@
 """Takes a norm's statistics from the input of the small convolution before it, as in wav2vec 2.0's first layer.
 
-An output channel is `w . window + bias`. So its mean is `w . mean(window) + bias`, and its mean square follows from the
-mean products of the window's elements, which all channels share. The norm then no longer waits for the layer's output,
-and the layer's epilogue can apply it.
+With the bias appended to a channel's filter f, and a 1 to each window v of the input, an output is `f . v`. Let G be
+the sum of `v v^T` over the positions, which all channels share. Then `f^T G f` is the sum of the channel's squares, the
+last column of G gives the sum of its outputs, and the last element counts them.
+
+The norm then no longer waits for the layer's output, so the layer's epilogue can apply it.
 
 All of this is in float64, because the terms cancel where a filter rejects most of a signal.
 """
@@ -22,7 +24,6 @@ from kgen.compile.nodes import (
     CAST,
     arguments_of,
     aten,
-    constant_size,
     dtype_name,
     emit,
     erase_unused,
@@ -31,7 +32,10 @@ from kgen.compile.nodes import (
     same_size,
 )
 from kgen.compile.sites import Site
+from kgen.compile.sizes import size_arguments
 from kgen.ops import DTYPES, Conv
+
+CHUNK = 256  # positions
 
 
 def take_statistics_from_input(node: Node, site: Site, barrier: Node) -> None:
@@ -42,9 +46,9 @@ def take_statistics_from_input(node: Node, site: Site, barrier: Node) -> None:
     if layer.transposed or layer.groups > 1 or layer.padding_mode != "zeros":
         return
     output = sites.items(node)[0]
-    products = costs.elements(output) // layer.out_channels * math.prod(layer.weight_shape[1:]) ** 2
+    positions, window = costs.elements(output) // layer.out_channels, math.prod(layer.weight_shape[1:]) + 1
     # Otherwise the statistics read the output, and the norm reads it again and writes it.
-    if costs.window_products_us(products) > 3 * costs.traffic_us([output]):
+    if costs.window_products_us(positions, window) > 3 * costs.traffic_us([output]):
         return
     for reduction in list(_statistics_of(output)):
         if reduction < barrier and (width := _channels_in_a_row(reduction, output)):
@@ -67,8 +71,6 @@ def _channels_in_a_row(reduction: Node, output: Node) -> int | None:
     reduced = tuple(dim for dim in dims if dim in given or dim - len(sizes) in given)
     if not reduced or reduced != dims[-len(reduced) :] or costs.holds_its_input(reduction):
         return None
-    if _size_arguments(fake(reduction)[0]).count(-1) > 1:
-        return None
     row, positions = math.prod(sizes[reduced[0] :]), math.prod(fake(output).shape[2:])
     width = operator.floordiv(*example_shape([row, positions]))
     return width if same_size(row, width * positions) else None
@@ -79,7 +81,7 @@ def _replace(reduction: Node, by_channel: tuple[Node, Node], width: int) -> None
     mean, square = (op(aten.mean.dim, op(aten.reshape.default, each, [-1, width]), [1]) for each in by_channel)
     variance = op(aten.clamp_min.default, op(aten.sub.Tensor, square, op(aten.mul.Tensor, mean, mean)), 0)
     results = [
-        op(CAST, op(aten.reshape.default, each, _size_arguments(old)), old.dtype)
+        op(CAST, op(aten.reshape.default, each, size_arguments(reduction, old.shape)), old.dtype)
         for each, old in zip((variance, mean), fake(reduction), strict=True)
     ]
     for index, item in sites.items(reduction).items():
@@ -87,42 +89,45 @@ def _replace(reduction: Node, by_channel: tuple[Node, Node], width: int) -> None
     erase_unused(*results)
 
 
-def _size_arguments(tensor: torch.Tensor) -> list[int]:
-    """Its sizes for `reshape`, with -1 for any that is dynamic."""
-    return [constant_size(size) or -1 for size in tensor.shape]
-
-
 def _channel_moments(before: Node, node: Node, layer: Conv) -> tuple[Node, Node]:
     """The mean and the mean square of the layer's output, for each batch item and channel."""
     op, (x, weight, bias) = partial(emit, before), node.args[:3]
-    window_dims, positions = range(1, layer.rank + 2), list(range(-layer.rank, 0))
-
-    def outer_product(tensor: Node) -> Node:
-        """Of each window, or each filter, with itself."""
-        left = right = tensor
-        for dim in window_dims:
-            left, right = op(aten.unsqueeze.default, left, dim + len(window_dims)), op(aten.unsqueeze.default, right, 1)
-        return op(aten.mul.Tensor, left, right)
-
-    def weighted_mean(filters: Node, windows: Node) -> Node:
-        means = op(aten.unsqueeze.default, op(aten.mean.dim, windows, positions), 1)
-        return op(aten.sum.dim_IntList, op(aten.mul.Tensor, filters, means), list(range(2, fake(means).ndim)))
-
-    filters, windows = (op(CAST, each, torch.float64) for each in (weight, _windows(before, x, layer)))
-    mean, square = weighted_mean(filters, windows), weighted_mean(outer_product(filters), outer_product(windows))
+    filters = op(aten.reshape.default, op(CAST, weight, torch.float64), [layer.out_channels, -1])
     if bias is None:
-        return mean, square
-    shift = op(CAST, bias, torch.float64)
-    shifted = op(aten.add.Tensor, mean, shift)
-    return shifted, op(aten.add.Tensor, square, op(aten.mul.Tensor, shift, op(aten.add.Tensor, shifted, mean)))
+        filters = op(aten.constant_pad_nd.default, filters, [0, 1], 0)
+    else:
+        filters = op(aten.cat.default, [filters, op(aten.unsqueeze.default, op(CAST, bias, torch.float64), 1)], 1)
+    products = op(aten.unsqueeze.default, _summed_products(before, _windows(before, x, layer)), 1)
+    last_column = op(aten.select.int, products, 3, -1)
+    count = op(aten.select.int, last_column, 2, -1)
+    pairs = op(aten.mul.Tensor, *(op(aten.unsqueeze.default, filters, dim) for dim in (1, 2)))
+    total = op(aten.sum.dim_IntList, op(aten.mul.Tensor, filters, last_column), [2])
+    squares = op(aten.sum.dim_IntList, op(aten.mul.Tensor, pairs, products), [2, 3])
+    return op(aten.div.Tensor, total, count), op(aten.div.Tensor, squares, count)
+
+
+def _summed_products(before: Node, windows: Node) -> Node:
+    """G for each batch item. It is one small matrix product for each chunk of positions, so that the GPU fills."""
+    op, (batch, window, _) = partial(emit, before), fake(windows).shape
+    # With at least two chunks at any length, their count needs no guard.
+    padded = op(aten.constant_pad_nd.default, windows, [0, 2 * CHUNK - 1], 0)
+    chunks = op(aten.permute.default, op(aten.unfold.default, padded, 2, CHUNK, CHUNK), [0, 2, 1, 3])
+    chunks = op(aten.clone.default, chunks, memory_format=torch.contiguous_format)
+    chunks = op(aten.reshape.default, chunks, [-1, window, CHUNK])
+    products = op(aten.bmm.default, chunks, op(aten.permute.default, chunks, [0, 2, 1]))
+    by_item = op(aten.reshape.default, products, [*size_arguments(before, [batch]), -1, window, window])
+    return op(aten.sum.dim_IntList, by_item, [1])
 
 
 def _windows(before: Node, x: Any, layer: Conv) -> Node:
-    """A view of the padded input, as (batch, channels, *taps, *output positions)."""
+    """Each with a 1 appended, as (batch, elements of a window, output positions)."""
     op, rank = partial(emit, before), layer.rank
     if any(padding := [side for axis in reversed(layer.axes) for side in axis.padding]):
         x = op(aten.constant_pad_nd.default, x, padding, 0)
     for dim, axis in enumerate(layer.axes, 2):
         span = (axis.kernel_size - 1) * axis.dilation + 1
         x = op(aten.slice.Tensor, op(aten.unfold.default, x, dim, span, axis.stride), -1, 0, span, axis.dilation)
-    return op(aten.permute.default, x, [0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank)])
+    taps_first = op(aten.permute.default, x, [0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank)])
+    sizes = fake(x).shape[0], math.prod(layer.weight_shape[1:]), math.prod(fake(x).shape[2 : 2 + rank])
+    windows = op(aten.reshape.default, taps_first, size_arguments(before, sizes))
+    return op(aten.constant_pad_nd.default, op(CAST, windows, torch.float64), [0, 0, 0, 1], 1)

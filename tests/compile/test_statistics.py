@@ -15,6 +15,7 @@ pytestmark = pytest.mark.usefixtures("every_layer_is_kgens")
 def small_tensors_count_as_large(monkeypatch):
     monkeypatch.setattr(costs, "HELD_ROW", 16)
     monkeypatch.setattr(costs, "LAUNCH_US", 0)
+    monkeypatch.setattr(costs, "FLOAT64_TILE", 1)
 
 
 def group_norm_as_on_a_gpu(y):
@@ -51,7 +52,7 @@ def test_inductor_compiles_it_for_every_size(device):
     model = nn.Sequential(nn.Conv1d(1, 64, 5, 3, padding=1), nn.GroupNorm(64, 64), nn.GELU()).to(device)
     function = torch.compile(model, backend=backend, dynamic=True)
     with torch._dynamo.config.patch(error_on_recompile=True), observed_calls() as calls:
-        for batch, length in ((2, 100), (3, 57), (5, 9)):
+        for batch, length in ((2, 100), (3, 1700), (5, 9)):
             assert_as_accurate_as_eager(function, model, torch.randn(batch, 1, length, device=device))
     assert [bool(call.problem.fusion.epilogue) for call in calls] == [True] * 3
 
