@@ -67,7 +67,7 @@ class Separable(GradientStrategy[SeparableKnobs]):
         return {
             "threads": (256, 512, 1024) if problem.channels_last else (64, 128, 256, 512),
             "rows": (7, 10, 12, 16, 20, 24, 32),
-            "loads": (8, 10, 12, 16, 20, 24),
+            "loads": (6, 8, 10, 12, 16, 20, 24),
             "cells": (4, 8, 12),
             "channels": (4, 8, 16, 32) if problem.channels_last else (1,),
             "overlap": overlap_space(target),
@@ -77,7 +77,7 @@ class Separable(GradientStrategy[SeparableKnobs]):
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[SeparableKnobs]:
         space = cls.space(problem, target)
         for threads, (rows, loads), cells, channels in itertools.product(
-            space["threads"][:3], ((10, 16), (12, 20), (20, 20), (16, 24), (32, 20)), (4, 8), space["channels"][-3:]
+            space["threads"][:3], ((10, 12), (16, 12), (20, 10), (32, 12), (32, 20)), (4, 8), space["channels"][-3:]
         ):
             yield SeparableKnobs(threads, rows, loads, cells, channels, space["overlap"][-1])
 

@@ -25,7 +25,7 @@ DEVICE void gather_own_place(const Tensors& io, const Sizes& n) {
   Owner owner = n.owners <= 0x7FFFFFFF ? owner_of((int)thread, n) : owner_of(thread, n);
   const bool aligned = ((u64)io.dy | (u64)io.dx) % (VECTOR * sizeof(T)) == 0 && (u64)io.offsets % (VECTOR * sizeof(Offset)) == 0 &&
                        (!HAS_EPILOGUE || fused_tensors_aligned<Epilogue>(io));
-  take_turn();
+  if constexpr (OVERLAPS) take_turn();
   if (VECTOR == 1 || (aligned && n.groups != n.channels)) {
     owner.channel *= VECTOR;
     gather_place<VECTOR>(io, owner, n);
