@@ -17,7 +17,7 @@ from kgen.cache import Status, Trial, Winner
 from kgen.generator import PYTORCH, Target, headers, is_legal, plan
 from kgen.generator.targets import KNOWN_GPUS
 from kgen.problems import Call
-from kgen.problems.files import shape_text
+from kgen.problems.files import input_text
 from kgen.report import search, wording
 
 MAX_LAYERS = 500
@@ -71,7 +71,7 @@ def render_report(winners: Sequence[Winner], trials: Iterable[Trial], local: Ite
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"duration": wording.duration, "shape": shape_text, "cuda": _highlighted}
+    environment.filters |= {"duration": wording.duration, "input": _input_of, "cuda": _highlighted}
     return environment.get_template("page.html.jinja").render(
         winners=winners,
         sections=sections,
@@ -92,6 +92,10 @@ def _latest(trials: list[Trial]) -> list[Trial]:
     recent = [trial for trial in trials if trial.revision == trials[-1].revision and trial.status != Status.ILLEGAL]
     kernels = [trial for trial in recent if trial.config != PYTORCH]
     return [trial if trial.status == Status.OK else replace(trial, time_us=None) for trial in kernels]
+
+
+def _input_of(winner: Winner) -> str:
+    return input_text(winner.problem.layer, winner.shape)
 
 
 def _highlighted(source: str) -> Markup:

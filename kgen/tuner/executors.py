@@ -15,7 +15,7 @@ from kgen.generator import Config, Target, default_config, ranked_guesses
 from kgen.generator.sizes import ceil_div
 from kgen.ops.template import KernelError, pack_definition
 from kgen.problems import Shape
-from kgen.problems.files import shape_text
+from kgen.problems.files import input_text
 from kgen.runtime import CompileError, LaunchError, visible_targets
 from kgen.runtime.driver import checked
 from kgen.selection.choice import Choice, choose
@@ -140,9 +140,10 @@ class EstimateExecutor(Executor):
             winner = Winner(*job.key, config)
             cache.save_binary(compiled.key, compiled.binary)
             cache.save_winner(winner)
-            source = f"measurements at {shape_text(choice.winner.shape)}" if choice.winner else "the default heuristic"
+            measured_at = choice.winner and input_text(problem.layer, choice.winner.shape)
+            source = f"measurements at {measured_at}" if measured_at else "the default heuristic"
             picked = f"the first choice failed: {failures[0]}" if failures else f"picked from {source}"
-            note = f"{picked}; checked on the emulator at {shape_text(checked_at)}"
+            note = f"{picked}; checked on the emulator at {input_text(problem.layer, checked_at)}"
             return Result(job, Outcome.ESTIMATED, winner, rejected=len(failures), note=note)
         return Result(job, Outcome.FAILED, rejected=len(failures), note=f"no candidate worked: {failures[0]}")
 

@@ -9,7 +9,7 @@ import torch
 from kgen.generator import PYTORCH
 from kgen.nn.inspection import entries_of
 from kgen.nn.probe import Probe
-from kgen.problems.files import one_line, shape_text
+from kgen.problems.files import input_text, one_line
 from kgen.report.tables import table_text
 from kgen.tuner.jobs import Outcome, Result
 from kgen.tuner.session import start_launcher, tune
@@ -31,7 +31,7 @@ def _cells(result: Result) -> list[str]:
     entry, winner = result.entry, result.winner
     outcome = "PyTorch is faster" if winner and winner.config == PYTORCH else result.note or str(result.outcome)
     times = (winner.time_us, winner.torch_us) if winner else (None, None)
-    cells = [entry.name, str(entry.problem), shape_text(entry.shape), outcome]
+    cells = [entry.name, str(entry.problem), input_text(entry.problem.layer, entry.shape), outcome]
     return cells + ["" if time_us is None else f"{time_us:,.1f}" for time_us in times]
 
 

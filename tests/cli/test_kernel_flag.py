@@ -28,6 +28,13 @@ def test_show_takes_several_tensors_and_keyword_arguments(kgen):
     assert shown.status == 0 and ".entry kernel(" in shown.out and "cvt.rn.f16.f32" in shown.out
 
 
+def test_the_sizes_of_several_tensors_are_printed_as_they_are_given(kgen, monkeypatch):
+    monkeypatch.setattr("kgen.tuner.executors.visible_targets", list)
+    assert "on the emulator at 8x4,4x16" in kgen("tune --kernel matmul.py:matmul --input 8x4,4x16").out
+    assert "on 8x4,4x16" in kgen("cache list").out
+    assert kgen("report").status == 0 and "Input 8x4,4x16 on" in Path("report.html").read_text()
+
+
 def test_a_winner_is_tuned_shared_listed_and_reported_without_its_code(kgen, monkeypatch, tmp_path):
     monkeypatch.setattr("kgen.tuner.executors.visible_targets", list)
     assert kgen(f"tune {SCALE}").status == kgen("cache export winners.json").status == 0
