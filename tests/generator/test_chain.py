@@ -23,7 +23,7 @@ def check_lengths(problem, config, lengths, fills=("normal",), **options):
 
 @pytest.mark.parametrize(("dtype", "periods"), [("float32", 4), ("float32", 8), ("bfloat16", 8)])
 def test_bigvgans_activation_around_every_multiple_of_a_tile(device, dtype, periods):
-    config = Config.of("depthwise_chain", {"threads": 64, "periods": periods, "tiles": 2, "overlap": 0})
+    config = Config.of("depthwise_chain", {"threads": 64, "periods": periods, "tiles": 2})
     tile = {4: 28 * 4, 8: 30 * 8}[periods]
     lengths = [1, 2, 9, 10, 11, 12, *(count * tile + more for count in (1, 2, 3) for more in (-1, 0, 1, 4, 5, 6, 8))]
     check_lengths(bigvgan_activation(2, dtype), config, lengths)

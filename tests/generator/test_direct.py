@@ -7,7 +7,7 @@ from kgen.check.checker import check
 from kgen.generator import H100, TARGETS, Config, plan, ranked_guesses
 from kgen.problems import Call, Problem, make_layer
 from kgen.runtime import compile_cubin
-from tests.generator.test_direct_planar import funnel, planes, scatter
+from tests.generator.test_direct_planar import funnel, scatter
 
 FILLS = ("integers", "special")
 
@@ -17,27 +17,27 @@ def layer(op, inputs, outputs, taps, dtype="float32", layout="contiguous", tf32=
     return Problem(make_layer({"conv": "conv1d", "transposed": "conv_transpose1d"}[op], args), dtype, layout, tf32)
 
 
-def gather(threads=64, channels=1, columns=1, depth=1, spread=0, prefetch=0, overlap=0):
+def gather(threads=64, channels=1, columns=1, depth=1, spread=0):
     return Config.of("direct_gather", locals())
 
 
-def window(warps=2, channels=1, columns=3, depth=1, spread=0, overlap=0):
+def window(warps=2, channels=1, columns=3, depth=1, spread=0):
     return Config.of("direct_window", locals())
 
 
-def stream(threads=64, vectors=1, spread=0, overlap=0):
+def stream(threads=64, vectors=1, spread=0):
     return Config.of("direct_stream", locals())
 
 
-def across(warps=4, width=2, run=8, overlap=0):
+def across(warps=4, width=2, run=8):
     return Config.of("direct_across", locals())
 
 
-def frames(warps=2, b_rows=4, a_rows=2, chunk=16, overlap=0):
+def frames(warps=2, b_rows=4, a_rows=2, chunk=16):
     return Config.of("direct_frames", locals())
 
 
-def toeplitz(channels, columns, repeats, warps=2, shares=0, depth=1, spread=0, overlap=0):
+def toeplitz(channels, columns, repeats, warps=2, shares=0, depth=1, spread=0):
     return Config.of("direct_toeplitz", locals())
 
 
@@ -75,10 +75,8 @@ TILES = {
         toeplitz(4, 4, 2, 4, shares=1, depth=3),
         256,
     ),
-    "funnel, split": (layer("transposed", 80, 1, 16, tf32=True, stride=8), funnel(1, 4, split=1), 13),
+    "funnel, phases": (layer("transposed", 80, 1, 16, tf32=True, stride=8), funnel(1), 13),
     "funnel, channels last": (layer("conv", 40, 2, 7, "float16", "channels_last", padding=3), funnel(2), 26),
-    "planes, short rows": (layer("transposed", 9, 9, 6, stride=3, padding=2, groups=9), planes(3, 1), 6),
-    "planes, parts of rows": (layer("conv", 2, 4, 3, "float16", padding=2, dilation=2, groups=2), planes(1, 1), 32),
     "scatter": (layer("conv", 8, 2, 7, padding=3), scatter(2, 4), 121),
     "stream, halves": (layer("conv", 5, 5, 4, "bfloat16", padding=3, groups=5), stream(vectors=2), 32),
     "stream, any phase": (layer("transposed", 3, 3, 7, stride=3, padding=2, groups=3), stream(vectors=4), 16),

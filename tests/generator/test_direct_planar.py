@@ -40,35 +40,35 @@ def fused(problem, **fusion):
     return replace(problem, fusion=Fusion(**fusion))
 
 
-def channels(width, run, rows=4, ahead=1, threads=64, prefetch=0, overlap=0):
+def channels(width, run, rows=4, ahead=1, threads=64, prefetch=0):
     return Config.of("direct_channels", locals())
 
 
-def planes(run, rows, width=1, threads=32, overlap=0):
+def planes(run, rows, width=1, threads=32):
     return Config.of("direct_planes", locals())
 
 
-def banded(channels, repeats=1, blocks=2, turns=1, copies=0, prefetch=0, overlap=0):
+def banded(channels, repeats=1, blocks=2, turns=1, copies=0, prefetch=0):
     return Config.of("direct_banded", locals())
 
 
-def large(channels, repeats=1, blocks=2, turns=1, copies=0, prefetch=0, overlap=0):
+def large(channels, repeats=1, blocks=2, turns=1, copies=0, prefetch=0):
     return Config.of("direct_large", locals())
 
 
-def groups(sets, sharers=1, rows=4, columns=7, stages=2, overlap=0):
+def groups(sets, sharers=1, rows=4, columns=7, stages=2):
     return Config.of("direct_groups", locals())
 
 
-def stream(vectors=1, spread=8, threads=64, overlap=0):
+def stream(vectors=1, spread=8, threads=64):
     return Config.of("direct_stream", locals())
 
 
-def scatter(vector, depth, threads=64, overlap=0):
+def scatter(vector, depth, threads=64):
     return Config.of("direct_scatter", locals())
 
 
-def funnel(tiles, warps=2, waves=1, split=0, overlap=0):
+def funnel(tiles, warps=2, waves=1):
     return Config.of("direct_funnel", locals())
 
 
@@ -132,7 +132,6 @@ TILES = {
     "scatter, shared filter rows": (transposed(4, 1, (11, 8), "float32", stride=(7, 5)), scatter(2, 4), (8, 14)),
     "funnel, vectors of channels": (transposed(40, 3, 7, "float16", LAST, stride=2, padding=3), funnel(1), (4, 13)),
     "funnel, vectors along rows": (fused(layer(16, 3, 3, padding=1), epilogue=RESIDUAL), funnel(2), (4, 28)),
-    "funnel, split": (layer(72, 2, 3, padding=1), funnel(1, split=1), (4, 14)),
     "funnel, TF32": (transposed(20, 2, 4, "float32", stride=2, padding=1), funnel(3), (3, 46)),
 }
 

@@ -20,19 +20,13 @@ class LaterKnobs:
     b_rows: int
     depth: int
     stages: int
-    overlap: int
 
 
 class LaterFrames(Frames):
     """As a later version might have it: one knob was added, and two were renamed."""
 
     knobs_type = LaterKnobs
-    knob_changes = (
-        *Frames.knob_changes,
-        AddedKnob("buffers", 2),
-        RenamedKnob("chunk", "depth"),
-        RenamedKnob("buffers", "stages"),
-    )
+    knob_changes = (AddedKnob("buffers", 2), RenamedKnob("chunk", "depth"), RenamedKnob("buffers", "stages"))
 
     def __init__(self, problem, target, knobs):
         super().__init__(problem, target, FramesKnobs(knobs.warps, knobs.a_rows, knobs.b_rows, knobs.depth))
@@ -76,8 +70,6 @@ def test_a_stored_winner_stays_in_use_when_its_knobs_change(upgrade):
 
 def test_a_present_or_unknown_config_is_unchanged(upgrade):
     upgrade()
-    present = Config.of(
-        Frames.name, {"warps": 4, "a_rows": 2, "b_rows": 2, "depth": 16, "stages": 3, "overlap": 0}, exact=True
-    )
+    present = Config.of(Frames.name, {"warps": 4, "a_rows": 2, "b_rows": 2, "depth": 16, "stages": 3}, exact=True)
     for config in (present, Config.of("removed", {"chunk": 1})):
         assert migrate(config) == config

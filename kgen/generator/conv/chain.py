@@ -1,16 +1,16 @@
 """Depthwise chains in one kernel. conv/chain/levels.cuh describes its tiling."""
 
+import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kgen.generator.conv.direct.base import overlap_values, points
 from kgen.generator.conv.forward import input_pitches
 from kgen.generator.expression import ExpressionCode, c_type
 from kgen.generator.fitted import fitted
 from kgen.generator.formula import least, most
 from kgen.generator.sizes import Divisor, Long, Sizes, ceil_div, round_up
-from kgen.generator.strategy import CLOCKS_PER_US, AddedKnob, Cost, Launch, Schedule, Space, Strategy
+from kgen.generator.strategy import CLOCKS_PER_US, Cost, Launch, Schedule, Space, Strategy
 from kgen.generator.targets import Ceilings, Target
 from kgen.ops import ITEM_SIZE
 from kgen.ops.chain import DepthwiseChain, Stage
@@ -37,7 +37,6 @@ class ChainKnobs:
     threads: int
     periods: int  # in one lane's run
     tiles: int  # of one warp, one after the other
-    overlap: int = 0
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,6 @@ class Chain(Strategy[ChainKnobs]):
     template = "conv/chain/chain.cu.jinja"
     knobs_type = ChainKnobs
     sizes_type = ChainSizes
-    knob_changes = (AddedKnob("overlap", 0),)
 
     def __init__(self, problem: Problem, target: Target, knobs: ChainKnobs) -> None:
         super().__init__(problem, target, knobs)
@@ -126,16 +124,12 @@ class Chain(Strategy[ChainKnobs]):
     def space(cls, problem: Problem, target: Target) -> Space:
         if not isinstance(problem.layer, DepthwiseChain):
             return {}
-        return {
-            "threads": (64, 128, 256),
-            "periods": (1, 2, 4, 8, 16),
-            "tiles": (1, 2, 3, 4, 6, 8, 16),
-            "overlap": overlap_values(target),
-        }
+        return {"threads": (64, 128, 256), "periods": (1, 2, 4, 8, 16), "tiles": (1, 2, 3, 4, 6, 8, 16)}
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterable[ChainKnobs]:
-        return (ChainKnobs(**point) for point in points(cls.space(problem, target), threads=(128,)))
+        space = cls.space(problem, target)
+        return itertools.starmap(ChainKnobs, itertools.product((128,), space["periods"], space["tiles"]))
 
     def legal(self) -> bool:
         return max(self.runs) <= MOST_RUN and self.storing_lanes >= LEAST_STORING_LANES
@@ -156,7 +150,7 @@ class Chain(Strategy[ChainKnobs]):
         pitches = input_pitches(self.problem, self.layer.channels, length, call.x_strides)
         counts = (edges, row_warps, rows * edges, edge_warps, rows * row_warps)
         blocks = ceil_div(edge_warps + rows * row_warps, knobs.threads // 32)
-        launch = Launch(self.name, blocks, knobs.threads, overlaps=bool(knobs.overlap))
+        launch = Launch(self.name, blocks, knobs.threads, overlaps=self.target.capability >= 90)
         return Schedule(ChainSizes(length, lengths[-1], begin, end, *pitches, *counts), (launch,))
 
     def cost(self, call: Call) -> Cost:

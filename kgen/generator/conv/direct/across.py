@@ -10,13 +10,12 @@ from kgen.generator.conv.direct.base import (
     in_step,
     offset_range,
     out_step,
-    overlap_values,
     points,
 )
 from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
 from kgen.generator.conv.io import conv_io
 from kgen.generator.sizes import ceil_div
-from kgen.generator.strategy import AddedKnob, Cost, Schedule, Space
+from kgen.generator.strategy import Cost, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
@@ -29,7 +28,6 @@ class AcrossKnobs:
     warps: int
     width: int  # channels of one thread
     run: int  # its neighbouring outputs in each
-    overlap: int = 0
 
 
 class Across(DirectStrategy[AcrossKnobs]):
@@ -37,7 +35,6 @@ class Across(DirectStrategy[AcrossKnobs]):
     template = "conv/direct/across.cu.jinja"
     knobs_type = AcrossKnobs
     sizes_type = TiledSizes
-    knob_changes = (AddedKnob("overlap", 0),)
 
     def __init__(self, problem: Problem, target: Target, knobs: AcrossKnobs) -> None:
         super().__init__(problem, target, knobs)
@@ -67,7 +64,6 @@ class Across(DirectStrategy[AcrossKnobs]):
             "warps": (4, 8, 16),
             "width": (1, 2, 4) if depthwise else (1,),
             "run": (8, 16, 24, 32),
-            "overlap": overlap_values(target),
         }
 
     @classmethod

@@ -96,14 +96,9 @@ def channel_tiles(count: int, most: int) -> tuple[int, ...]:
     return tuple(sorted(size for size in sizes if size <= most))
 
 
-def overlap_values(target: Target) -> tuple[int, ...]:
-    """Of the knob `overlap`: whether a launch may start while the one before it ends."""
-    return (0, 1) if target.capability >= 90 else (0,)
-
-
 def points(space: Space, **chosen: tuple[int, ...]) -> Iterator[dict[str, int]]:
     """Every point of `space`, with some knobs held to those of the chosen values that it has."""
-    chosen = {"overlap": (1,), "prefetch": (0,)} | chosen
+    chosen = {"prefetch": (0,)} | chosen
     axes = [[v for v in values if v in chosen.get(name, values)] or values[-1:] for name, values in space.items()]
     return (dict(zip(space, point, strict=True)) for point in itertools.product(*axes))
 
@@ -137,7 +132,8 @@ class DirectStrategy(Strategy[Knobs]):
         self.planar_layer = problem.layer.rank == 2
 
     def launch(self, blocks: int, threads: int, shared_bytes: int = 0) -> Launch:
-        return Launch(self.name, blocks, threads, shared_bytes, overlaps=bool(vars(self.knobs)["overlap"]))
+        """The kernel may start while the one before it ends, so it must call take_turn() of lib/overlap.cuh."""
+        return Launch(self.name, blocks, threads, shared_bytes, overlaps=self.target.capability >= 90)
 
     def fused_registers(self, outputs: int) -> int:
         """What the prologue and the epilogue add, where the latter works on `outputs` elements at once."""

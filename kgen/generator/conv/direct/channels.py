@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from kgen.generator.conv.direct.base import PLANAR_RATES, DirectStrategy, TiledSizes, Work, overlap_values, points
+from kgen.generator.conv.direct.base import PLANAR_RATES, DirectStrategy, TiledSizes, Work, points
 from kgen.generator.conv.direct.prefetch import PrefetchSizes, prefetch_values, with_prefetch
 from kgen.generator.conv.direct.walk import Walk, can_walk
 from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
 from kgen.generator.formula import cheapest, most
 from kgen.generator.sizes import Divisor, Long, ceil_div, even_size
-from kgen.generator.strategy import AddedKnob, Cost, Schedule, Space
+from kgen.generator.strategy import AddedKnob, Cost, RemovedKnob, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
@@ -30,7 +30,6 @@ class ChannelsKnobs:
     rows: int = 1  # the most steps that it takes down a plane
     ahead: int = 1  # steps whose loads are in flight
     prefetch: int = 0  # whether a block asks L2 for the input of the next
-    overlap: int = 0
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Channels(DirectStrategy[ChannelsKnobs]):
     template = "conv/direct/channels.cu.jinja"
     knobs_type = ChannelsKnobs
     sizes_type = ChannelsSizes
-    knob_changes = (AddedKnob("rows", 1), AddedKnob("ahead", 1), AddedKnob("prefetch", 0), AddedKnob("overlap", 0))
+    knob_changes = (AddedKnob("rows", 1), AddedKnob("ahead", 1), AddedKnob("prefetch", 0), RemovedKnob("overlap"))
     planar = True
 
     def __init__(self, problem: Problem, target: Target, knobs: ChannelsKnobs) -> None:
@@ -86,7 +85,6 @@ class Channels(DirectStrategy[ChannelsKnobs]):
                 "rows": (1,),
                 "ahead": (1,),
                 "prefetch": prefetch_values(problem, target),
-                "overlap": overlap_values(target),
             }
         if not can_walk(layer) or not (problem.channels_last or layer.in_channels <= MOST_CONTIGUOUS_INPUTS):
             return {}
@@ -103,7 +101,6 @@ class Channels(DirectStrategy[ChannelsKnobs]):
             "rows": (1, 4, 8, 16, 32, 64),
             "ahead": (1, 2, 3),
             "prefetch": prefetch_values(problem, target),
-            "overlap": overlap_values(target),
         }
 
     @classmethod

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kgen.generator.conv.direct.base import DirectStrategy, TiledSizes, Work, overlap_values, points
+from kgen.generator.conv.direct.base import DirectStrategy, TiledSizes, Work, points
 from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
 from kgen.generator.sizes import ceil_div
-from kgen.generator.strategy import AddedKnob, Cost, Schedule, Space
+from kgen.generator.strategy import Cost, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
@@ -23,7 +23,6 @@ class FramesKnobs:
     a_rows: int  # of one thread: columns, or phases if transposed
     b_rows: int  # of one thread: output channels, or columns if transposed
     chunk: int  # taps in one step, or input channels if transposed
-    overlap: int = 0
 
 
 class Frames(DirectStrategy[FramesKnobs]):
@@ -31,7 +30,6 @@ class Frames(DirectStrategy[FramesKnobs]):
     template = "conv/direct/frames.cu.jinja"
     knobs_type = FramesKnobs
     sizes_type = TiledSizes
-    knob_changes = (AddedKnob("overlap", 0),)
 
     def __init__(self, problem: Problem, target: Target, knobs: FramesKnobs) -> None:
         super().__init__(problem, target, knobs)
@@ -61,7 +59,6 @@ class Frames(DirectStrategy[FramesKnobs]):
             "a_rows": (1, 2, 4, 5, 8),
             "b_rows": (2, 4, 8, 10),
             "chunk": (16, 32),
-            "overlap": overlap_values(target),
         }
 
     @classmethod

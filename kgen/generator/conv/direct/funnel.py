@@ -10,7 +10,6 @@ from kgen.generator.conv.direct.base import (
     Work,
     offset_range,
     out_step,
-    overlap_values,
     points,
     span,
 )
@@ -18,7 +17,7 @@ from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_li
 from kgen.generator.conv.io import conv_io
 from kgen.generator.formula import most
 from kgen.generator.sizes import Divisor, Long, ceil_div
-from kgen.generator.strategy import AddedKnob, Cost, Schedule, Space
+from kgen.generator.strategy import Cost, RemovedKnob, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
@@ -32,13 +31,11 @@ class FunnelKnobs:
     warps: int
     tiles: int  # a warp takes 16 times as many inputs of a row
     waves: int  # planes are cut into bands until their warps fill the GPU so many times
-    overlap: int = 0
-    split: int = 0  # whether a block's warps share one strip, and divide the input channels
 
 
 @dataclass(frozen=True)
 class FunnelSizes(TiledSizes):
-    units: Long  # strips in all
+    units: Long  # warps in all
     bands: Divisor  # down a plane
     steps: int  # of a band
 
@@ -48,7 +45,7 @@ class Funnel(DirectStrategy[FunnelKnobs]):
     template = "conv/direct/funnel.cu.jinja"
     knobs_type = FunnelKnobs
     sizes_type = FunnelSizes
-    knob_changes = (AddedKnob("split", 0),)
+    knob_changes = (RemovedKnob("overlap"),)
     planar = True
 
     def __init__(self, problem: Problem, target: Target, knobs: FunnelKnobs) -> None:
@@ -59,16 +56,14 @@ class Funnel(DirectStrategy[FunnelKnobs]):
         self.first_column = -(offset_range(layer)[0] % self.alignment)
         self.pending, self.step_outputs = span(layer.vertical, layer.transposed), layer.vertical.stride
         self.chunks = ceil_div(layer.group_in * problem.item_size, 64)
-        self.slices = knobs.warps if knobs.split else 1
-        self.strips, self.own_chunks = knobs.warps // self.slices, ceil_div(self.chunks, self.slices)
         self.blocks = ceil_div(layer.group_out * layer.kernel_size, 8)
-        self.weight_units = self.own_chunks * layer.vertical.kernel_size * self.blocks  # of one lane
+        self.weight_units = self.chunks * layer.vertical.kernel_size * self.blocks  # of one lane
         self.products = 2 * knobs.tiles * self.weight_units  # in a step
         staged_bytes = 32 * self.step_outputs * self.blocks * (16 * knobs.tiles + 4)
-        self.shared_bytes = 512 * self.weight_units * self.slices + knobs.warps * staged_bytes
+        self.shared_bytes = 512 * self.weight_units + knobs.warps * staged_bytes
         live_rows = max(self.pending * self.step_outputs, layer.vertical.kernel_size)
         self.registers = (
-            36 + knobs.tiles * (4 * self.blocks * live_rows + 8 * self.own_chunks + 8) + self.fused_registers(1)
+            36 + knobs.tiles * (4 * self.blocks * live_rows + 8 * self.chunks + 8) + self.fused_registers(1)
         )
         self.least_blocks = self.resident_blocks(32 * knobs.warps, self.shared_bytes, self.registers + 32)
 
@@ -86,25 +81,20 @@ class Funnel(DirectStrategy[FunnelKnobs]):
         if not (narrows and uses_all and is_plain) or is_patchwise or layer.in_channels * problem.item_size % 16:
             return {}
         return {
-            "warps": (2, 4, 8, 16),
+            "warps": (2, 4, 8),
             "tiles": (1, 2, 3, 4),
             "waves": (1, 2, 4) if problem.layer.rank == 2 else (1,),
-            "split": (0, 1),
-            "overlap": overlap_values(target),
         }
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterable[FunnelKnobs]:
-        space = cls.space(problem, target)
-        yield from (FunnelKnobs(**point) for point in points(space, warps=(4, 8), waves=(1,), split=(0,)))
-        yield from (FunnelKnobs(**point) for point in points(space, warps=(4, 8, 16), waves=(1,), split=(1,)))
+        return (FunnelKnobs(**point) for point in points(cls.space(problem, target), warps=(4, 8), waves=(1,)))
 
     def legal(self) -> bool:
         return (
             self.columns >= 4
             and self.products <= MOST_PRODUCTS
-            and self.slices <= self.chunks
-            and self.registers <= min(255, 2048 // self.knobs.warps)
+            and self.registers <= 255
             and self.shared_bytes <= self.target.shared_bytes
         )
 
@@ -112,33 +102,32 @@ class Funnel(DirectStrategy[FunnelKnobs]):
         knobs, sizes = self.knobs, conv_sizes(self.problem, call)
         tiles = ceil_div(ceil_div(sizes.out_width, out_step(self.layer)) - self.first_column, self.columns)
         all_steps = ceil_div(sizes.out_height, self.step_outputs)
-        wanted_warps = knobs.waves * self.target.sms * self.least_blocks * self.strips
+        wanted_warps = knobs.waves * self.target.sms * self.least_blocks * knobs.warps
         steps = ceil_div(all_steps, most(wanted_warps // (sizes.batch * tiles), 1))
         bands = ceil_div(all_steps, steps)
         units = sizes.batch * bands * tiles
-        launch = self.launch(ceil_div(units, self.strips), 32 * knobs.warps, self.shared_bytes)
+        launch = self.launch(ceil_div(units, knobs.warps), 32 * knobs.warps, self.shared_bytes)
         return Schedule(FunnelSizes(**vars(sizes), tiles=tiles, units=units, bands=bands, steps=steps), (launch,))
 
     def cost(self, call: Call) -> Cost:
         layer, knobs, size, schedule = self.layer, self.knobs, self.problem.item_size, self.schedule(call)
         sizes, launch = schedule.sizes, schedule.launches[0]
         assert isinstance(sizes, FunnelSizes)
-        steps, words = sizes.steps + self.pending, 8 * knobs.tiles * self.own_chunks
+        steps, words = sizes.steps + self.pending, 8 * knobs.tiles * self.chunks
         vector = (
             16 // size if self.problem.channels_last else self.alignment if sizes.width % self.alignment == 0 else 1
         )
         loads = words * 4 // size // vector
         turns = ceil_div(self.columns, 32) * self.step_outputs * layer.group_out
         outputs, gathered = turns * out_step(layer), turns * layer.kernel_size
-        staged_weights = self.weight_units / self.strips * 16 / size
+        staged_weights = self.weight_units / knobs.warps * 16 / size
         lane_bytes = size * out_step(layer) * (layer.group_out if self.io.out_channels_last else 1)
         stores = PLANAR_RATES.sector_accesses * min(lane_bytes, 32) * min(self.columns / 32, 1) * 2
-        gathered, outputs = gathered / self.slices + 8 * knobs.split * knobs.tiles * self.blocks, outputs / self.slices
         step = self.products + self.weight_units + 2 * words + 4 * loads + 2 * gathered + 6 * outputs + 30
         work = Work(
             instructions=100 + 6 * staged_weights + steps * step,
             accesses=2 * steps * (4 * self.weight_units + 6 * loads + 2 * gathered) + sizes.steps * outputs * stores,
-            round_trips=1 + staged_weights / 48 + steps * (0.7 + 0.5 * knobs.split),
+            round_trips=1 + staged_weights / 48 + steps * 0.7,
             flight_bytes=128 * words * min(sizes.width / (16 * knobs.tiles * sizes.tiles), 1),
             registers=self.registers,
             inputs=0,

@@ -12,15 +12,13 @@ from kgen.generator.conv.direct.base import (
     depths,
     in_step,
     out_step,
-    overlap_values,
     points,
     tap_offset,
 )
-from kgen.generator.conv.direct.prefetch import PrefetchSizes, with_prefetch
-from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
+from kgen.generator.conv.forward import ConvSizes, conv_sizes, forward_layer, is_forward_like
 from kgen.generator.formula import least, most, where
 from kgen.generator.sizes import Divisor, Long, ceil_div, round_up
-from kgen.generator.strategy import AddedKnob, Cost, Schedule, Space
+from kgen.generator.strategy import Cost, RemovedKnob, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.ops import MAX_EXTENT, RowConv
 from kgen.problems import Call, Problem, Shape
@@ -28,7 +26,6 @@ from kgen.problems import Call, Problem, Shape
 MOST_UNROLLED_TAPS = 32
 MOST_UNROLLED_PHASES = 16
 MOST_UNROLLED_PRODUCTS = 512
-MOST_PREFETCHED_BYTES = 14 * 2**20
 LEAST_LANES = 8  # fewer would read parts of sectors
 
 
@@ -39,12 +36,10 @@ class GatherKnobs:
     columns: int  # of one thread
     depth: int  # input channels that a thread loads at once
     spread: int  # sums are split until each multiprocessor has this many blocks; 0 never splits
-    overlap: int = 0
-    prefetch: int = 0  # whether a small input is first asked of L2, all at once
 
 
 @dataclass(frozen=True)
-class GatherSizes(PrefetchSizes):
+class GatherSizes(ConvSizes):
     span: Divisor  # threads along one row
     units: Long  # threads along all rows, for one tile of channels
     lanes: Divisor
@@ -61,7 +56,7 @@ class Gather(DirectStrategy[GatherKnobs]):
     template = "conv/direct/gather.cu.jinja"
     knobs_type = GatherKnobs
     sizes_type = GatherSizes
-    knob_changes = (AddedKnob("overlap", 0), AddedKnob("prefetch", 0))
+    knob_changes = (RemovedKnob("overlap"),)
     planar = True
 
     def __init__(self, problem: Problem, target: Target, knobs: GatherKnobs) -> None:
@@ -121,8 +116,6 @@ class Gather(DirectStrategy[GatherKnobs]):
             "columns": (1, 2, 4, 8),
             "depth": depths(layer.group_in, 16 if _is_unrolled(layer) else 1),
             "spread": (0, 1, 2, 4) if splits else (0,),
-            "prefetch": (0, 1) if splits and target.capability >= 90 else (0,),
-            "overlap": overlap_values(target),
         }
 
     @classmethod
@@ -158,7 +151,6 @@ class Gather(DirectStrategy[GatherKnobs]):
             slices = ceil_div(self.pieces, ceil_div(self.pieces, slices))  # as few as take the same turns
             lanes = where(slices > 1, least(knobs.threads // slices, most(wanted, LEAST_LANES)), knobs.threads)
         launch = self.launch(ceil_div(units, lanes) * self.channel_tiles, knobs.threads, self.shared_bytes)
-        sizes = with_prefetch(self.problem, sizes, launch.blocks, launch.blocks, MOST_PREFETCHED_BYTES)
         own = GatherSizes(**vars(sizes), span=span, units=units, lanes=lanes, slices=slices, rows=sizes.out_height)
         return Schedule(own, (launch,))
 

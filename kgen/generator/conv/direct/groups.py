@@ -10,7 +10,6 @@ from kgen.generator.conv.direct.base import (
     Work,
     in_step,
     out_step,
-    overlap_values,
     points,
     span,
 )
@@ -18,7 +17,7 @@ from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_li
 from kgen.generator.conv.io import conv_io
 from kgen.generator.formula import least
 from kgen.generator.sizes import Divisor, Long, ceil_div, round_up
-from kgen.generator.strategy import Cost, Schedule, Space
+from kgen.generator.strategy import Cost, RemovedKnob, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.ops import RowConv
 from kgen.problems import Call, Problem, Shape
@@ -35,7 +34,6 @@ class GroupsKnobs:
     rows: int  # of a tile; a transposed layer's outputs are its stride times as many
     columns: int  # likewise
     stages: int  # tiles of the input in shared memory
-    overlap: int = 0
 
 
 @dataclass(frozen=True)
@@ -64,6 +62,7 @@ class Groups(DirectStrategy[GroupsKnobs]):
     template = "conv/direct/groups.cu.jinja"
     knobs_type = GroupsKnobs
     sizes_type = GroupsSizes
+    knob_changes = (RemovedKnob("overlap"),)
     planar = True
 
     def __init__(self, problem: Problem, target: Target, knobs: GroupsKnobs) -> None:
@@ -105,7 +104,6 @@ class Groups(DirectStrategy[GroupsKnobs]):
             "rows": (2, 4, 7, 8, 14),
             "columns": (4, 7, 8, 14, 16, 28),
             "stages": (1, 2, 3),
-            "overlap": overlap_values(target),
         }
 
     @classmethod

@@ -12,14 +12,13 @@ from kgen.generator.conv.direct.base import (
     TiledSizes,
     Work,
     offset_range,
-    overlap_values,
     points,
 )
 from kgen.generator.conv.direct.prefetch import PrefetchSizes, prefetch_values, with_prefetch
 from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
 from kgen.generator.conv.io import conv_io
 from kgen.generator.sizes import Divisor, ceil_div, round_up
-from kgen.generator.strategy import Cost, Schedule, Space
+from kgen.generator.strategy import Cost, RemovedKnob, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
@@ -40,7 +39,6 @@ class LargeKnobs:
     blocks: int  # and 8 times as many columns
     copies: int  # whether contiguous rows come by asynchronous copies
     prefetch: int = 0  # whether a block asks L2 for the input of the next
-    overlap: int = 0
 
 
 @dataclass(frozen=True)
@@ -64,6 +62,7 @@ class LargeFilter(DirectStrategy[LargeKnobs]):
     template = "conv/direct/large.cu.jinja"
     knobs_type = LargeKnobs
     sizes_type = LargeSizes
+    knob_changes = (RemovedKnob("overlap"),)
     planar = True
     item_size: ClassVar[int]
     products_header: ClassVar[str]
@@ -116,7 +115,6 @@ class LargeFilter(DirectStrategy[LargeKnobs]):
             "blocks": (1, 2, 3, 4, 5, 6, 7, 8),
             "copies": (0, 1) if can_copy else (0,),
             "prefetch": prefetch_values(problem, target),
-            "overlap": overlap_values(target),
         }
 
     @classmethod

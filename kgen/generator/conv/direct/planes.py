@@ -9,7 +9,6 @@ from kgen.generator.conv.direct.base import (
     DirectStrategy,
     Work,
     contiguous_extent,
-    overlap_values,
     points,
 )
 from kgen.generator.conv.direct.walk import Walk, can_walk
@@ -17,7 +16,7 @@ from kgen.generator.conv.forward import ConvSizes, conv_sizes, forward_layer, is
 from kgen.generator.conv.io import conv_io
 from kgen.generator.formula import least, most, where
 from kgen.generator.sizes import Divisor, Long, ceil_div, even_size, round_up
-from kgen.generator.strategy import Cost, Schedule, Space
+from kgen.generator.strategy import Cost, RemovedKnob, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import ITEM_SIZE, Call, Problem, Shape
 
@@ -33,7 +32,6 @@ class PlanesKnobs:
     width: int  # output channels of one thread, all in one group
     run: int  # its neighbouring columns in each
     rows: int  # the most steps that it takes down a plane
-    overlap: int = 0
 
 
 @dataclass(frozen=True)
@@ -88,6 +86,7 @@ class Planes(DirectStrategy[PlanesKnobs]):
     template = "conv/direct/planes.cu.jinja"
     knobs_type = PlanesKnobs
     sizes_type = PlanesSizes
+    knob_changes = (RemovedKnob("overlap"),)
     planar = True
     INPUT_REGION = 16
 
@@ -111,7 +110,7 @@ class Planes(DirectStrategy[PlanesKnobs]):
 
     @classmethod
     def space(cls, problem: Problem, target: Target) -> Space:
-        if not is_forward_like(problem):
+        if not is_forward_like(problem) or problem.layer.rank != 2:
             return {}
         layer = forward_layer(problem)
         is_contiguous = problem.layout == problem.output_layout == "contiguous"
@@ -125,15 +124,13 @@ class Planes(DirectStrategy[PlanesKnobs]):
             "threads": (32, 64, 128, 256),
             "width": tuple(width for width in (1, 2, 3, 4, 8) if layer.group_out % width == 0),
             "run": (1, 2, 3, 4, 5, 7, 9, 11, 14),
-            "rows": (1, 2, 4, 7, 8, 14, 16, 28) if problem.layer.rank == 2 else (1,),
-            "overlap": overlap_values(target),
+            "rows": (1, 2, 4, 7, 8, 14, 16, 28),
         }
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterable[PlanesKnobs]:
         space = cls.space(problem, target)
-        runs = (1, 3, 5, 7) if problem.layer.rank == 2 else (3, 5, 9, 11, 14)
-        chosen = points(space, threads=(64, 128), width=space["width"][-3:], run=runs, rows=(2, 4, 8, 16))
+        chosen = points(space, threads=(64, 128), width=space["width"][-3:], run=(1, 3, 5, 7), rows=(2, 4, 8, 16))
         return (PlanesKnobs(**point) for point in chosen)
 
     def legal(self) -> bool:

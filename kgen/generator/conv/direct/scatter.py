@@ -9,7 +9,6 @@ from kgen.generator.conv.direct.base import (
     Work,
     depths,
     out_step,
-    overlap_values,
     points,
     span,
 )
@@ -17,7 +16,7 @@ from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_li
 from kgen.generator.conv.io import conv_io
 from kgen.generator.formula import most, where
 from kgen.generator.sizes import Divisor, ceil_div, even_size, round_up
-from kgen.generator.strategy import Cost, Schedule, Space
+from kgen.generator.strategy import Cost, RemovedKnob, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.ops import RowConv
 from kgen.problems import Call, Problem, Shape
@@ -33,7 +32,6 @@ class ScatterKnobs:
     threads: int
     vector: int  # neighbouring inputs of one thread
     depth: int  # input channels that it loads at once
-    overlap: int = 0
 
 
 @dataclass(frozen=True)
@@ -60,6 +58,7 @@ class Scatter(DirectStrategy[ScatterKnobs]):
     template = "conv/direct/scatter.cu.jinja"
     knobs_type = ScatterKnobs
     sizes_type = ScatterSizes
+    knob_changes = (RemovedKnob("overlap"),)
     planar = True
 
     def __init__(self, problem: Problem, target: Target, knobs: ScatterKnobs) -> None:
@@ -97,7 +96,6 @@ class Scatter(DirectStrategy[ScatterKnobs]):
             "threads": (64, 128, 192, 256, 320, 384, 512),
             "vector": vectors,
             "depth": depths(layer.group_in, 32),
-            "overlap": overlap_values(target),
         }
 
     @classmethod

@@ -10,14 +10,13 @@ from kgen.generator.conv.direct.base import (
     contiguous_extent,
     in_step,
     out_step,
-    overlap_values,
     points,
 )
 from kgen.generator.conv.forward import ConvSizes, conv_sizes, forward_layer, is_forward_like
 from kgen.generator.conv.io import conv_io
 from kgen.generator.formula import gcd, least, most
 from kgen.generator.sizes import Divisor, Long, ceil_div, round_up
-from kgen.generator.strategy import AddedKnob, Cost, Schedule, Space
+from kgen.generator.strategy import Cost, RemovedKnob, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
@@ -33,7 +32,6 @@ class StreamKnobs:
     threads: int
     vectors: int  # of 16 bytes of output, for one thread
     spread: int  # a group's output channels are shared out until each multiprocessor has about this many warps
-    overlap: int = 0
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class Stream(DirectStrategy[StreamKnobs]):
     template = "conv/direct/stream.cu.jinja"
     knobs_type = StreamKnobs
     sizes_type = StreamSizes
-    knob_changes = (AddedKnob("overlap", 0),)
+    knob_changes = (RemovedKnob("overlap"),)
     planar = True
 
     def __init__(self, problem: Problem, target: Target, knobs: StreamKnobs) -> None:
@@ -96,7 +94,6 @@ class Stream(DirectStrategy[StreamKnobs]):
             "threads": (64, 128, 256),
             "vectors": (1, 2, 3, 4),
             "spread": (8, 16, 32, 64, 128) if layer.group_out > 1 else (0,),
-            "overlap": overlap_values(target),
         }
 
     @classmethod

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
-from kgen.generator.conv.direct.base import Work, depths, in_step, out_step, overlap_values, points, span
+from kgen.generator.conv.direct.base import Work, depths, in_step, out_step, points, span
 from kgen.generator.conv.direct.window import MOST_WINDOW, WindowSizes, WindowStrategy
 from kgen.generator.conv.forward import forward_layer, is_forward_like
 from kgen.generator.sizes import ceil_div, round_up
@@ -34,7 +34,6 @@ class ToeplitzKnobs:
     repeats: int  # a warp has 8 times as many frames
     depth: int  # input channels in one step
     spread: int  # sums are split until each multiprocessor has about this many warps; 0 never splits
-    overlap: int = 0
 
 
 @cache
@@ -160,7 +159,6 @@ class Toeplitz(WindowStrategy[ToeplitzKnobs]):
             "repeats": (1, 2, 3, 4, 5, 6, 7, 9, 12),
             "depth": depths(layer.group_in, 16 if problem.channels_last else 4),
             "spread": (0, 8, 16, 32) if layer.group_in > 1 else (0,),
-            "overlap": overlap_values(target),
         }
 
     @classmethod

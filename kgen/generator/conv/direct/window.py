@@ -14,14 +14,13 @@ from kgen.generator.conv.direct.base import (
     in_step,
     offset_range,
     out_step,
-    overlap_values,
     points,
     span,
 )
 from kgen.generator.conv.forward import conv_sizes, forward_layer, is_forward_like
 from kgen.generator.formula import least, most
 from kgen.generator.sizes import Divisor, Long, ceil_div, round_up
-from kgen.generator.strategy import AddedKnob, Cost, Knobs, Schedule, Space
+from kgen.generator.strategy import Cost, Knobs, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
@@ -41,7 +40,6 @@ class WindowKnobs:
     columns: int  # of one thread
     depth: int  # input channels in one step
     spread: int  # sums are split until each multiprocessor has about this many warps; 0 never splits
-    overlap: int = 0
 
 
 @dataclass(frozen=True)
@@ -129,7 +127,6 @@ class Window(WindowStrategy[WindowKnobs]):
     template = "conv/direct/window_floats.cu.jinja"
     products_header = "window_floats.cuh"
     knobs_type = WindowKnobs
-    knob_changes = (AddedKnob("overlap", 0),)
 
     def __init__(self, problem: Problem, target: Target, knobs: WindowKnobs) -> None:
         super().__init__(problem, target, knobs)
@@ -189,7 +186,6 @@ class Window(WindowStrategy[WindowKnobs]):
             "columns": tuple(count for count in columns if count * layer.stride <= MOST_SUMS),
             "depth": depths(layer.group_in, 16 if problem.channels_last else 8),
             "spread": (0, 8, 16, 32) if layer.group_in > 1 else (0,),
-            "overlap": overlap_values(target),
         }
 
     @classmethod

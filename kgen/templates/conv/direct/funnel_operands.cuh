@@ -4,10 +4,9 @@
 // any order, and a product its rows. A chunk is four units of 16 bytes of channels. Lane l has unit l % 4 of each chunk:
 // at POSITIONS neighbouring positions from l / 4 * POSITIONS on, and in column l / 4 of each block of weights.
 
-constexpr int UNIT = PER_VECTOR<T>, POSITIONS = 2 * TILES;
-constexpr int CHUNKS = (GROUP_IN + 4 * UNIT * SLICES - 1) / (4 * UNIT * SLICES);  // of one warp
+constexpr int UNIT = PER_VECTOR<T>, CHUNKS = (GROUP_IN + 4 * UNIT - 1) / (4 * UNIT), POSITIONS = 2 * TILES;
 constexpr int ROW_PRODUCTS = GROUP_OUT * KERNEL_SIZE, BLOCKS = (ROW_PRODUCTS + 7) / 8;  // the columns of one filter row's product
-constexpr int WEIGHT_UNITS = SLICES * CHUNKS * KERNEL_HEIGHT * BLOCKS * 32;
+constexpr int WEIGHT_UNITS = CHUNKS * KERNEL_HEIGHT * BLOCKS * 32;
 
 DEVICE u32 as_operand(u32 word) { return is_same<T, float> ? __float_as_uint(round_tf32(__uint_as_float(word))) : word; }
 
@@ -19,7 +18,7 @@ DEVICE void stage_weights(uint4* weights, const T* w, const Sizes& n) {
     const int in = (i / (32 * BLOCKS * KERNEL_HEIGHT) * 4 + i % 4) * UNIT;
     const bool real = product < ROW_PRODUCTS && in < GROUP_IN;
     const T* first = filter_of(w, n, 0, real ? in : 0, real ? product / KERNEL_SIZE : 0) + (filter_row * KERNEL_SIZE + product % KERNEL_SIZE) * TAP_PITCH;
-    const auto unit = TRANSPOSED ? Run<T, UNIT>::load_each(first, n.w_pitch, 0, UNIT) : Run<T, UNIT>::load_inside(first, SECOND_AXIS_PITCH, 0, UNIT);
+    const auto unit = Run<T, UNIT>::load_each(first, filter_in_pitch(n), 0, UNIT);
     weights[i] = real ? uint4{as_operand(unit.words[0]), as_operand(unit.words[1]), as_operand(unit.words[2]), as_operand(unit.words[3])} : uint4{};
   }
 }
