@@ -37,7 +37,7 @@ def frames(warps=2, b_rows=4, a_rows=2, chunk=16):
     return Config.of("direct_frames", locals())
 
 
-def toeplitz(channels, columns, repeats, warps=2, shares=0, depth=1, spread=0):
+def toeplitz(channels, columns, repeats, warps=2, shares=0, depth=1, spread=0, copies=1, vectors=1):
     return Config.of("direct_toeplitz", locals())
 
 
@@ -69,10 +69,14 @@ TILES = {
         toeplitz(16, 2, 3, shares=1),
         192,
     ),
-    "toeplitz, rows of zeros": (layer("transposed", 3, 1, 61, stride=10, padding=7), toeplitz(1, 4, 1), 27),
+    "toeplitz, rows of zeros": (
+        layer("transposed", 3, 1, 61, stride=10, padding=7),
+        toeplitz(1, 4, 1, copies=0, vectors=0),
+        27,
+    ),
     "toeplitz, dilated and reflected": (
         layer("conv", 6, 4, 9, "bfloat16", "channels_last", dilation=3, padding=12, padding_mode="reflect"),
-        toeplitz(4, 4, 2, 4, shares=1, depth=3),
+        toeplitz(4, 4, 2, 4, shares=1, depth=3, copies=0),
         256,
     ),
     "funnel, phases": (layer("transposed", 80, 1, 16, tf32=True, stride=8), funnel(1), 13),

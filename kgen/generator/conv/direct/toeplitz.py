@@ -1,14 +1,15 @@
 """Long 1D filters of thin layers on tensor cores, as banded Toeplitz matrices: see conv/direct/window_toeplitz.cuh."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
 from kgen.generator.conv.direct.base import Work, depths, in_step, out_step, points, span
+from kgen.generator.conv.direct.toeplitz_layout import conflicts, plan_table, sums_pitch_residue
 from kgen.generator.conv.direct.window import MOST_WINDOW, WindowSizes, WindowStrategy
 from kgen.generator.conv.forward import forward_layer, is_forward_like
+from kgen.generator.conv.io import conv_io
 from kgen.generator.sizes import ceil_div, round_up
 from kgen.generator.strategy import Cost, Space
 from kgen.generator.targets import Target
@@ -34,44 +35,8 @@ class ToeplitzKnobs:
     repeats: int  # a warp has 8 times as many frames
     depth: int  # input channels in one step
     spread: int  # sums are split until each multiprocessor has about this many warps; 0 never splits
-
-
-@cache
-def _conflicts(row_words: tuple[int, ...], step: int, vector: int = 1) -> float:
-    """How many times slower an access to shared memory is than the best.
-
-    Each four lanes start at one of `row_words`, and lie `step` words apart. Each lane takes `vector` words.
-    """
-    lanes, together = [row + quarter * step for row in row_words for quarter in range(4)], 32 // vector
-    parts = ({*lanes[first : first + together]} for first in range(0, 32, together))
-    return sum(max(Counter(word % 32 for word in part).values()) for part in parts) / vector
-
-
-@dataclass(frozen=True)
-class Table:
-    """The filters of one input channel in shared memory. All but `conflicts` count elements."""
-
-    margin: int  # zeros before the first line
-    pitch: int  # of the lines
-    odd_copy: int  # where a second table starts, or 0
-    size: int
-    conflicts: float
-
-
-@cache
-def _table(lines: int, length: int, columns: int, step: int, per_word: int, vector: int) -> Table:
-    """For rows of `length` elements. A line's last zeros also serve as the next line's first."""
-    margin, has_odd_rows = round_up((columns - 1) * step, per_word), columns > 1 and step % per_word > 0
-
-    def with_pitch(pitch: int) -> Table:
-        size = margin + lines * pitch
-        odd_copy = (round_up(size + 32, 64) - 31) * has_odd_rows  # in the other half of the banks
-        starts = [margin + row // columns * pitch - row % columns * step for row in range(8)]
-        words = tuple((start + start % 2 * odd_copy) // per_word for start in starts)
-        return Table(margin, pitch, odd_copy, size + odd_copy, _conflicts(words, vector))
-
-    pitches = range(length, length + (16 * per_word if columns < 8 else 1), per_word)
-    return min(map(with_pitch, pitches), key=lambda table: table.conflicts)
+    copies: int  # whether inputs come by asynchronous copies of aligned vectors
+    vectors: int  # whether outputs are stored in vectors
 
 
 @cache
@@ -89,6 +54,12 @@ def _tap_lanes(taps: int, channels: int, threads: int) -> tuple[int, int]:
     return min(turns.items(), key=lambda item: item[1])
 
 
+def _first_run(repeats: int, frame_words: int) -> int:
+    """Runs of frames spread over the banks if they are an odd number of 16 bytes long. An even number is cut in two."""
+    unit = 4 // math.gcd(frame_words, 4)
+    return repeats if repeats % (2 * unit) else (repeats // unit // 2 | 1) * unit
+
+
 def _row_tiles(layer: RowConv, channels: int, columns: int) -> int:
     return ceil_div(channels * columns * out_step(layer), 16)
 
@@ -104,6 +75,7 @@ class Toeplitz(WindowStrategy[ToeplitzKnobs]):
         layer, per_word = self.layer, 4 // problem.item_size
         self.team_warps = knobs.warps if knobs.shares else 1
         self.team_columns = self.team_warps * 8 * knobs.repeats * knobs.columns
+        self.copies, self.stores_vectors = bool(knobs.copies), bool(knobs.vectors)
         self.terms = 2 if problem.item_size == 4 and not problem.tf32 else 1
         self.row_tiles = _row_tiles(layer, knobs.channels, knobs.columns)
         self.sums = 4 * self.row_tiles * knobs.repeats
@@ -111,9 +83,11 @@ class Toeplitz(WindowStrategy[ToeplitzKnobs]):
         self.frame_words = ceil_div(self.frame_step, per_word)
         # Lanes that read neighbouring frames then cover all banks.
         self.input_vector = max(math.gcd(self.frame_words, 16) // 4, 1)
+        self.first_run = _first_run(knobs.repeats, self.frame_words)
 
+        skew = (16 // problem.item_size - 1) * knobs.copies  # the most
         grain = max(4 * self.input_vector, 8)  # words
-        reach = span(layer, layer.transposed) + 1 + self.frame_step - in_step(layer)
+        reach = span(layer, layer.transposed) + 1 + self.frame_step - in_step(layer) + skew
         grains = ceil_div(reach, grain * per_word)
         grain_products = grain // 8 * self.row_tiles * knobs.repeats * (2 * self.terms - 1)
         most_grains = max(MOST_UNROLLED_PRODUCTS // grain_products, 1)
@@ -123,14 +97,18 @@ class Toeplitz(WindowStrategy[ToeplitzKnobs]):
         self.unrolled_channels = 2 if knobs.depth % 2 == 0 and self.chunks * self.chunk_products <= 32 else 1
 
         length, lines = self.chunks * self.chunk_words * per_word, 16 * self.row_tiles // knobs.columns
-        self.table = _table(lines, length, knobs.columns, in_step(layer), per_word, self.input_vector)
+        self.table = plan_table(lines, length, knobs.columns, in_step(layer), skew, per_word, self.input_vector)
         self.tap_lanes, filter_loads = _tap_lanes(layer.kernel_size, knobs.channels, 32 * self.team_warps)
+        residue, self.sums_conflicts = sums_pitch_residue(
+            knobs.columns, out_step(layer), self.first_run, 4 if knobs.vectors else 1
+        )
+        least_pitch = self.team_columns * out_step(layer) + 3 * knobs.vectors
         self.plan_buffers(
             window=self.team_columns * in_step(layer) - self.frame_step + length,
             filter_size=self.table.size,
             weight_loads=knobs.depth * filter_loads,
             staged_size=problem.item_size,
-            sums_pitch=self.team_columns * out_step(layer) | (knobs.channels > 1),
+            sums_pitch=least_pitch + (residue - least_pitch) % (32 if knobs.channels > 1 else 1),
         )
         operands = self.terms * (4 + min(2 * knobs.repeats, 16)) * problem.item_size // 2
         operands -= 8 * (self.steps == 1 and problem.item_size == 2)  # nothing of the fetch outlives its one step
@@ -150,28 +128,42 @@ class Toeplitz(WindowStrategy[ToeplitzKnobs]):
         is_thin = min(layer.group_in, layer.group_out) <= MOST_THIN_CHANNELS
         if not (fits and is_thin and layer.kernel_size >= LEAST_TAPS * out_step(layer)):
             return {}
+        io = conv_io(problem)
+        can_copy = not (problem.channels_last or io.has_prologue) and layer.padding_mode == "zeros"
         channels = {1, 2, 4, 8, 16, 32, 48, 64, layer.group_out}
         return {
             "warps": (1, 2, 4, 8, 16) if layer.group_in > 1 else (1, 2, 4, 8),
             "shares": (0, 1) if layer.group_out > 1 else (0,),
             "channels": tuple(sorted(count for count in channels if count <= min(layer.group_out, 80))),
             "columns": (1, 2, 4, 8, 16),
-            "repeats": (1, 2, 3, 4, 5, 6, 7, 9, 12),
+            "repeats": (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 16),
             "depth": depths(layer.group_in, 16 if problem.channels_last else 4),
             "spread": (0, 8, 16, 32) if layer.group_in > 1 else (0,),
+            "copies": (0, 1) if can_copy else (0,),
+            "vectors": (0, 1) if len(io.results) == 1 and not io.out_channels_last else (0,),
         }
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterable[ToeplitzKnobs]:
         space, layer = cls.space(problem, target), forward_layer(problem)
+        per_word = 4 // problem.item_size
         depth = space["depth"][-1:] if problem.channels_last else space["depth"][:2]
         for channels, columns in cls._full_tiles(problem, space["channels"], space["columns"]):
             teams = [{"shares": (int(channels >= 8),), "warps": (4,), "spread": (0,)}]
             if layer.group_in >= 32:
                 teams.append({"shares": (0,), "warps": (8, 16), "spread": (16,)})
-            repeats = (1, 3, 5, 7, 9) if columns * in_step(layer) % 4 == 0 else (2, 4, 6, 12)
+            repeats = (1, 3, 4, 6, 8, 9) if columns * in_step(layer) % 4 == 0 else (2, 4, 8, 12)
             for team in teams:
-                chosen = points(space, channels=(channels,), columns=(columns,), repeats=repeats, depth=depth, **team)
+                chosen = points(
+                    space,
+                    channels=(channels,),
+                    columns=(columns,),
+                    repeats=repeats,
+                    depth=depth,
+                    copies=(1,),
+                    vectors=(int(per_word == 2),),
+                    **team,
+                )
                 yield from (ToeplitzKnobs(**point) for point in chosen)
 
     @staticmethod
@@ -210,16 +202,19 @@ class Toeplitz(WindowStrategy[ToeplitzKnobs]):
         chunks = knobs.depth * self.chunks * (self.reached_share(sizes) if self.chunks > 2 else 1)
         # Words of one lane in a chunk. Frames share inputs where they lie a multiple of four vectors apart.
         vector, words = self.input_vector, self.chunk_words // 4
-        apart = self.frame_words // math.gcd(self.frame_words, 4 * vector) * vector
-        classes = min(4 * vector // math.gcd(self.frame_words, 4 * vector), knobs.repeats)
-        inputs = min(knobs.repeats * words, classes * words + (knobs.repeats - classes) * apart)
+        common = math.gcd(self.frame_words, 4 * vector)
+        apart, classes = self.frame_words // common * vector, 4 * vector // common
+        runs = (self.first_run, knobs.repeats - self.first_run)
+        inputs = sum(min(run, classes) * words + max(run - classes, 0) * min(apart, words) for run in runs)
         weights = 2 * self.row_tiles * words
-        starts = tuple(column * knobs.repeats * self.frame_words for column in range(8))
+        starts = tuple(column * self.first_run * self.frame_words for column in range(8))
         conversions = (inputs + weights) * self.terms * (size == 4) + self.sums * (self.terms > 1)
         chunk = self.chunk_products + inputs / vector + weights + conversions + 8
-        moves = self.input_loads + self.weight_loads * (1 + (self.table.odd_copy > 0) / 2)
-        lines = 32 / knobs.depth if self.problem.channels_last else 2
-        step_accesses = chunks * (inputs * _conflicts(starts, vector, vector) + weights * self.table.conflicts)
+        moves = (self.input_loads + knobs.depth * knobs.copies) * (1 + knobs.copies) + self.weight_loads * (
+            1 + (self.table.odd_copy > 0) / 2
+        )
+        lines = 32 / knobs.depth if self.problem.channels_last else 5 if knobs.copies else 2
+        step_accesses = chunks * (inputs * conflicts(starts, vector, vector) + weights * self.table.conflicts)
         step_accesses += self.input_loads * (1 + lines) + 3 * self.weight_loads
         rows = ceil_div(knobs.channels, self.team_warps)
         stores = rows * (self.stores + 1)
@@ -227,11 +222,11 @@ class Toeplitz(WindowStrategy[ToeplitzKnobs]):
             instructions=120
             + turns * (chunks * chunk + moves * (3.5 if size == 2 else 1.7) + 30)
             + 3 * self.sums
-            + 4 * stores
+            + (2 if knobs.vectors else 4) * stores
             + 20 * rows,
-            accesses=2 * (turns * step_accesses + 2 * self.sums + 2.5 * stores),
+            accesses=2 * (turns * step_accesses + self.sums_conflicts * self.sums + 2.5 * stores),
             round_trips=turns + (sizes.slices > 1) / 2,
-            flight_bytes=32 * size * max(self.input_loads, self.sums / turns),
+            flight_bytes=size * max(knobs.depth * self.window / self.team_warps, 32 * self.sums / turns),
             registers=self.registers,
             inputs=turns * self.input_loads,
             outputs=self.sums / sizes.slices,

@@ -59,6 +59,7 @@ class WindowStrategy(DirectStrategy[Knobs]):
     sizes_type = WindowSizes
     products_header: ClassVar[str]
     team_warps = 1
+    copies = stores_vectors = False  # whether inputs come, and outputs leave, in aligned vectors
     team_columns: int
 
     def __init__(self, problem: Problem, target: Target, knobs: Any) -> None:
@@ -84,7 +85,9 @@ class WindowStrategy(DirectStrategy[Knobs]):
         self.shared_bytes = 4 * self.team_floats * self.warps // self.team_warps
         self.input_loads = self.depth // lane_rows * ceil_div(window, 32 * self.team_warps // lane_rows)
 
-        self.held = (self.input_loads + weight_loads) * (problem.item_size == 2)
+        if self.copies:
+            self.input_loads = self.depth * ceil_div(self.window_pitch // vector, 32 * self.team_warps)
+        self.held = ((self.depth if self.copies else self.input_loads) + weight_loads) * (problem.item_size == 2)
         if self.io.has_prologue:  # inputs of any dtype then wait in registers, with the operands
             self.held += self.input_loads * (len(self.io.prologue.streams) + (problem.item_size == 4))
 

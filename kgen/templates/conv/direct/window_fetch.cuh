@@ -21,6 +21,7 @@ struct InputFetch {
     rows = io.x + input_offset(n, item, group * GROUP_IN, 0) + member % LANE_ROWS + first * position_pitch(n);
   }
 
+  DEVICE int skew(const Sizes&, int) const { return 0; }
   DEVICE bool has_input(int i) const {
     return (TEAM % LANE_ROWS == 0 || position < LANE_POSITIONS) && (i < WINDOW / LANE_POSITIONS || position < WINDOW % LANE_POSITIONS);
   }

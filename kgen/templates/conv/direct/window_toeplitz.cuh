@@ -11,7 +11,7 @@
 
 using Staged = T;
 using Sums = float[ROW_TILES][REPEATS][4];
-constexpr int PER_WORD = 4 / sizeof(T), FRAME_STEP = COLUMNS * IN_STEP, FRAME_OUTPUTS = COLUMNS * OUT_STEP;
+constexpr int PER_WORD = 4 / sizeof(T), FRAME_STEP = COLUMNS * IN_STEP, FRAME_WORDS = FRAME_STEP / PER_WORD, FRAME_OUTPUTS = COLUMNS * OUT_STEP;
 constexpr int WARP_FRAMES = 8 * REPEATS, LINES = CHANNELS * OUT_STEP;
 
 // Moves one step's taps into their places in the tables. A pair of halves must be an aligned word, so rows that are
@@ -74,11 +74,15 @@ DEVICE void prepare_buffers(T* buffers) {
 DEVICE u32 lane_row() { return threadIdx.x % 32 / 4; }
 DEVICE constexpr int table_offset(u32 row) { return (int)(row / COLUMNS) * LINE_PITCH - (int)(row % COLUMNS) * IN_STEP; }
 
-// The first of the REPEATS neighbouring frames that a column of the product takes, so that their overlapping inputs are
-// read once. Where frames are long, swapping two pairs of columns halves the bank conflicts of staging the sums.
-DEVICE int first_frame(int column) {
-  return team_member() / 32 * WARP_FRAMES + (FRAME_OUTPUTS % 16 ? column : column ^ (column >> 1 & 1)) * REPEATS;
+// Each column of the product takes a run of neighbouring frames, so that their overlapping inputs are read once. Where
+// runs of REPEATS would start in the same banks, the warp's frames are cut in two, and a column has a run in each part.
+// This is where a column's run starts. With long frames, swapping two pairs of columns halves the conflicts of the sums.
+DEVICE int first_frame(int column, int run) {
+  const int place = FRAME_OUTPUTS % 16 ? column : column ^ (column >> 1 & 1);
+  return team_member() / 32 * WARP_FRAMES + (run == 0 ? place * FIRST_RUN : 8 * FIRST_RUN + place * (REPEATS - FIRST_RUN));
 }
+DEVICE constexpr int run_of(int repeat) { return repeat >= FIRST_RUN; }
+DEVICE constexpr int place_in_run(int repeat) { return repeat - run_of(repeat) * FIRST_RUN; }
 
 // The reduction may take its words in any order, so a lane's come in vectors. This is where its word i lies, from its first.
 DEVICE constexpr int lane_word(int i) { return i / INPUT_VECTOR * 4 * INPUT_VECTOR + i % INPUT_VECTOR; }
@@ -100,14 +104,15 @@ DEVICE u32 term_of(u32 word, int term) {
   return __float_as_uint(term ? value - high : high);
 }
 
-DEVICE void add_chunk(Sums& sums, const u32* frames, const u32* table) {
+DEVICE void add_chunk(Sums& sums, const u32* const (&runs)[2], int first_word, const u32* table) {
 #pragma unroll
   for (int word = 0; word < CHUNK_WORDS / 4; word += 2) {
     u32 inputs[REPEATS][2];
 #pragma unroll
     for (int i = 0; i < 2 * REPEATS; ++i) {
       const int own = word + i % 2, part = own % INPUT_VECTOR;
-      inputs[i / 2][i % 2] = Run<u32, INPUT_VECTOR>::read(frames + i / 2 * (FRAME_STEP / PER_WORD) + lane_word(own - part)).words[part];
+      const u32* frame = runs[run_of(i / 2)] + first_word + place_in_run(i / 2) * FRAME_WORDS;
+      inputs[i / 2][i % 2] = Run<u32, INPUT_VECTOR>::read(frame + lane_word(own - part)).words[part];
     }
 #pragma unroll
     for (int tile = 0; tile < ROW_TILES; ++tile)
@@ -125,9 +130,11 @@ DEVICE void add_chunk(Sums& sums, const u32* frames, const u32* table) {
 // Adds one input channel. `first_input` is where the team's first column lies in the row.
 DEVICE void add_channel(Sums& sums, const T* window, const T* table, int first_input, int length) {
   constexpr int CHUNK = CHUNK_WORDS * PER_WORD;
-  const int word = threadIdx.x % 4 * INPUT_VECTOR, row = MARGIN + table_offset(lane_row());
-  const u32* frames = opaque_shared((const u32*)window + first_frame(lane_row()) * (FRAME_STEP / PER_WORD) + word);
-  const u32* rows = opaque_shared((const u32*)(table + row + (row & 1) * ODD_COPY) + word);
+  const int word = threadIdx.x % 4 * INPUT_VECTOR;
+  const auto run = [&](int number) { return opaque_shared((const u32*)window + first_frame(lane_row(), number) * FRAME_WORDS + word); };
+  const u32* const runs[2] = {run(0), run(1)};
+  const T* row = table + MARGIN + table_offset(lane_row());
+  const u32* rows = opaque_shared((const u32*)(row + (ODD_COPY > 0 && shared_address(row) % 4 ? ODD_COPY : 0)) + word);
   int begin = 0, end = CHUNKS;
   if (PADDING_MODE == Pad::zeros && CHUNKS > 2) {  // chunks that meet only padding are skipped
     const int first = first_input + LOW_OFFSET + team_member() / 32 * WARP_FRAMES * FRAME_STEP;
@@ -137,10 +144,10 @@ DEVICE void add_channel(Sums& sums, const T* window, const T* table, int first_i
 #pragma unroll 1
   for (int chunk = begin; chunk < end; ++chunk) {
     if constexpr (TERMS == 1) {
-      add_chunk(sums, frames + chunk * CHUNK_WORDS, rows + chunk * CHUNK_WORDS);
+      add_chunk(sums, runs, chunk * CHUNK_WORDS, rows + chunk * CHUNK_WORDS);
     } else {  // tensor cores truncate as they add, so the long sum stays outside them
       Sums part = {};
-      add_chunk(part, frames + chunk * CHUNK_WORDS, rows + chunk * CHUNK_WORDS);
+      add_chunk(part, runs, chunk * CHUNK_WORDS, rows + chunk * CHUNK_WORDS);
 #pragma unroll
       for (int i = 0; i < ROW_TILES * REPEATS * 4; ++i) sums[i / 4 / REPEATS][i / 4 % REPEATS][i % 4] += part[i / 4 / REPEATS][i / 4 % REPEATS][i % 4];
     }
@@ -152,7 +159,7 @@ DEVICE void redo_sums_that_are_not_finite(float* staged, const Tensors& io, cons
 #pragma unroll 1
   for (int i = threadIdx.x % 32; i < CHANNELS * WARP_OUTPUTS; i += 32) {
     const int c = i / WARP_OUTPUTS, t = team_member() / 32 * WARP_OUTPUTS + i % WARP_OUTPUTS;
-    float& sum = staged[c * SUMS_PITCH + t];
+    float& sum = staged[sums_offset(io, n, task, c) + t];
     if (t < n.out_length - task.number * TILE && !is_finite(sum))
       sum = plain_sum<DEPTH>(io, n, task.item, task.channel + c, 0, task.number * TILE + t, task.slice, task.slices);
   }
@@ -163,12 +170,13 @@ DEVICE void stage_sums(float* staged, const Sums& sums, const Tensors& io, const
 #pragma unroll
   for (int i = 0; i < 4 * ROW_TILES; ++i) {
     const u32 row = i / 2 * 8 + lane_row(), line = row / COLUMNS;
-    const int column = first_frame(threadIdx.x % 4 * 2 + i % 2) * COLUMNS + row % COLUMNS;
-    float* to = opaque_shared(staged + line / OUT_STEP * SUMS_PITCH + column * OUT_STEP + line % OUT_STEP);
+    float* first = staged + sums_offset(io, n, task, line / OUT_STEP) + row % COLUMNS * OUT_STEP + line % OUT_STEP;
+    const auto run = [&](int number) { return opaque_shared(first + first_frame(threadIdx.x % 4 * 2 + i % 2, number) * FRAME_OUTPUTS); };
+    float* const runs[2] = {run(0), run(1)};
 #pragma unroll
     for (int r = 0; r < REPEATS; ++r) {
       totals[i % 2] += sums[i / 4][r][i % 4];
-      if (line < LINES) to[r * FRAME_OUTPUTS] = sums[i / 4][r][i % 4];
+      if (line < LINES) runs[run_of(r)][place_in_run(r) * FRAME_OUTPUTS] = sums[i / 4][r][i % 4];
     }
   }
   if (__all_sync(~0u, is_finite(totals[0] + totals[1]))) return;
