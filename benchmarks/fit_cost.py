@@ -38,7 +38,7 @@ TRIALS = HERE / "cost_trials"  # a file for each strategy
 FOLDS = 4
 ROUNDS = 3  # of fitting a linear model of the rates' effects, and evaluating the real costs again
 NUDGE = 0.05  # the change of a rate's logarithm by which its effect is measured
-PULL_OF_WEIGHTS, PULL_OF_RATES, PULL_OF_OFFSETS = 0.05, 0.05, 0.1  # towards where they started
+PULL = 0.1  # of the constants and the offsets, towards where they started. It predicts unseen layers best.
 
 Times = dict[tuple[Problem, Shape], dict[Config, float]]
 
@@ -174,8 +174,7 @@ class Fit:
             errors = torch.nn.functional.smooth_l1_loss(
                 predicted + offsets[self.call_of], self.times.log(), reduction="none", beta=0.1
             )
-            pulls = ((PULL_OF_WEIGHTS, weights), (PULL_OF_RATES, rates), (PULL_OF_OFFSETS, offsets))
-            total = errors @ importance + sum(pull * values.square().sum() for pull, values in pulls)
+            total = errors @ importance + PULL * sum(values.square().sum() for values in (weights, rates, offsets))
             total.backward()
             return total
 
