@@ -20,7 +20,7 @@ from kgen.compile.elementwise import is_elementwise
 from kgen.compile.frames import long_dims, memory_order, rearranged
 from kgen.compile.nodes import CAST, dtype_name, erase_unused, fake
 from kgen.compile.prologue import plan_prologue
-from kgen.compile.readers import Kind, base_of, is_exposed, is_reduction, is_view, readers
+from kgen.compile.readers import Kind, base_of, has_gaps, is_exposed, is_reduction, is_view, readers
 from kgen.compile.region import follows_later_layer, region_after
 from kgen.compile.sites import Site, items, result, site_of
 from kgen.ops import Expression, LayerError
@@ -79,6 +79,9 @@ class _Region:
             x = Source(self.output, self.full)
             chain.value(x.node, x.frame)
             results = [(chain.value(node, self.frames[node]), dtype_name(node)) for node, *_ in cut]
+            # Each slice would be copied, and Inductor can combine several in one pass.
+            if follows_operands and sum(has_gaps(source.node) for source in chain.full_sources) > 1:
+                continue
             if len(chain.full_sources) - 1 <= MAX_FULL_OPERANDS:
                 try:
                     return chain.expression(x, results)

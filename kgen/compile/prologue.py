@@ -8,8 +8,8 @@ from torch.fx import Node
 from kgen.compile import costs
 from kgen.compile.chain import Chain, Source, as_operand
 from kgen.compile.frames import long_dims, memory_order
-from kgen.compile.nodes import CAST, dtype_name, erase_unused, fake
-from kgen.compile.readers import is_in_memory, is_reduction, is_view, readers
+from kgen.compile.nodes import CAST, dtype_name, erase_unused, example_shape, fake
+from kgen.compile.readers import has_gaps, is_in_memory, is_reduction, is_view, readers
 from kgen.compile.sites import Site, set_input
 from kgen.ops import DTYPES, Expression, LayerError
 
@@ -43,7 +43,13 @@ def plan_prologue(
         return None
     full_size = [source.node for source in sources]
     us = costs.traffic_us(full_size) + costs.prologue_us(site, input_, expression, dtype_name(x.node))
-    return Prologue(expression, x, operands, full_size, us)
+    return Prologue(expression, x, operands, full_size, us + _copies_us(full_size))
+
+
+def _copies_us(sources: list[Node]) -> float:
+    """A kernel reads all these with one set of strides. If theirs differ, the slices among them are copied."""
+    is_alike = len({example_shape(fake(each).stride()) for each in sources}) == 1
+    return 0 if is_alike else sum(map(costs.own_pass_us, filter(has_gaps, sources)))
 
 
 def fuse_prologue(node: Node, site: Site) -> None:

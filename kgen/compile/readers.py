@@ -1,5 +1,6 @@
 """Guesses which tensors Inductor will write to memory. A wrong guess costs time, and never changes a result."""
 
+import math
 import operator
 from collections.abc import Iterator
 from typing import Literal
@@ -8,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from kgen.compile.frames import is_rearrangement
-from kgen.compile.nodes import CAST, aten, prims
+from kgen.compile.nodes import CAST, aten, example_shape, fake, prims
 from kgen.compile.sites import site_of
 from kgen.private import OpOverload, unsafe_index, unsafe_masked_index
 
@@ -32,6 +33,13 @@ def base_of(node: Node) -> Node:
     while is_view(node):
         node = node.all_input_nodes[0]
     return node
+
+
+def has_gaps(node: Node) -> bool:
+    """Whether it is a slice whose elements do not all lie together."""
+    sizes, strides = example_shape(fake(node).shape), example_shape(fake(node).stride())
+    last = sum((size - 1) * step for size, step in zip(sizes, strides, strict=True))
+    return is_view(node) and last >= math.prod(sizes)
 
 
 def is_reduction(node: Node) -> bool:

@@ -82,6 +82,18 @@ def test_the_last_branch_adds_up_all_branches(device, x):
     assert graphs.left == []
 
 
+def test_slices_that_would_have_to_be_copied_are_added_up_by_inductor(device, x):
+    def wavenet_streams(x, wide, first, second):
+        residual, *skips = wide.chunk(3, 1)
+        return second(first(x + residual)) + (skips[0] + skips[1])
+
+    model = Model(wavenet_streams, conv(device), conv(device))
+    graphs = rewritten(model, x, torch.randn(2, 12, 20, device=device))
+    assert not graphs.sites[0].fusion
+    assert len(graphs.sites[1].fusion.epilogue.operands) == 1
+    assert graphs.left == ["add", "add"]
+
+
 def test_batch_norm_film_and_a_mask_are_operands(device, x):
     norm = nn.BatchNorm1d(4, device=device).eval()
     norm.running_mean.normal_(), norm.running_var.uniform_(0.5, 2)
