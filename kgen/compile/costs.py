@@ -112,6 +112,15 @@ def kernel_us(site: Site, layout: str, output_layout: str) -> float:
     return _best_guess_us(site.problem(layout, output_layout), site.example_shape)
 
 
+def fused_kernel_us(site: Site, layout: str, output_layout: str) -> float:
+    """With all that it fuses. The epilogue's full-size operands have the layout of its results."""
+    fusion = site.fusion
+    if epilogue := fusion.epilogue:
+        operands = tuple(replace(each, layout=output_layout) if each.is_full else each for each in epilogue.operands)
+        fusion = replace(fusion, epilogue=replace(epilogue, operands=operands))
+    return _best_guess_us(site.problem(layout, output_layout, fusion), site.example_shape)
+
+
 def pytorch_us(site: Site, layout: str, output_layout: str) -> float:
     """Of the same pass in PyTorch."""
     return pytorch_time.pytorch_us(site.problem(layout, output_layout), site.example_shape)

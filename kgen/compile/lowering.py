@@ -31,7 +31,7 @@ def lower(node: Node, given: Sequence[Buffer | None]) -> list[Buffer | None]:
     problem = site.problem(layout, output_layout, fusion)
     operands, weight_stride = problem.operands(site.example_shape), None
     for index, (operand, tensor) in enumerate(zip(operands, tensors, strict=False)):
-        if operand is None or tensor is None or index in _like_input(site):
+        if operand is None or tensor is None or index in site.like_input:
             continue
         if operand.name == "w":
             tensors[index], weight_stride = _arrange_weight(tensor, operand.layout)
@@ -77,17 +77,9 @@ def _call(site: Site, layer: Definition, sizes: Any, tensors: list[Buffer], only
     return PythonCall(function, None, [tensors[0], weight, *tensors[2:]], only_result, also_reads=tensors[1:2])
 
 
-def _like_input(site: Site) -> list[int]:
-    """The positions of the first input and of the prologue's full-size operands, which share their strides."""
-    operands = site.fusion.prologue.operands if site.fusion.prologue else ()
-    # They follow a pool's input, or x and dy, or the input, the weight and the bias.
-    first = 1 if not site.has_weights else 2 if site.pass_ == "grad_weight" else 3
-    return [0, *(first + index for index, operand in enumerate(operands) if operand.is_full)]
-
-
 def _arrange_input(node: Node, site: Site, tensors: list[Buffer]) -> tuple[str, Sizes | None]:
     """The first input's layout, and its strides if it is a slice. It is copied only if no kernel can read it."""
-    alike, sizes = _like_input(site), tensors[0].get_size()
+    alike, sizes = site.like_input, tensors[0].get_size()
     if site.is_conv2d:
         tensors[0], layout = _in_a_layout(tensors[0], site.layout)
         layout = site.layout if site.keeps_layout else layout
@@ -133,8 +125,10 @@ def _arrange_weight(weight: Buffer, layout: str) -> tuple[Buffer, Sizes | None]:
 
 
 def _output_layout(site: Site, layout: str, epilogue: Expression | None) -> str:
-    """What its readers or its operands prefer, where the kernel can write that quickly."""
+    """Unless it is planned, what its readers or its operands prefer, where the kernel can write that quickly."""
     layer = site.layer
+    if site.output_layout:
+        return site.output_layout
     if not isinstance(layer, Conv) or not site.can_fuse or 1 in (layer.out_channels, layer.in_channels):
         return ""
     is_transposed = layer.transposed != (site.pass_ == "grad_input") and layer.row.stride > 1

@@ -23,6 +23,7 @@ from kgen.compile.padding import fold_margins
 from kgen.compile.pools import find_pools
 from kgen.compile.prologue import fuse_bias_cast, fuse_prologue
 from kgen.compile.readers import is_inlined, is_view
+from kgen.compile.row_layouts import plan_row_layouts
 from kgen.compile.saved import save_inputs_unpadded
 from kgen.compile.sites import replace, sites_in
 from kgen.compile.sizes import detach_sizes
@@ -103,6 +104,7 @@ def rewrite(graph: torch.fx.Graph) -> None:
             if site.pass_ == "grad_input":
                 prepare_summed_gradients(node, site, barrier)
             fuse_epilogue(node, site, barrier)
+    plan_row_layouts(graph)
     if inductor.writes_python():
         derive_weights(graph, barrier)
         join_norm_gradients(graph, barrier)

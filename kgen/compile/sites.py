@@ -12,7 +12,7 @@ from torch.fx import Node
 from kgen.compile import inductor
 from kgen.compile.nodes import constant_size, erase_unused, example_shape, fake
 from kgen.nn.settings import allows_tf32
-from kgen.ops import Conv, Fusion, Layer, LayerError, Shape, label, op_of
+from kgen.ops import Conv, Expression, Fusion, Layer, LayerError, Shape, label, op_of
 from kgen.problems import Problem
 
 
@@ -35,6 +35,7 @@ class Site:
     layout: str = ""
     wanted_layout: str = ""
     weight_layout: str = ""
+    output_layout: str = ""  # planned for a 1D layer whose results only other layers read
     awaits_fusion: bool = False
     shares_packing: bool = False  # whether one launch may pack its weights with those of other layers
     name: str | None = None  # of the module, for KGEN_RECORD, `explain` and `tune`
@@ -74,6 +75,18 @@ class Site:
     def takes_prologue(self) -> bool:
         return self.can_fuse and self.layer.takes_prologue(self.pass_)
 
+    @property
+    def like_input(self) -> list[int]:
+        """Among its node's arguments: the first input and the prologue's full-size operands, which share strides."""
+        # They follow a pool's input, or x and dy, or the input, the weight and the bias.
+        first = 1 if not self.has_weights else 2 if self.pass_ == "grad_weight" else 3
+        return [0, *_full_size(self.fusion.prologue, first)]
+
+    def like_result(self, argument_count: int) -> list[int]:
+        """The same for the epilogue's full-size operands. Its operands come last."""
+        epilogue = self.fusion.epilogue
+        return _full_size(epilogue, argument_count - len(epilogue.operands)) if epilogue else []
+
     def problem(self, layout: str, output_layout: str = "", fusion: Fusion | None = None) -> Problem:
         """Its pass in those layouts, with nothing fused unless that is given."""
         fused = fusion or Fusion()
@@ -83,6 +96,10 @@ class Site:
 
     def __str__(self) -> str:
         return f"{label(self.layer)} {self.pass_}" + f": {self.fusion}" * bool(self.fusion)
+
+
+def _full_size(expression: Expression | None, first: int) -> list[int]:
+    return [index for index, operand in enumerate(expression.operands if expression else (), first) if operand.is_full]
 
 
 @inductor.lowering
