@@ -30,7 +30,7 @@ class KernelSet:
         if config.exact or not self.problem.layer.has_formulas:
             planned = plan(self.problem, config, self.backend.plan_target, call)
             return self.backend.bind(planned, partial(self._cubin, planned.source, call))
-        given = call.x_strides is None, call.weight_stride is None, call.packed is None, call.starts_early is None
+        given = tuple([value is None for value in vars(call).values()])
         key = (config.strategy, config.knobs, given)
         if (loaded := self._loaded.get(key)) is None:
             loaded = self._loaded[key] = self._load(config, call)

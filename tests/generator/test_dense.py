@@ -37,6 +37,7 @@ SMALL_TILE = {
     "fold": 0,
     "copies": 0,
     "paired": 0,
+    "across": 0,
     "trial": 0,
 }
 
@@ -70,8 +71,7 @@ CASES = {
     "three groups by turns": (layer("conv1d", 2, out_channels=150), {"row_warps": 12, "turns": 1, "producers": 1}),
     "pairs of blocks": (layer("conv1d", 3, out_channels=70), {"paired": 1, "stages": 3}),
     "pairs of blocks, channels-last": (layer("conv1d", 1, "float16", "channels_last"), {"paired": 1}),
-    "a whole tile in the copy engine": (layer("conv1d", 3, "float16", out_channels=70), {"bulk": 2, "row_repeats": 2}),
-    "lanes across channels": (layer("conv1d", 3, "float16"), {"trial": 8, "depth": 2}),
+    "lanes across channels": (layer("conv1d", 3, "float16"), {"across": 1, "depth": 2}),
     "full float32": (layer("conv1d", 2, layout="channels_last", tf32=False, groups=2), {"stages": 3}),
 }
 
@@ -114,6 +114,45 @@ def test_large_weights_are_taken_in_bands(paired, monkeypatch):
     banded = config(problem, paired=paired, trial=16)
     assert instantiate(problem, banded, default_backend().target).tiling.band == 3
     check(problem, banded, (2, 20, 40), fills=FILLS)
+
+
+@pytest.mark.parametrize(
+    ("op", "taps", "args", "depth"),
+    [
+        ("conv1d", 1, {}, 1),
+        ("conv1d", 3, {"padding": 1}, 2),
+        ("conv1d", 4, {"stride": 2, "in_channels": 76}, 4),
+        ("conv1d", 6, {"stride": 3, "padding": 3}, 1),
+        ("conv_transpose1d", 4, {"stride": 2}, 2),
+    ],
+)
+def test_rows_that_are_aligned_in_pairs(op, taps, args, depth):
+    problem = layer(op, taps, "bfloat16", **args)
+    chosen = config(problem, columns=80, depth=depth)
+    assert instantiate(problem, chosen, default_backend().target).tiling.loads_pairs
+    for length in (80 * problem.layer.row.stride + 2, 650):
+        check(problem, chosen, (2, problem.layer.in_channels, length), fills=FILLS, misalign=0)
+
+
+@pytest.mark.parametrize("weights", [Weights.RESIDENT, Weights.PACKED])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_many_filters_are_loaded_in_vectors(dtype, weights):
+    problem = layer("conv1d", 3, dtype, in_channels=56, out_channels=70)
+    chosen = config(problem, weights=weights, depth=2)
+    assert instantiate(problem, chosen, default_backend().target).tiling.loads_filters
+    for misalign in (0, 1):
+        check(problem, chosen, (2, 56, 20), fills=FILLS, misalign=misalign)
+
+
+@pytest.mark.parametrize("knobs", [{}, {"splits": 2, "columns": 16}, {"paired": 1}])
+def test_both_orders_of_the_tiles_give_the_same_bits(knobs):
+    problem = layer("conv1d", 3, in_channels=40)
+    operands = Operands(problem, (3, 40, 50), default_backend().device)
+    operands.fill("normal")
+    expected = run(problem, config(problem, **knobs), operands)["y"].clone()
+    operands.call = replace(operands.call, front_first=1)
+    operands.poison()
+    assert torch.equal(run(problem, config(problem, **knobs), operands)["y"], expected)
 
 
 def run(problem, chosen, operands):

@@ -58,8 +58,6 @@ def test_each_order_of_the_weights(case, dtype):
     shape = (2, problem.layer.in_channels, *((4, 5) if problem.is_conv2d else (21,)))
     for misalign in (0, 1):
         check(problem, raw, shape, fills=FILLS, misalign=misalign)
-    if problem.weight_layout == "contiguous":
-        check(problem, config(problem, weights=4, **knobs), shape, fills=FILLS, misalign=0)
 
 
 def test_nothing_is_packed():

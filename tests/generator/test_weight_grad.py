@@ -34,7 +34,10 @@ def sliding(taps, lanes=8, rows=1, run=4, vector=1, waves=1):
 def variants(config):
     """With mma.sync, and with wgmma and bulk copies where they run."""
     both = config.strategy == "wgrad_tensor" and default_backend().target.hopper
-    return [config, *[Config.of(config.strategy, dict(config.knobs) | {"wgmma": 1, "bulk": 1, "octets": 1, "ahead": 1})] * both]
+    return [
+        config,
+        *[Config.of(config.strategy, dict(config.knobs) | {"wgmma": 1, "bulk": 1, "octets": 1, "ahead": 1})] * both,
+    ]
 
 
 def best_of_each_strategy(problem, target, shape):

@@ -79,7 +79,7 @@ def test_an_illegal_launch(device, launch, message):
 
 def test_the_emulator_names_the_line_of_a_write_out_of_bounds(monkeypatch):
     monkeypatch.setenv("KGEN_EMULATE", "1")
-    with pytest.raises(LaunchError, match=r"line 7: .*out-of-bounds write .* argument 1.*\n    y\[i\] = 0;"):
+    with pytest.raises(LaunchError, match=r"line 7: .*out-of-bounds write .* argument 2.*\n    y\[i\] = 0;"):
         elementwise("y[i] = 0;", head=UNROLLED)(torch.ones(63))
 
 

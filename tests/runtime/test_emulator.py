@@ -53,9 +53,9 @@ def test_a_missing_step_gives_a_wrong_result_every_time(small_plan, body):
 
 
 FAULTS = {
-    "y[t] = x[t + 1];": "out-of-bounds read of 4 bytes at byte 512 of argument 0, which has 512",
-    "y[t] = load(x + t - 1);": "out-of-bounds global read of 4 bytes at byte -4 of argument 0",
-    "y[t + 1] = 0;": "out-of-bounds write of 4 bytes at byte 512 of argument 1",
+    "y[t] = x[t + 1];": "out-of-bounds read of 4 bytes at byte 512 of argument 1, which has 512",
+    "y[t] = load(x + t - 1);": "out-of-bounds global read of 4 bytes at byte -4 of argument 1",
+    "y[t + 1] = 0;": "out-of-bounds write of 4 bytes at byte 512 of argument 2",
     "y[t] = x[(i64)t << 40];": "out-of-bounds read",
     "s[t + 1] = 0;": "out-of-bounds write of 4 bytes at byte 512 of shared memory",
     "copy_async<16>(s, x + 128, 4);": "out-of-bounds global read",

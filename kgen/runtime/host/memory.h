@@ -21,7 +21,7 @@ static bool inside(const void* p, long bytes, const void* start, long limit) {
       nearest = i, offset = from_start, limit = region.bytes;
   }
   char name[32] = "shared memory";
-  if (nearest >= 0) snprintf(name, sizeof name, "argument %d", nearest);
+  if (nearest >= 0) snprintf(name, sizeof name, "argument %d", nearest + 1);
   fault("out-of-bounds %s%s of %ld bytes at byte %ld of %s, which has %ld", space, access, bytes, offset, name, limit);
 }
 
@@ -35,8 +35,8 @@ static bool touch_global(const void* p, long bytes, bool write) {
     Region& region = request->regions[i];
     if (!inside(p, bytes, region.start, region.bytes)) continue;
     if (region.written & 2 && !awaited_previous_launch)
-      fault("touches argument %d, which the launch before writes, without await_previous_launch()", i);
-    if (write && !awaited_previous_launch) fault("writes argument %d, which the launch before may use, without await_previous_launch()", i);
+      fault("touches argument %d, which the launch before writes, without await_previous_launch()", i + 1);
+    if (write && !awaited_previous_launch) fault("writes argument %d, which the launch before may use, without await_previous_launch()", i + 1);
     region.written |= write;
     return true;
   }

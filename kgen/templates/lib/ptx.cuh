@@ -228,6 +228,15 @@ DEVICE void await_previous_launch() {
 #endif
 }
 
+// For a kernel that reads what earlier launches wrote without waiting itself: L1 may still hold what they read.
+DEVICE void forget_cached_loads() {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+#else
+  __threadfence();
+#endif
+}
+
 // ---- Bulk copies (sm_90 and later). Addresses and sizes are multiples of 16 bytes.
 
 // Holds the barrier's current phase open until the bytes have landed. It is not an arrival: arrive afterwards.

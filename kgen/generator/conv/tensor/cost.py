@@ -126,7 +126,7 @@ def _store_clocks(s: TensorKernel, sizes: TensorSizes) -> float:
         scatter = RATES.line_accumulator / (1 + in_pairs)
     elif s.problem.is_conv2d:
         scatter /= math.gcd(sizes.out_length, sizes.item_columns * taps.up, taps.crop, 2 if taps.halo else 4)
-    rows = knobs.row_repeats * 16 / taps.row_phases * RATES.store_row * (1 + (knobs.bulk > 0))
+    rows = knobs.row_repeats * 16 / taps.row_phases * RATES.store_row * (1 + knobs.bulk)
     return tiling.accumulators * (RATES.store_accumulator + scatter) + rows + stored
 
 
@@ -205,7 +205,7 @@ def _producer_clocks(s: TensorKernel, sizes: TensorSizes) -> float:
     clocks += units * tiling.unit * s.io.input_instructions * RATES.prologue_instruction * (1 + knobs.producers) / 2
     if tiling.raw:
         clocks += s.chunk_units / 128 * RATES.raw_unit
-    elif tiling.loads_filters:
+    elif tiling.weights == Weights.DIRECT and tiling.loads_filters:
         vectors = tiling.unit if layer.transposed else layer.kernel_area
         batches = ceil_div(ceil_div(s.chunk_units, 128 * vectors), max(s.loads_in_flight // (4 * vectors), 1))
         clocks += batches * RATES.load_latency + s.chunk_units / 128 * RATES.filter_unit * math.sqrt(tiling.parts)

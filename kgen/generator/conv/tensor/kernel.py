@@ -21,6 +21,7 @@ class TensorSizes(ConvSizes):
     tiles: int  # splits counted
     splits: Divisor
     split_chunks: int
+    first_tile: int  # of the columns; the blocks count down from it, unless it is 0
     packed: int  # 1 if `w` holds the weights already packed
     strips: int  # these four are a `Lines`
     strip_columns: int
@@ -39,6 +40,7 @@ class TensorKernel(Strategy[Knobs]):
         AddedKnob("turns", 0),
         *(AddedKnob("taps_h", 1), AddedKnob("strip", 0), AddedKnob("fold", 0), AddedKnob("copies", 0)),
         AddedKnob("paired", 0),
+        AddedKnob("across", 0),
         AddedKnob("trial", 0),
     )
     PACK_THREADS = 256
@@ -70,7 +72,9 @@ class TensorKernel(Strategy[Knobs]):
         self.loads_in_flight = min(max(self.producer_registers - 48 - row_values, 16), 96)
 
         self.chunk_units = tiling.units * tiling.chunk_taps * tiling.rows
-        self.pack_count = 4 if tiling.packed_bytes > 2**22 else 1
+        self.pack_count = tiling.chunk_taps if tiling.loads_filters else 4 if tiling.packed_bytes > 2**22 else 1
+        # Waiting delays each wave of blocks, which costs a long packing more than its early start gains.
+        self.pack_overlaps = target.capability >= 90 and (tiling.packed_bytes <= 2**21) != (knobs.trial == 4)
         self.pack_blocks = ceil_div(tiling.chunks * self.chunk_units, self.PACK_THREADS * self.pack_count)
 
     @property
@@ -79,6 +83,8 @@ class TensorKernel(Strategy[Knobs]):
         tiling = self.tiling
         if tiling.weights == Weights.RESIDENT:
             count, loads = ceil_div(tiling.chunks * self.chunk_units, 32 * tiling.consumer_warps), 48
+        elif tiling.weights == Weights.PACKED:
+            count, loads = self.pack_count, 32
         else:
             count, loads = ceil_div(self.chunk_units, 128), min(self.loads_in_flight, 64)
         return ceil_div(count, ceil_div(count, loads // tiling.unit))
@@ -102,7 +108,6 @@ class TensorKernel(Strategy[Knobs]):
             and self.consumer_registers <= (248 if self.wgmma else self.registers)
             and self.producer_registers >= 56
             and (tiling.raw is not None or tiling.weights != Weights.RAW)
-            and (knobs.weights < 4 or self.problem.weight_layout == "contiguous")
             and knobs.columns // 2 + WGMMA_SPARE_REGISTERS + 4 * bool(tiling.raw) <= self.registers
             and knobs.producers <= knobs.stages
             and (tiling.consumer_warps > 4 or not knobs.turns)
@@ -110,7 +115,8 @@ class TensorKernel(Strategy[Knobs]):
             and (knobs.strip >= max(tiling.taps.halo, 1) if tiling.cut.down.halo else knobs.strip == 0)
             and (tiling.loads_vectors or not knobs.copies)
             and (self.layer.group_in >= 4 or knobs.fold > 0 or tiling.cut.in_lines)
-            and (not knobs.paired or (knobs.weights in (1, 4) and knobs.splits == 1))
+            and (not knobs.paired or (tiling.weights_in_bulk and knobs.splits == 1))
+            and not (knobs.across and knobs.fold)
             and 2 * knobs.overlap < knobs.columns
             and (knobs.splits == 1 or (tiling.weights != Weights.RESIDENT and knobs.overlap == 0))
             and tiling.packed_bytes <= self.weight_bytes + SCRATCH_BYTES // 2
@@ -149,6 +155,7 @@ class TensorKernel(Strategy[Knobs]):
             tiles=tiles * splits,
             splits=splits,
             split_chunks=split_chunks,
+            first_tile=0 if call.front_first is not None else tiles // tiling.row_tiles - 1,
             packed=int(call.packed is not None),
             **vars(lines),
         )
@@ -181,7 +188,7 @@ class TensorKernel(Strategy[Knobs]):
         scratch = tiling.packed_bytes * packs
         if packs:
             packers = tiling.row_tiles * self.pack_blocks
-            launches.insert(0, Launch("pack_weights", packers, self.PACK_THREADS, 0, may_overlap))
+            launches.insert(0, Launch("pack_weights", packers, self.PACK_THREADS, 0, self.pack_overlaps))
         if self.knobs.splits > 1:
             threads = 32 * tiling.consumer_warps
             quads = self.partial_bytes // UNIT_BYTES // threads

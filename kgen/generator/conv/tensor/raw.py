@@ -12,6 +12,8 @@ from kgen.generator.conv.tensor.staging import UNIT_BYTES
 from kgen.generator.conv.tensor.taps import row_phases
 from kgen.problems import Problem
 
+BULK_UNITS = 24  # from this length on, the copy engine moves a line sooner than threads do
+
 
 @dataclass(frozen=True)
 class RawWeights:
@@ -24,6 +26,7 @@ class RawWeights:
     skew: int = 0  # added to the pitch after every `skew_lines` lines
     skew_lines: int = 8
     wavefronts: float = 0  # of shared memory, for one warp's operand of one step
+    in_bulk: bool = False  # whether the copy engine moves the lines
 
     @property
     def units(self) -> int:
@@ -62,8 +65,9 @@ def _spaced(problem: Problem, lines: int, line_units: int) -> RawWeights:
     per_word, phases = 4 // size, row_phases(layer)
     step = layer.kernel_area if _taps_innermost(problem) else 1  # between neighbours on the weight's second axis
     row_step = 2 if problem.output_layout == "channels_last" else 1  # between neighbouring lanes' rows
+    in_bulk = _taps_innermost(problem) and line_units >= BULK_UNITS
     if layer.transposed and size == 2 and row_step == 1 and (phases == 8 or step == 1):
-        return RawWeights(lines, line_units, 0, line_units | 1, wavefronts=4)
+        return RawWeights(lines, line_units, 0, line_units | 1, wavefronts=4, in_bulk=in_bulk)
     if not layer.transposed:
         plain = RawWeights(lines, line_units, math.gcd(per_word * step, 4))
         lanes = [(lane // 4 * row_step, lane % 4 * per_word * step) for lane in range(32)]
@@ -75,7 +79,7 @@ def _spaced(problem: Problem, lines: int, line_units: int) -> RawWeights:
         lanes = [(lane % 4 * per_word, channel * step + phase) for lane, (channel, phase) in enumerate(rows)]
     pads = _least_conflicts(tuple(lanes), size, plain.vector * size, line_units % 8, plain.skew_lines)
     wavefronts = pads[0] * UNIT_BYTES / (plain.vector * size)
-    return replace(plain, pitch=line_units + pads[1], skew=pads[2], wavefronts=wavefronts)
+    return replace(plain, pitch=line_units + pads[1], skew=pads[2], wavefronts=wavefronts, in_bulk=in_bulk)
 
 
 @lru_cache(maxsize=1024)

@@ -65,6 +65,7 @@ def space(problem: Problem, wgmma: bool) -> Space:
         return {}
     channels = layer.group_in * (layer.kernel_area if folds else 1)
     steps, lines = ceil_div(channels * problem.item_size, 2 * UNIT_BYTES), vertical_tap_count(layer)
+    may_stay_raw = wgmma and parts(problem) == 1 and can_stay_raw(problem)
     can_copy = problem.item_size == 2 and not conv_io(problem).has_prologue and (problem.channels_last or bool(folds))
     return {
         "row_warps": (4, 8, 12) if wgmma else (1, 2, 4, 8),
@@ -75,9 +76,9 @@ def space(problem: Problem, wgmma: bool) -> Space:
         "depth": tuple(depth for depth in (1, 2, 4, 8) if depth < 2 * steps),
         "taps": _tap_counts(layer),
         "stages": (2, 3, 4, 6) if can_copy else (2, 3, 4),
-        "weights": (0, 1, 2, 3, 4) if wgmma and parts(problem) == 1 and can_stay_raw(problem) else (0, 1, 2),
+        "weights": tuple(int(each) for each in Weights if each != Weights.RAW or may_stay_raw),
         "producers": (1, 2, 3),
-        "bulk": (0, 1, 2) if wgmma else (0,),
+        "bulk": (0, 1) if wgmma else (0,),
         "splits": (1, 2, 4, 32),
         "blocks": (1, 2),
         "waves": (1, 8),
@@ -87,7 +88,8 @@ def space(problem: Problem, wgmma: bool) -> Space:
         "fold": (0, *folds),
         "copies": (0, 1) if can_copy else (0,),
         "paired": (0, 1) if wgmma else (0,),
-        "trial": (0, 1, 2, 4, 6, 8, 16, 32, 33),
+        "across": (0,) if problem.channels_last or problem.is_conv2d else (0, 1),
+        "trial": (0, 1, 2, 4, 8, 16, 32),
     }
 
 
@@ -229,7 +231,7 @@ def _window_units(cut: Cut) -> int:
 def _pipelines(problem: Problem, target: Target, cut: Cut, knobs: Knobs, wgmma: bool) -> Iterator[Knobs]:
     """For each way to bring the weights, the two deepest chunks that fit."""
     options = space(problem, wgmma)
-    for weights in options["weights"][knobs.splits > 1 : 4]:
+    for weights in options["weights"][knobs.splits > 1 :]:
         found = 0
         for depth in reversed(options["depth"]):
             if depth > 1 and depth * UNIT_BYTES >= cut.runs * round_up(cut.run * problem.item_size, UNIT_BYTES):

@@ -32,13 +32,10 @@ def padded(units: int, skew: int) -> int:
 
 
 @lru_cache(maxsize=4096)
-def lay_out_staging(
-    problem: Problem, piece_rows: int, row_length: int, held_pieces: int, team: int, result_pieces: int
-) -> Staging:
+def lay_out_staging(problem: Problem, piece_rows: int, row_length: int, held_pieces: int, team: int) -> Staging:
     """The area that `team` warps share. A row is a channel's outputs or, if channels-last, a position's channels.
 
-    With `piece_rows` of 0, nothing is staged. Each staged operand has room for `held_pieces`. A result takes
-    an operand's place, or has room for `result_pieces`.
+    With `piece_rows` of 0, nothing is staged. Each staged operand has room for `held_pieces`.
     """
     io = conv_io(problem)
     if not piece_rows:
@@ -61,7 +58,7 @@ def lay_out_staging(
     staged_count, results = len(reusable), []
     for size in (ITEM_SIZE[dtype] for dtype in io.result_dtypes):
         match = next((index for index, (own, _) in enumerate(reusable) if own == size), None)
-        results.append(new_plane(size, result_pieces) if match is None else reusable.pop(match)[1])
+        results.append(new_plane(size, 1) if match is None else reusable.pop(match)[1])
     return Staging(
         units=ceil_div(end, UNIT_BYTES * team),
         planes=(*results, *operands),

@@ -42,7 +42,7 @@ class Knobs:
     stages: int
     weights: int  # a `Weights`
     producers: int  # groups of four warps
-    bulk: int  # 1: the copy engine stores the rows; 2: it has the whole tile's, so that no warp waits for it
+    bulk: int  # whether the copy engine stores the rows
     splits: int  # the most blocks that share one tile
     blocks: int  # on each multiprocessor
     waves: int  # of blocks: with more than one, faster multiprocessors take more tiles
@@ -52,6 +52,7 @@ class Knobs:
     fold: int  # a `Fold`
     copies: int  # whether whole vectors go to shared memory by asynchronous copies
     paired: int  # whether two blocks share each load of their weights
+    across: int  # whether lanes lie across a contiguous input's channels, which suits rows of a few positions
     trial: int
 
 
@@ -73,11 +74,7 @@ class Tiling:
     def __init__(self, problem: Problem, cut: Cut, knobs: Knobs, target: Target, wgmma: bool) -> None:
         layer, size, taps, down = forward_layer(problem), problem.item_size, cut.along, cut.down
         self.problem, self.layer, self.knobs, self.cut, self.taps = problem, layer, knobs, cut, taps
-        self.weights, self.parts, self.is_swizzled = (
-            Weights(min(knobs.weights, 3)),
-            parts(problem),
-            wgmma and knobs.copies > 0,
-        )
+        self.weights, self.parts, self.is_swizzled = Weights(knobs.weights), parts(problem), wgmma and knobs.copies > 0
         self.unit, self.units, self.chunk_taps = UNIT_BYTES // size, 2 * knobs.depth, knobs.taps * knobs.taps_h
         self.chunks = ceil_div(cut.runs * ceil_div(cut.run, self.unit), self.units) * taps.chunks * down.chunks
 
@@ -112,7 +109,7 @@ class Tiling:
         self.window = window_columns * taps.planes
         self.positions = self.window * down.planes
         self.plane_pitch = padded(window_columns, _plane_skew(taps.planes))
-        lanes_cross_units = self.folds_vectors if knobs.fold else problem.channels_last or knobs.trial == 8
+        lanes_cross_units = self.folds_vectors if knobs.fold else problem.channels_last or knobs.across
         self.x_pitch = padded(down.planes * taps.planes * self.plane_pitch, max(8 // self.units, 1) * lanes_cross_units)
         if self.is_swizzled:
             self.x_pitch = round_up(self.x_pitch, 8)
@@ -131,9 +128,8 @@ class Tiling:
             row_length, self.pieces = knobs.columns * taps.up, 2 * knobs.row_repeats
         self.room = (target.shared_bytes + 1024) // knobs.blocks - 1024
         # The epilogue's operands are fetched for the whole tile if they fit, and otherwise a piece at a time.
-        self.result_pieces = self.pieces if knobs.bulk == 2 else 1
         for held_pieces in (self.pieces, 1):
-            self.staging = lay_out_staging(problem, piece_rows, row_length, held_pieces, team, self.result_pieces)
+            self.staging = lay_out_staging(problem, piece_rows, row_length, held_pieces, team)
             staging_bytes = self.consumer_warps * self.staging.units * UNIT_BYTES
             self.shared_bytes = round_up(pipeline_bytes + staging_bytes, max(alignment, 128))
             if self.shared_bytes <= self.room or not self.staging.held_pieces:
@@ -141,12 +137,29 @@ class Tiling:
 
     @property
     def loads_filters(self) -> bool:
-        """Whether aligned weights stream in whole vectors: see conv/tensor/filters.cuh."""
+        """Whether aligned weights are loaded in whole vectors: see conv/tensor/filters.cuh."""
         layer = self.layer
-        if self.weights != Weights.DIRECT or self.problem.weight_layout != "contiguous":
+        if self.weights == Weights.RAW or self.problem.weight_layout != "contiguous":
             return False
+        if self.weights != Weights.DIRECT:  # few weights take one round of loads either way
+            weights = self.chunks * self.units * self.unit * self.chunk_taps * self.rows
+            if layer.transposed or weights <= 48 * 32 * self.consumer_warps or self.knobs.trial == 2:
+                return False
         in_vectors = (layer.group_in | layer.group_out * layer.transposed) % self.unit == 0
         return in_vectors and self.cut.down.up == 1 and 1 < self.chunk_taps == layer.kernel_area <= 12
+
+    @property
+    def weights_in_bulk(self) -> bool:
+        """Whether Hopper's copy engine brings the weights."""
+        return self.weights == Weights.PACKED or bool(self.raw and self.raw.in_bulk)
+
+    @property
+    def loads_pairs(self) -> bool:
+        """Whether two positions of an aligned row can be one load."""
+        problem, taps, io = self.problem, self.taps, conv_io(self.problem)
+        in_rows = not (problem.channels_last or self.cut.in_lines or self.knobs.fold or self.knobs.across)
+        in_step = taps.position_step == 1 and (taps.chunks == 1 or taps.chunk_shift % 2 == 0)
+        return problem.item_size == 2 and io.reads_only_x and in_rows and in_step and self.knobs.trial != 1
 
     @property
     def folds_vectors(self) -> bool:

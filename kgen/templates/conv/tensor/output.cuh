@@ -87,7 +87,7 @@ DEVICE void store_tile(u8* staging, const Tensors& io, const Accumulators& acc, 
     const Piece piece(tile, warp, index);
     if (piece.channels <= 0) return;
     const LaneOutputs outputs = {staging, start, piece};
-    if (HELD_PIECES > 0 ? index >= HELD_PIECES || (!RESULTS_IN_PLACE && index >= RESULT_PIECES) : index % RESULT_PIECES == 0) await_staging();
+    if (!RESULTS_IN_PLACE || index >= HELD_PIECES) await_staging();
     if constexpr (HELD_PIECES > 0) {
       if (index >= HELD_PIECES) fetch_piece(staging, io, n, start, piece);
       copy_wait<0>();

@@ -20,12 +20,14 @@ DEVICE void copy_packed_weights(Unit* to, const Unit* from, Barrier* tracker, in
   }
 }
 
-DEVICE void stream_weights(Unit* to, const T* w, const Sizes& n, const Tile& tile, int chunk, int thread) {
+// THREADS threads rearrange the units from `first` to `end`, which are at most MOST, of the chunks from `chunk` on.
+template <int THREADS, int MOST>
+DEVICE void bring_weights(Unit* to, const T* w, const Sizes& n, const Tile& tile, int chunk, int thread, u32 first, u32 end) {
 #if LOADS_FILTERS
-  if ((misalignment<16>(w) | n.w_pitch) % UNIT == 0) return gather_filters(to, w, n, tile, chunk, thread);
+  if ((misalignment<16>(w) | n.w_pitch) % UNIT == 0) return gather_filters<THREADS, MOST>(to, w, n, tile, chunk, thread, first, end);
 #endif
 #pragma unroll 1
-  for (int first = 0; first < W_GATHERED; first += 128 * W_BATCH) gather_weights<W_BATCH, 128>(to, w, n, tile, chunk, first + thread, W_GATHERED);
+  for (int on = 0; on < MOST; on += THREADS * W_BATCH) gather_weights<W_BATCH, THREADS>(to, w, n, tile, chunk, first + on + thread, end);
 }
 
 // `value`, made to seem to depend on a loop's count. Else the compiler works out all that follows from it before the
@@ -51,7 +53,7 @@ DEVICE void produce(Shared& shared, const Tensors& io, u8* packed, const Sizes& 
         copy_raw_weights(shared.weights[step % STAGES], io.w, n, tile, chunk, thread, shared.ring.tracker(step));
 #endif
       });
-      if constexpr (WEIGHTS == Weights::direct) stream_weights(shared.weights[step % STAGES], io.w, n, tile, chunk, thread);
+      if constexpr (WEIGHTS == Weights::direct) bring_weights<128, W_GATHERED>(shared.weights[step % STAGES], io.w, n, tile, chunk, thread, 0, W_GATHERED);
       if constexpr (ASYNC_COPIES) {  // they land later, so only their consumers can fence them
         barrier_track_copies(shared.ring.tracker(step));
         shared.ring.publish_unfenced(step);
@@ -65,14 +67,16 @@ DEVICE void produce(Shared& shared, const Tensors& io, u8* packed, const Sizes& 
 // The grid is a multiple of ROW_TILES, so all of a block's tiles have the same weights.
 DEVICE void load_resident_weights(Shared& shared, const T* w, const Sizes& n) {
   constexpr int THREADS = CONSUMER_WARPS * 32, TOTAL = CHUNKS * W_GATHERED;
-#pragma unroll 1
-  for (int first = 0; first < TOTAL; first += THREADS * W_BATCH)
-    gather_weights<W_BATCH, THREADS>(shared.weights[0], w, n, locate_tile(n, blockIdx.x), 0, first + threadIdx.x, TOTAL);
+  bring_weights<THREADS, TOTAL>(shared.weights[0], w, n, locate_tile(n, blockIdx.x), 0, threadIdx.x, 0, TOTAL);
   fence_async_proxy();
   sync_threads(1, THREADS);
 }
 
-DEVICE void sum_tile(Accumulators& acc, Shared& shared, const Sizes& n, const Tile& tile, int warp, u32& step) {
+// It calls `meanwhile` once: while the tensor cores work on the first chunk, if they do so on their own.
+template <class Work>
+DEVICE void sum_tile(Accumulators& acc, Shared& shared, const Sizes& n, const Tile& tile, int warp, u32& step, Work meanwhile) {
+  constexpr bool HIDES_WORK = WGMMA && PARTS == 1 && PHASES_H == 1 && (HAS_BIAS || HAS_EPILOGUE) && TRIAL != 8;
+  if constexpr (!HIDES_WORK) meanwhile();
   clear(acc);
 #pragma unroll 1
   for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, ++step) {
@@ -91,6 +95,7 @@ DEVICE void sum_tile(Accumulators& acc, Shared& shared, const Sizes& n, const Ti
     } else {
       start_chunk(acc, weights, shared.input[step % STAGES], n, tile, warp, chunk);
       shared.ring.pass_turn(warp / 4);
+      if (HIDES_WORK && chunk == tile.first_chunk) meanwhile();
       finish_products<CHUNKS_IN_FLIGHT>();
     }
 #if RAW_WEIGHTS
@@ -109,11 +114,12 @@ DEVICE void consume(Shared& shared, const Tensors& io, u8* scratch, const Sizes&
   for (int index = blockIdx.x; index < n.tiles; index += gridDim.x) {
     const Tile tile = locate_tile(n, index);
     LaneRows rows[ROW_REPEATS];
-#pragma unroll
-    for (int m = 0; m < ROW_REPEATS; ++m) rows[m] = LaneRows::at(io, n, tile, warp, m);
-    if (!SPLIT || n.splits == 1) prepare_tile((u8*)shared.staging[warp], io, n, tile, warp);
     Accumulators acc;
-    sum_tile(acc, shared, n, tile, warp, step);
+    sum_tile(acc, shared, n, tile, warp, step, [&] {
+#pragma unroll
+      for (int m = 0; m < ROW_REPEATS; ++m) rows[m] = LaneRows::at(io, n, tile, warp, m);
+      if (!SPLIT || n.splits == 1) prepare_tile((u8*)shared.staging[warp], io, n, tile, warp);
+    });
 #if SPLIT
     if (n.splits > 1) {
       save_partial_sums(scratch, n, acc, index);

@@ -19,7 +19,7 @@ template <class E> DEVICE void store_rows(E* out, const E* staged, const Sizes& 
     const int vectors_end = max(aligned_up(end - VECTOR + 1, VECTOR), vectors_begin);
     if constexpr (BULK_STORES) {
       if (lane == 0 && vectors_begin < vectors_end)
-        trial_bulk(to + vectors_begin, from + vectors_begin, (vectors_end - vectors_begin) * sizeof(E));
+        bulk_store(to + vectors_begin, from + vectors_begin, (vectors_end - vectors_begin) * sizeof(E));
     } else {  // from the start of a cache line, so that eight lanes fill one
       constexpr int STEPS = (PIECE_OUTPUTS / VECTOR + 7) / LANES + 1;
       const int i = lane * VECTOR - misalignment<128>(to);
@@ -31,7 +31,7 @@ template <class E> DEVICE void store_rows(E* out, const E* staged, const Sizes& 
         if (wanted(step)) vectors[step] = source[step * LANES];
 #pragma unroll
       for (int step = 0; step < STEPS; ++step)
-        if (wanted(step)) trial_store(target + step * LANES, vectors[step]);
+        if (wanted(step)) target[step * LANES] = vectors[step];
     }
 #pragma unroll
     for (int on = 0; on < VECTOR; on += LANES) {
@@ -53,7 +53,7 @@ template <class E> DEVICE void store_aligned_rows(E* out, const E* staged, const
     uint4* to = opaque((uint4*)(out + (i64)channel * n.out_length) + lane);
 #pragma unroll
     for (int i = 0; i < VECTORS; i += LANES)
-      if (channel < channels && (i + LANES <= VECTORS || i + lane < VECTORS)) trial_store(to + i, from[i]);
+      if (channel < channels && (i + LANES <= VECTORS || i + lane < VECTORS)) to[i] = from[i];
   }
 }
 

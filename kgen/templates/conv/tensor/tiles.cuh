@@ -24,7 +24,8 @@ struct Tile {
 };
 
 // Neighbouring blocks share their input first, then their rows of output. If PAIRED, they share their weights before
-// that, and the last pair's second tile may lie past the last batch item.
+// that, and the last pair's second tile may lie past the last batch item. The columns are usually taken from the end,
+// since L2 still holds what the kernel before wrote last.
 DEVICE Tile locate_tile(const Sizes& n, int index) {
   constexpr int SHARERS = PAIRED ? 2 : 1;
   const int sharer = index % SHARERS;
@@ -37,7 +38,7 @@ DEVICE Tile locate_tile(const Sizes& n, int index) {
   }
   rest = rest * SHARERS + sharer;
   const int split = SPLIT ? rest % n.splits : 0;
-  u64 column = (u64)(SPLIT ? rest / n.splits : rest) * (COLUMN_WARPS * ADVANCE);
+  u64 column = (u64)(u32)abs(n.first_tile - (SPLIT ? rest / n.splits : rest)) * (COLUMN_WARPS * ADVANCE);
   int item = 0;
 #pragma unroll 1
   do {  // in steps of 31 bits, since a 64-bit division is a call, which costs the whole kernel registers

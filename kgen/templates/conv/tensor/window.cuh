@@ -37,19 +37,24 @@ template <int RUN> struct ThroughPrologue {
   }
 };
 
+template <int RUN> DEVICE auto input_converter(const Tensors& io, const Sizes& n, int channel_step) {
+  if constexpr (HAS_PROLOGUE) return ThroughPrologue<RUN>{io, n, channel_step};
+  else return AsLoaded{};
+}
+
 // A group of 128 producer threads gathers one chunk. INSIDE: the window is all real elements, evenly spaced in memory.
 template <bool INSIDE, bool VECTOR, class Ready>
 DEVICE void gather_window(Unit* to, const Tensors& io, const Sizes& n, const Tile& tile, int chunk, int thread, Ready ready) {
-  // Lanes go along the axis that is contiguous in memory, and warps along units first. A position in a plane is costly
+  // Lanes go across the channels, or else along a row, with warps along units first. A position in a plane is costly
   // to work out, so there a thread takes all of its units if the window is long enough.
-  constexpr int UNIT_THREADS = CHANNELS_LAST || TRIAL == 8 ? UNITS : IN_LINES && WINDOW > 256 ? 1 : UNITS < 4 ? UNITS : 4;
+  constexpr int UNIT_THREADS = LANES_ACROSS ? UNITS : IN_LINES && WINDOW > 256 ? 1 : UNITS < 4 ? UNITS : 4;
   constexpr int POSITION_THREADS = 128 / UNIT_THREADS, PER_PLANE = (WINDOW + POSITION_THREADS - 1) / POSITION_THREADS;
   constexpr int THREAD_UNITS = UNITS / UNIT_THREADS, THREAD_POSITIONS = PLANES_H * PER_PLANE, COUNT = THREAD_UNITS * THREAD_POSITIONS;
   constexpr bool UNIT_BY_UNIT = Prologue::HAS_ROW_VALUES;  // so that a thread holds the values of one unit at a time
   // A few copies' positions may as well be worked out once for all chunks.
   if constexpr (VECTOR && ASYNC_COPIES && IN_LINES && THREAD_POSITIONS <= 8) thread = threadIdx.x % 128;
-  const int first_unit = CHANNELS_LAST || TRIAL == 8 ? thread % UNIT_THREADS : thread / POSITION_THREADS;
-  const int first_index = CHANNELS_LAST || TRIAL == 8 ? thread / UNIT_THREADS : thread % POSITION_THREADS;
+  const int first_unit = LANES_ACROSS ? thread % UNIT_THREADS : thread / POSITION_THREADS;
+  const int first_index = LANES_ACROSS ? thread / UNIT_THREADS : thread % POSITION_THREADS;
   const int channel_step = CHANNELS_LAST ? 1 : (int)n.x_pitch, position_step = CHANNELS_LAST ? (int)n.x_pitch : 1;
   const int first_channel = weight_layout().chunk_channel(chunk, first_unit);
   const X* origin = io.x + input_offset(n, tile.item, tile.group() * GROUP_IN + first_channel, 0);
@@ -79,13 +84,14 @@ DEVICE void gather_window(Unit* to, const Tensors& io, const Sizes& n, const Til
             wanted ? input_slot(first_unit + units_on, (plane_h * PLANES + plane) * PLANE_PITCH + column) : -1, place};
   };
   constexpr int UNIT_LOADS = (VECTOR ? 4 : UNIT) + UNIT * Prologue::OPERANDS, BATCH = LOADS_IN_FLIGHT > UNIT_LOADS ? LOADS_IN_FLIGHT / UNIT_LOADS : 1;
-  const auto convert = [&] {
-    if constexpr (HAS_PROLOGUE) return ThroughPrologue<(Prologue::BY_ITEM && !INSIDE) ? 1 : THREAD_POSITIONS>{io, n, channel_step};
-    else return AsLoaded{};
-  };
+  const auto convert = input_converter<(Prologue::BY_ITEM && !INSIDE) ? 1 : THREAD_POSITIONS>(io, n, channel_step);
   if constexpr (VECTOR && ASYNC_COPIES) copy_units<COUNT>(to, locate, ready);
-  else gather<COUNT, BATCH, VECTOR>(to, X_STAGE / PARTS, channel_step, locate, convert(), ready);
+  else gather<COUNT, BATCH, VECTOR ? Loads::vector : Loads::elements>(to, X_STAGE / PARTS, channel_step, locate, convert, ready);
 }
+
+#if LOADS_PAIRS
+#include "conv/tensor/pairs.cuh"
+#endif
 
 // Whether the window lies within one batch item's row.
 DEVICE bool window_is_inside(const Sizes& n, const Tile& tile, int chunk) {
@@ -113,7 +119,12 @@ DEVICE void gather_input(Unit* to, const Tensors& io, const Sizes& n, const Tile
     }
   }
   if constexpr (!CHANNELS_LAST && !IN_LINES) {
-    if (window_is_inside(n, tile, chunk)) return gather_window<true, false>(to, io, n, tile, chunk, thread, ready);
+    if (window_is_inside(n, tile, chunk)) {
+#if LOADS_PAIRS
+      if (window_is_in_pairs(io, n, tile, chunk)) return gather_pairs(to, io, n, tile, chunk, thread, ready);
+#endif
+      return gather_window<true, false>(to, io, n, tile, chunk, thread, ready);
+    }
   }
   gather_window<false, false>(to, io, n, tile, chunk, thread, ready);
 }
