@@ -8,7 +8,7 @@ struct InputFetch {
 
   const T* rows;  // at position `first`
   int first;
-  // The vector in which a row starts may hold other data before that. A few threads move its elements one by one.
+  // The vectors in which a row starts and ends may also hold other data. A few threads move their elements one by one.
   int edge_slots[DEPTH];  // negative in the other threads
   T edges[DEPTH];
 
@@ -22,19 +22,24 @@ struct InputFetch {
     for (int row = 0; row < DEPTH; ++row) {
       const int own_skew = skew(n, first_in + row), before = own_skew - first;  // the slots before the row's start
       const T* from = rows + (first_in + row) * n.x_pitch - own_skew;
-      const int slot = team_member() * VECTOR, position = opaque(slot - before), left = opaque(n.length - position);
+      const int slot = team_member() * VECTOR, position = opaque(slot - before);
       const T* own = opaque(from + slot);
       T* to = opaque_shared(windows + row * WINDOW_PITCH + slot);
 #pragma unroll
       for (int i = 0; i < VECTORS; i += TEAM) {
-        const int t = position + i * VECTOR, real = t < 0 ? 0 : min(max(left - i * VECTOR, 0), VECTOR);
-        if ((i + TEAM <= VECTORS || team_member() < VECTORS - i) && (u32)(t + VECTOR - 1) >= VECTOR - 1)
-          copy_async<16>(to + i * VECTOR, own + i * VECTOR, real * sizeof(T));
+        const u32 t = position + i * VECTOR;
+        const bool is_inside = t < (u32)max(n.length - VECTOR + 1, 0), is_outside = t + VECTOR - 1 >= (u32)n.length + VECTOR - 1;
+        const bool is_slot = i + TEAM <= VECTORS || team_member() < VECTORS - i;
+        copy_async_if<16>(is_slot && (is_inside || is_outside), to + i * VECTOR, own + i * VECTOR, is_inside);
       }
-      const int edge = (before & -VECTOR) + team_member();
-      edge_slots[row] = team_member() < VECTOR && before % VECTOR > 0 && before < WINDOW_PITCH ? row * WINDOW_PITCH + edge : -1;
+      const bool takes_end = team_member() >= VECTOR;
+      const u32 border = before + (takes_end ? (u32)n.length : 0), vector_start = border - border % VECTOR;
+      const bool is_taken = takes_end && (int)vector_start < before;  // a short row starts in the same vector
+      const bool has_edge = team_member() < 2 * VECTOR && border % VECTOR && border < WINDOW_PITCH && !is_taken;
+      const int edge = vector_start + team_member() % VECTOR;
+      edge_slots[row] = has_edge ? row * WINDOW_PITCH + edge : -1;
       edges[row] = T{};
-      if (edge_slots[row] >= 0) start_move(windows + edge_slots[row], edges[row], from + edge, (u32)(edge - before) < (u32)n.length);
+      if (has_edge) start_move(windows + edge_slots[row], edges[row], from + edge, (u32)(edge - before) < (u32)n.length);
     }
   }
 
