@@ -16,3 +16,6 @@ template <int TERMS> DEVICE void split_tf32(u32 (&terms)[TERMS], float value) {
   }
   terms[0] = __float_as_uint(high);
 }
+
+// A word of elements of type E, as tensor cores should take it.
+template <class E> DEVICE u32 as_operand(u32 word) { return is_same<E, float> ? __float_as_uint(round_tf32(__uint_as_float(word))) : word; }

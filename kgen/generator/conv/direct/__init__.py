@@ -11,6 +11,7 @@ from kgen.generator.conv.direct.groups import Groups
 from kgen.generator.conv.direct.large import Banded, Large
 from kgen.generator.conv.direct.planes import Planes
 from kgen.generator.conv.direct.scatter import Scatter
+from kgen.generator.conv.direct.small import Small
 from kgen.generator.conv.direct.stream import Stream
 from kgen.generator.conv.direct.toeplitz import Toeplitz
 from kgen.generator.conv.direct.window import Window
@@ -30,4 +31,5 @@ STRATEGIES: tuple[type[Strategy[Any]], ...] = (
     Funnel,
     Groups,
     Toeplitz,
+    Small,
 )

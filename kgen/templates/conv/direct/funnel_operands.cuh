@@ -1,4 +1,5 @@
 #pragma once
+#include "lib/tf32.cuh"
 #include "conv/direct/taps.cuh"
 // The operands of direct_funnel's products. Each lane loads its own part of them, since a sum may take its channels in
 // any order, and a product its rows. A chunk is four units of 16 bytes of channels. Lane l has unit l % 4 of each chunk:
@@ -7,8 +8,6 @@
 constexpr int UNIT = PER_VECTOR<T>, CHUNKS = (GROUP_IN + 4 * UNIT - 1) / (4 * UNIT), POSITIONS = 2 * TILES;
 constexpr int ROW_PRODUCTS = GROUP_OUT * KERNEL_SIZE, BLOCKS = (ROW_PRODUCTS + 7) / 8;  // the columns of one filter row's product
 constexpr int WEIGHT_UNITS = CHUNKS * KERNEL_HEIGHT * BLOCKS * 32;
-
-DEVICE u32 as_operand(u32 word) { return is_same<T, float> ? __float_as_uint(round_tf32(__uint_as_float(word))) : word; }
 
 // Shared memory holds them as [chunk][filter row][block][lane].
 DEVICE void stage_weights(uint4* weights, const T* w, const Sizes& n) {
@@ -19,7 +18,7 @@ DEVICE void stage_weights(uint4* weights, const T* w, const Sizes& n) {
     const bool real = product < ROW_PRODUCTS && in < GROUP_IN;
     const T* first = filter_of(w, n, 0, real ? in : 0, real ? product / KERNEL_SIZE : 0) + (filter_row * KERNEL_SIZE + product % KERNEL_SIZE) * TAP_PITCH;
     const auto unit = Run<T, UNIT>::load_each(first, filter_in_pitch(n), 0, UNIT);
-    weights[i] = real ? uint4{as_operand(unit.words[0]), as_operand(unit.words[1]), as_operand(unit.words[2]), as_operand(unit.words[3])} : uint4{};
+    weights[i] = real ? uint4{as_operand<T>(unit.words[0]), as_operand<T>(unit.words[1]), as_operand<T>(unit.words[2]), as_operand<T>(unit.words[3])} : uint4{};
   }
 }
 
@@ -53,11 +52,11 @@ template <bool WHOLE> struct LoadedChunk {
     // A product needs the words of two loads side by side. Given a plain copy, the compiler would repeat it for each
     // product, so this adds a zero that it cannot see: the grid has one axis.
     if constexpr (CHANNELS_LAST && sizeof(T) == 2) return vectors[position].words[index] + blockIdx.y;
-    if constexpr (CHANNELS_LAST) return as_operand(vectors[position].words[index]);
+    if constexpr (CHANNELS_LAST) return as_operand<T>(vectors[position].words[index]);
     const auto of_channel = [&](int channel) {
       return vectors[(channel * POSITIONS + position) / VECTOR].words[position % VECTOR * sizeof(T) / 4];
     };
-    if constexpr (sizeof(T) == 4) return as_operand(of_channel(index));
+    if constexpr (sizeof(T) == 4) return as_operand<T>(of_channel(index));
     return __byte_perm(of_channel(2 * index), of_channel(2 * index + 1), position % 2 ? 0x7632 : 0x5410);
   }
 };

@@ -1,4 +1,5 @@
 #pragma once
+#include "lib/tf32.cuh"
 #include "conv/direct/floats.cuh"
 #include "conv/direct/plain_sum.cuh"
 // The products of direct_toeplitz, on tensor cores. It needs the constants of window_toeplitz.cu.jinja.
@@ -99,9 +100,8 @@ DEVICE void start_sums(Sums& sums, const Tensors& io, const Task& task) {
 
 // A word as an operand. Term 1 is what rounding to TF32 lost. It is NaN for an infinity, whose outputs are then summed again.
 DEVICE u32 term_of(u32 word, int term) {
-  if constexpr (sizeof(T) == 2) return word;
-  const float value = __uint_as_float(word), high = round_tf32(value);
-  return __float_as_uint(term ? value - high : high);
+  const u32 high = as_operand<T>(word);
+  return term == 0 ? high : __float_as_uint(__uint_as_float(word) - __uint_as_float(high));
 }
 
 DEVICE void add_chunk(Sums& sums, const u32* const (&runs)[2], int first_word, const u32* table) {
