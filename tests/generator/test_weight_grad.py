@@ -7,7 +7,7 @@ import torch
 
 from kgen.check.checker import check, default_backend
 from kgen.check.operands import Operands
-from kgen.generator import H100, TARGETS, Config, migrate, plan, ranked_guesses
+from kgen.generator import H100, TARGETS, Config, plan, ranked_guesses
 from kgen.generator.strategy import SCRATCH_BYTES
 from kgen.problems import Call, Problem, make_layer
 from kgen.runtime import compile_cubin
@@ -24,20 +24,17 @@ def gradient(inputs, outputs, taps, dtype="float32", op="conv1d", layout="contig
 def tensor(
     columns, warpgroups=1, repeats=1, units=8, pieces=1, helpers=64, blocks=1, paired=0, bulk=0, wgmma=0, mirror=0
 ):
-    return migrate(Config.of("wgrad_tensor", locals()))
+    return Config.of("wgrad_tensor", locals())
 
 
 def sliding(taps, lanes=8, rows=1, run=4, vector=1, waves=1):
-    return migrate(Config.of("wgrad_sliding", locals()))
+    return Config.of("wgrad_sliding", locals())
 
 
 def variants(config):
     """With mma.sync, and with wgmma and bulk copies where they run."""
     both = config.strategy == "wgrad_tensor" and default_backend().target.hopper
-    return [
-        config,
-        *[Config.of(config.strategy, dict(config.knobs) | {"wgmma": 1, "bulk": 1, "octets": 1, "ahead": 1})] * both,
-    ]
+    return [config, *[Config.of(config.strategy, dict(config.knobs) | {"wgmma": 1, "bulk": 1})] * both]
 
 
 def best_of_each_strategy(problem, target, shape):

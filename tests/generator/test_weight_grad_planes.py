@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kgen.check.checker import check, default_backend
-from kgen.generator import H100, Config, migrate, plan, ranked_guesses
+from kgen.generator import H100, Config, plan, ranked_guesses
 from kgen.generator.conv.weight_grad.base import Plane
 from kgen.generator.conv.weight_grad.patches.shapes import WIDTHS, choose_patch, make_box
 from kgen.problems import Call, Problem, make_layer
@@ -30,7 +30,7 @@ def patches(
     columns, warpgroups=1, repeats=1, depth=64, width=16, stages=3, helpers=128, blocks=1, unfold=0, wgmma=1, mirror=0
 ):
     wgmma = wgmma and default_backend().target.hopper
-    return migrate(Config.of("wgrad_patches", locals()))
+    return Config.of("wgrad_patches", locals())
 
 
 PATHS = {

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from kgen.check.checker import check, default_backend
-from kgen.generator import H100, Config, migrate, plan, ranked_guesses
+from kgen.generator import H100, Config, plan, ranked_guesses
 from kgen.generator.strategy import SCRATCH_BYTES
 from kgen.problems import Call, Problem, make_layer
 from tests.generator.test_weight_grad import FILLS, run, sliding
@@ -24,15 +24,15 @@ def gradient(groups, taps, dtype="float16", layout="contiguous", op="conv2d", gr
 
 
 def rolling(tap_rows, run, lanes=32, teams=2, channels=1, depth=2):
-    return migrate(Config.of("wgrad_rolling", locals()))
+    return Config.of("wgrad_rolling", locals())
 
 
 def channels(groups, tap_rows, taps, columns=16, depth=3, stages=3):
-    return migrate(Config.of("wgrad_channels", locals()))
+    return Config.of("wgrad_channels", locals())
 
 
 def diagonals(tap_rows, taps, rows=14, columns=16, items=2, ways=1, stages=2):
-    return migrate(Config.of("wgrad_diagonals", locals()))
+    return Config.of("wgrad_diagonals", locals())
 
 
 # Each with an input plane that its tiles fit exactly.
@@ -115,7 +115,7 @@ def test_a_long_filter_in_1d(taps):
 
 
 def long(taps, run=32, warps=2):
-    return migrate(Config.of("wgrad_long", locals()))
+    return Config.of("wgrad_long", locals())
 
 
 LONG = {

@@ -12,7 +12,7 @@ from kgen.generator.conv.weight_grad.mirror import both_ways
 from kgen.generator.fitted import fitted
 from kgen.generator.formula import least, most, where
 from kgen.generator.sizes import Divisor, Flag, Long, Sizes, ceil_div, even_size, round_up
-from kgen.generator.strategy import CLOCKS_PER_US, SCRATCH_BYTES, AddedKnob, Knobs, Launch, Schedule, Strategy
+from kgen.generator.strategy import CLOCKS_PER_US, SCRATCH_BYTES, Knobs, Launch, Schedule, Strategy
 from kgen.generator.targets import Target
 from kgen.ops import RowConv
 from kgen.problems import Call, Problem, Shape
@@ -96,11 +96,14 @@ class SplitStrategy(Strategy[Knobs]):
     """A kernel named `correlate`, then `finish` if there are several splits."""
 
     FINISH_THREADS = 256
+    # Whether it may start during the launch before. Its blocks then pile up on the multiprocessors that finish first.
+    OVERLAPS = True
+    PREFETCHED_BYTES = 24 * 2**20  # if x and dy take no more, it first asks L2 for all of them
     sizes_type: ClassVar[type[SplitSizes]] = SplitSizes
     fuses = True
-    knob_changes = (AddedKnob("overlap", 1),)
 
-    def __init__(self, problem: Problem, target: Target, knobs: Any, mirror: int = 0) -> None:
+    def __init__(self, problem: Problem, target: Target, knobs: Any, mirror: int = 0, by_octets: bool = False) -> None:
+        """`by_octets` is an order of the partial sums: see conv/weight_grad/splits.cuh."""
         super().__init__(problem, target, knobs)
         self.mirrored, self.posed = mirror > 0, both_ways(problem)[mirror]  # the problem as the kernel sees it
         self.layer = layer = row_conv(self.posed)
@@ -108,8 +111,8 @@ class SplitStrategy(Strategy[Knobs]):
         self.plain_channels, self.shifted_channels = side_channels(layer)
         self.taps = layer.kernel_area
         self.filter = self.shifted_channels * self.taps
-        self.by_octets = getattr(knobs, "octets", 0) > 0
-        columns = round_up(self.plain_channels, 8 if self.by_octets else 1)
+        self.by_octets = by_octets
+        columns = round_up(self.plain_channels, 8 if by_octets else 1)
         self.sums = layer.groups * columns * self.filter + layer.bias * layer.out_channels
         self.split_bytes = round_up(4 * self.sums, 128)
         self.max_splits = max(min(SCRATCH_BYTES // self.split_bytes, MAX_SPLITS), 1)
@@ -145,7 +148,7 @@ class SplitStrategy(Strategy[Knobs]):
         )
         finishes, overlaps, threads = self._finishes(splits), self.target.capability >= 90, self.FINISH_THREADS
         finish = Launch("finish", where(finishes, ceil_div(self.sums, 4 * width), 0), threads, 16 * threads, overlaps)
-        launches = replace(correlate, overlaps=overlaps and self.knobs.overlap > 0), finish
+        launches = replace(correlate, overlaps=overlaps and self.OVERLAPS), finish
         return Schedule(sizes, launches, where(finishes, splits * self.split_bytes, 0))
 
     def splits_of_rounds(self, rounds: int, room: int) -> int:

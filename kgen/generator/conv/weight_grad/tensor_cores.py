@@ -13,6 +13,7 @@ from kgen.problems import Problem
 # Tensor cores truncate as they add. After this many steps, the drift nears the rounding of the operands or the result.
 MAX_STEPS = {"float32": 4096, "float16": 4096, "bfloat16": 32768}
 MAX_REGISTERS = 248
+PREFETCHED_BYTES = 5 * 2**20  # more would only delay the first chunk, and the stages hide the later ones
 
 
 def tf32_terms(problem: Problem) -> int:

@@ -34,6 +34,7 @@ template <class E, bool IS_X> struct Side {
   }
   DEVICE bool has_whole_units() const { return (misalignment<16>(data) | misalignment<16>(end())) == 0; }
   DEVICE const E* end() const { return at(n.batch - 1, GROUPS * (IS_X ? GROUP_IN : GROUP_OUT) - 1, length() - 1) + 1; }
+  DEVICE i64 bytes() const { return (end() - data) * sizeof(E); }  // with any gaps
   // Which column position t of a padded row comes from, or -1 for a zero.
   DEVICE int source(int t) const { return IS_SHIFTED ? source_position(t, width()) : t < width() ? t : -1; }
   // Which row a row of the padded plane comes from, or -1 for zeros.
@@ -51,28 +52,6 @@ template <bool IS_X> DEVICE auto side_of(const Tensors& io, const Sizes& n) {
 }
 using Plain = decltype(side_of<TRANSPOSED>({}, {}));
 using Shifted = decltype(side_of<!TRANSPOSED>({}, {}));
-
-// Asks L2 for this block's share of a tensor.
-template <class Source> DEVICE void prefetch_share(const Source& side) {
-  const u32 units = (side.end() - side.data) * sizeof(*side.data) / 16, share = units / gridDim.x + 1, first = blockIdx.x * share + 1;
-  const uint4* start = (const uint4*)(side.data - misalignment<16>(side.data));
-  if (first < units) bulk_prefetch(start + first, 16 * min(share, units - first));
-}
-
-// Comes before any read of global memory. Right after the input gradient, x and dy are known to be complete, so the kernel
-// runs beside that one, and waits for it only in `Destination`.
-DEVICE void await_inputs(const Tensors& io, const Sizes& n) {
-#if __CUDA_ARCH__ >= 900
-  if (OVERLAP == 2 && threadIdx.x == 0) {
-    const auto x = side_of<true>(io, n);
-    const auto dy = side_of<false>(io, n);
-    if ((x.end() - x.data) * sizeof(X) + (dy.end() - dy.data) * sizeof(T) < (24 << 20)) prefetch_share(x), prefetch_share(dy);
-  }
-#endif
-  if (n.starts_early) __threadfence();  // drops stale lines from the L1 cache, as the wait would
-  else await_previous_launch();
-  release_next_launch();
-}
 
 // A place in the reduction, which runs over all batch items in turn, each cut into `n.item_pieces` pieces. It keeps two
 // counters, because one for the whole batch could overflow.

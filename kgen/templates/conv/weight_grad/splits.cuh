@@ -1,12 +1,15 @@
 #pragma once
-// Split-K: the sum over batch and length is split among blocks. Each split writes float32 partial sums to scratch, dw's in
-// the order of its memory and then dbias's. A second kernel adds them in a fixed order. A lone split writes the results itself,
-// unless it is MIRRORED.
-// Needs sides.cuh and, if MIRRORED, mirror.cuh.
+// Split-K: the sum over batch and length is split among blocks. Each split writes float32 partial sums to scratch, first
+// dw's and then dbias's. A second kernel adds them in a fixed order. A lone split writes the results itself, unless MIRRORED.
+// The partial sums of dw lie as dw does. If BY_OCTETS, they lie as tensor cores hold them instead: eight plain channels
+// are innermost, and fillers round a group's channels up to that.
+// Needs sides.cuh, start.cuh and, if MIRRORED, mirror.cuh.
 
+constexpr int LINE = 32;  // floats in a line of the cache
+constexpr int L2_BYTES = 32 << 20;  // that an H100 keeps, roughly
 constexpr i64 FILTER = (i64)SHIFTED_CHANNELS * KERNEL_AREA, PLAIN_OCTETS = (PLAIN_CHANNELS + 7) / 8;
-constexpr i64 WEIGHTS = FILTER * GROUPS * (BY_OCTETS ? 8 * PLAIN_OCTETS : PLAIN_CHANNELS);
-constexpr i64 SUMS = WEIGHTS + (HAS_BIAS ? GROUPS * GROUP_OUT : 0), SPLIT_PITCH = (SUMS + 31) / 32 * 32;
+constexpr i64 WEIGHTS = FILTER * GROUPS * (BY_OCTETS ? 8 * PLAIN_OCTETS : PLAIN_CHANNELS);  // partial sums, fillers included
+constexpr i64 SUMS = WEIGHTS + (HAS_BIAS ? GROUPS * GROUP_OUT : 0), SPLIT_PITCH = (SUMS + LINE - 1) / LINE * LINE;
 
 // The steps along the three axes of dw, and from one plain channel of a group to the next.
 constexpr i64 FIRST_AXIS_STEP = (i64)MEMBERS * KERNEL_AREA;
@@ -94,10 +97,12 @@ template <int THREADS> DEVICE void add_splits(const Tensors& io, float* partial,
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) add(parts[i]);
   }
-  if constexpr (OVERLAP == 3) {
-    __syncwarp();
-    if (width >= 8 && first / 32 * 32 < SUMS)
-      for (int split = way + thread % 8 * n.finish_ways; split < n.splits; split += 8 * n.finish_ways) discard_line(partial + split * SPLIT_PITCH + first / 32 * 32);
+  // Where the inputs overflow L2, the next kernel's would push the partial sums out to memory. Eight threads share a line.
+  if (input_bytes(io, n) > L2_BYTES && width >= 8 && first / LINE * LINE < SUMS) {
+    __syncwarp(0xFFu << thread % 32 / 8 * 8);
+#pragma unroll 1
+    for (int split = way + thread % 8 * n.finish_ways; split < n.splits; split += 8 * n.finish_ways)
+      discard_line(partial + split * SPLIT_PITCH + first / LINE * LINE);
   }
   if (n.finish_ways > 1) {
     Four* sums = (Four*)shared_memory();

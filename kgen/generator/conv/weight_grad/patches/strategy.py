@@ -46,7 +46,7 @@ class Patches(PatchTiling):
     knobs_type = PatchKnobs
     sizes_type = PatchSizes
     planar = True
-    knob_changes = (AddedKnob("overlap", 1), AddedKnob("mirror", 0))
+    knob_changes = (AddedKnob("mirror", 0),)
 
     @classmethod
     def space(cls, problem: Problem, target: Target) -> Space:
@@ -70,7 +70,6 @@ class Patches(PatchTiling):
             "blocks": (1, 2),
             "unfold": (0, 1) if channels < UNFOLDED_CHANNELS and layer.kernel_size > 1 else (0,),
             "wgmma": (0, 1) if target.hopper else (0,),
-            "overlap": (0, 1, 2, 3),
         }
 
     @classmethod

@@ -5,7 +5,13 @@ from typing import NamedTuple
 
 from kgen.generator.conv.weight_grad.base import SplitStrategy
 from kgen.generator.conv.weight_grad.patches.shapes import Features, make_box, unfolded_features
-from kgen.generator.conv.weight_grad.tensor_cores import channels_touched, launch_registers, registers_left, tf32_terms
+from kgen.generator.conv.weight_grad.tensor_cores import (
+    PREFETCHED_BYTES,
+    channels_touched,
+    launch_registers,
+    registers_left,
+    tf32_terms,
+)
 from kgen.generator.sizes import ceil_div, round_up
 from kgen.generator.targets import Target
 from kgen.ops import Axis
@@ -30,7 +36,6 @@ class PatchKnobs:
     unfold: int  # 1: the columns of the filter count as channels
     wgmma: int  # 0: mma.sync
     mirror: int  # 1: the two sides trade places
-    overlap: int = 1
 
 
 class BoxLayout(NamedTuple):
@@ -50,6 +55,8 @@ class Registers(NamedTuple):
 
 
 class PatchTiling(SplitStrategy[PatchKnobs]):
+    PREFETCHED_BYTES = PREFETCHED_BYTES
+
     def __init__(self, problem: Problem, target: Target, knobs: PatchKnobs) -> None:
         super().__init__(problem, target, knobs, knobs.mirror)
         self.half, self.unit, self.terms = problem.item_size == 2, 16 // problem.item_size, tf32_terms(problem)

@@ -17,7 +17,6 @@ from kgen.generator.conv.weight_grad.mirror import both_ways, space_of_both_ways
 from kgen.generator.conv.weight_grad.tensor.boxes import choose_box
 from kgen.generator.conv.weight_grad.tensor.cost import choose_splits, tensor_cost
 from kgen.generator.conv.weight_grad.tensor.tiling import TensorKnobs, Tiling
-from kgen.generator.conv.weight_grad.tensor_cores import tf32_terms
 from kgen.generator.formula import least
 from kgen.generator.sizes import Divisor, ceil_div, round_up
 from kgen.generator.strategy import AddedKnob, Cost, Launch, Schedule, Space
@@ -38,7 +37,7 @@ class Tensor(Tiling):
     knobs_type = TensorKnobs
     sizes_type = TensorSizes
     planar = True
-    knob_changes = (AddedKnob("overlap", 1), AddedKnob("mirror", 0), AddedKnob("ahead", 0), AddedKnob("octets", 0))
+    knob_changes = (AddedKnob("mirror", 0),)
 
     @classmethod
     def space(cls, problem: Problem, target: Target) -> Space:
@@ -64,9 +63,6 @@ class Tensor(Tiling):
             "paired": (0, 1, 2),
             "bulk": (0, 1) if target.capability >= 90 else (0,),
             "wgmma": (0, 1) if target.hopper else (0,),
-            "ahead": (0, 1, 2) if tf32_terms(problem) == 1 else (0, 1),
-            "octets": (0, 1),
-            "overlap": (0, 1, 2, 3),
         }
 
     @classmethod

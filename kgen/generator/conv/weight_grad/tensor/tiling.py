@@ -1,10 +1,12 @@
 """What the tensor-core kernel's knobs lead to: its tiles, its shared memory and its registers."""
 
+import math
 from dataclasses import dataclass
 
+from kgen.generator.conv.forward import row_conv
 from kgen.generator.conv.weight_grad.base import SplitStrategy
 from kgen.generator.conv.weight_grad.tensor.boxes import choose_box
-from kgen.generator.conv.weight_grad.tensor_cores import launch_registers, registers_left, tf32_terms
+from kgen.generator.conv.weight_grad.tensor_cores import PREFETCHED_BYTES, launch_registers, registers_left, tf32_terms
 from kgen.generator.sizes import ceil_div, round_up
 from kgen.generator.targets import Target
 from kgen.problems import Problem
@@ -27,16 +29,15 @@ class TensorKnobs:
     bulk: int  # 1: each line of the shifted side is one bulk copy
     wgmma: int  # 0: mma.sync
     mirror: int  # 1: the two sides trade places
-    overlap: int = 1
-    ahead: int = 1
-    octets: int = 1
 
 
 class Tiling(SplitStrategy[TensorKnobs]):
     HELPER_REGISTERS = 64
+    PREFETCHED_BYTES = PREFETCHED_BYTES
 
     def __init__(self, problem: Problem, target: Target, knobs: TensorKnobs) -> None:
-        super().__init__(problem, target, knobs, knobs.mirror)
+        fills_sectors = knobs.paired and math.prod(row_conv(problem).weight_shape[1:]) % 8 == 0  # in the order of dw
+        super().__init__(problem, target, knobs, knobs.mirror, knobs.mirror > 0 or not fills_sectors)
         self.terms = tf32_terms(problem)
         self.one_row = not problem.is_conv2d or self.layer.is_pointwise
         self.rows = 64 * knobs.warpgroups * knobs.repeats

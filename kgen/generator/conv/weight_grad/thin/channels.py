@@ -58,7 +58,6 @@ class ChannelsKnobs:
     columns: int  # of a strip; below 16, it takes several batch items
     depth: int  # steps in a stage
     stages: int
-    overlap: int = 1
 
 
 @cache
@@ -84,6 +83,7 @@ class Channels(BandStrategy[ChannelsKnobs]):
     name = "wgrad_channels"
     template = "conv/weight_grad/thin/channels.cu.jinja"
     knobs_type = ChannelsKnobs
+    OVERLAPS = False
     sizes_type = BandSizes
 
     def __init__(self, problem: Problem, target: Target, knobs: ChannelsKnobs) -> None:
@@ -124,7 +124,6 @@ class Channels(BandStrategy[ChannelsKnobs]):
             "columns": (2, 4, 8, 16, 32, 64),
             "depth": (1, 2, 3, 4, 6, 8),
             "stages": (2, 3, 4, 6),
-            "overlap": (0, 1, 2, 3),
         }
 
     @classmethod

@@ -64,7 +64,6 @@ class DiagonalsKnobs:
     taps: int
     ways: int  # warps that share each such part
     stages: int
-    overlap: int = 1
 
 
 def _fitting(sizes: tuple[int, ...], size: int, count: int) -> list[int]:
@@ -76,6 +75,7 @@ class Diagonals(SplitStrategy[DiagonalsKnobs]):
     name = "wgrad_diagonals"
     template = "conv/weight_grad/thin/diagonals.cu.jinja"
     knobs_type = DiagonalsKnobs
+    OVERLAPS = False
     sizes_type = DiagonalsSizes
     planar = True
 
@@ -120,7 +120,6 @@ class Diagonals(SplitStrategy[DiagonalsKnobs]):
             "taps": tuple(sorted(taps)),
             "ways": (1, 2, 4, 8),
             "stages": (2, 3, 4),
-            "overlap": (0, 1, 2, 3),
         }
 
     @classmethod

@@ -47,7 +47,6 @@ class LongKnobs:
     taps: int  # a block's part of the filter
     run: int  # positions that eight lanes take at once
     warps: int
-    overlap: int = 1
 
 
 class Long(SplitStrategy[LongKnobs]):
@@ -79,7 +78,6 @@ class Long(SplitStrategy[LongKnobs]):
             "taps": even_tiles(layer.kernel_size, (57, 105, 137, 201)),
             "run": (32, 48, 64, 80, 96, 128, 160, 192, 256),
             "warps": (2, 4, 8, 12),
-            "overlap": (0, 1, 2, 3),
         }
 
     @classmethod

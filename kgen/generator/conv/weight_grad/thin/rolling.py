@@ -63,7 +63,6 @@ class RollingKnobs:
     tap_rows: int  # rows of the filter in a set
     run: int  # a strip's columns
     depth: int  # steps whose rows are loaded together
-    overlap: int = 1
 
 
 class Rolling(BandStrategy[RollingKnobs]):
@@ -115,7 +114,6 @@ class Rolling(BandStrategy[RollingKnobs]):
             "tap_rows": even_tiles(layer.vertical.kernel_size, (1, 2, 3, 4, 7, 13, 24)),
             "run": (1, 2, 4, 7, 8, 14) if across else (1, 2, 4, 8),
             "depth": (1, 2, 3, 4, 6, 8),
-            "overlap": (0, 1, 2, 3),
         }
 
     @classmethod

@@ -56,7 +56,6 @@ class SlidingKnobs:
     run: int  # neighbouring positions that a thread takes at once
     vector: int  # 1: load 16 bytes at a time
     waves: int  # how many times the splits may fill the GPU; 0 for no splits
-    overlap: int = 1
 
 
 class Sliding(SplitStrategy[SlidingKnobs]):
@@ -108,7 +107,6 @@ class Sliding(SplitStrategy[SlidingKnobs]):
             "run": (1, 2, 4, 8, 12, 16, 20, 24, 32),
             "vector": (0, 1),
             "waves": (0, 1, 4),
-            "overlap": (0, 1, 2, 3),
         }
 
     @classmethod

@@ -21,32 +21,6 @@ DEVICE int fragment_row(int warp, int nth) {
   return warp * REPEATS * 16 + (nth / NEIGHBOURS * 8 + quad) * NEIGHBOURS + nth % NEIGHBOURS;
 }
 
-// What a thread has loaded for one unit of plain positions.
-template <bool IN_PAIRS> struct Gathered {
-  static constexpr int LOADS = HALF && !IN_PAIRS ? 4 : 2;
-  int count;  // of real positions, from the thread's first one on
-  u32 loaded[REPEATS][LOADS];
-
-  // Fills words `word` and `word + 1` of each repeat's fragment. Past a row's end, the plain side's zeros are not enough,
-  // because 0 * NaN is NaN.
-  DEVICE void fill(Fragments& a, int word) const {
-    const u32 mask = word_mask(count), halves = count > 1 ? 0x5410 : count > 0 ? 0x3210 : 0x3232;  // a lone half has zeros above it
-#pragma unroll
-    for (int repeat = 0; repeat < REPEATS; ++repeat)
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const auto& own = loaded[repeat];
-        u32 terms[TERMS];
-        if constexpr (!HALF) split_tf32(terms, __uint_as_float(own[half] & mask));
-        else if constexpr (!IN_PAIRS) terms[0] = __byte_perm(own[2 * half], own[2 * half + 1], halves);
-        else if constexpr (PAIRS == Pairs::rows) terms[0] = __byte_perm(own[0], own[1], half ? 0x7632 : 0x5410) & mask;
-        else terms[0] = own[half] & mask;
-#pragma unroll
-        for (int term = 0; term < TERMS; ++term) a[repeat][term][word + half] = terms[term];
-      }
-  }
-};
-
 struct Gatherer {
   // The box_offset and box_skew of each element that this thread loads for a chunk's first unit.
   int offsets[REPEATS][2][WORD];
@@ -67,25 +41,34 @@ struct Gatherer {
     }
   }
 
-  // Starts the loads for one unit of a chunk.
-  template <bool IN_PAIRS> DEVICE Gathered<IN_PAIRS> gather(const Stage& stage, const Job& job, const Tile& tile, Cursor chunk, int unit) const {
+  // Fills words `word` and `word + 1` of each repeat's fragment from one unit of the chunk.
+  template <bool IN_PAIRS>
+  DEVICE void gather(Fragments& a, int word, const Stage& stage, const Job& job, const Tile& tile, Cursor chunk, int unit) const {
     const int index = unit * UNIT / PIECE, t = unit * UNIT % PIECE;
     const Piece piece(job.n, chunk, index + lane_position() / PIECE);
     const int shift = line_shift(job.shifted, piece.item, tile.shifted_channel, piece.box_position(job.n, 0));
     const int onward = index * PIECE_PITCH + box_offset(0, t * STRIDE);
-    Gathered<IN_PAIRS> result = {piece.count - (int)(lane_position() % PIECE) - t};
+    const u32 mask = word_mask(piece.count - (int)(lane_position() % PIECE) - t);  // the plain side's zeros are not enough: 0 * NaN is NaN
+    const T* boxes = (const T*)stage.boxes;
 #pragma unroll
     for (int repeat = 0; repeat < REPEATS; ++repeat) {
-      auto address = [&](int half, int e) {
-        const int own = Shifted::INTERLEAVED ? e : 0;
-        return (const T*)stage.boxes + (offsets[repeat][half][own] + (int)((shift + skews[repeat][half][own]) % UNIT) + (e - own) * STRIDE + onward);
+      auto first = [&](int half, int e) -> int {
+        if (e > 0 && !Shifted::INTERLEAVED) return offsets[repeat][half][0] + (shift + skews[repeat][half][0]) % UNIT + STRIDE;
+        return offsets[repeat][half][e] + (shift + skews[repeat][half][e]) % UNIT;
       };
+      auto element = [&](int half, int e) { return ((const u16*)boxes)[first(half, e) + onward]; };
+      auto whole_word = [&](int half, int e) { return *(const u32*)(boxes + first(half, e) + onward); };
 #pragma unroll
-      for (int i = 0; i < result.LOADS; ++i) {
-        if constexpr (HALF && !IN_PAIRS) result.loaded[repeat][i] = read_bits(address(i / 2, i % 2));
-        else result.loaded[repeat][i] = *(const u32*)(IN_PAIRS && PAIRS == Pairs::rows ? address(0, i) : address(i, 0));
+      for (int half = 0; half < 2; ++half) {
+        u32 terms[TERMS];
+        if constexpr (!HALF || (IN_PAIRS && PAIRS == Pairs::positions)) terms[0] = whole_word(half, 0);
+        else if constexpr (IN_PAIRS) terms[0] = __byte_perm(whole_word(0, 0), whole_word(0, 1), half ? 0x7632 : 0x5410);
+        else terms[0] = __byte_perm(element(half, 0), element(half, 1), 0x5410);
+        terms[0] &= mask;
+        if constexpr (!HALF) split_tf32(terms, __uint_as_float(terms[0]));
+#pragma unroll
+        for (int term = 0; term < TERMS; ++term) a[repeat][term][word + half] = terms[term];
       }
     }
-    return result;
   }
 };
