@@ -24,11 +24,15 @@ def gradient(inputs, outputs, taps, dtype="float32", op="conv1d", layout="contig
 def tensor(
     columns, warpgroups=1, repeats=1, units=8, pieces=1, helpers=64, blocks=1, paired=0, bulk=0, wgmma=0, mirror=0
 ):
-    return Config.of("wgrad_tensor", locals())
+    return Config.of("wgrad_tensor", locals() | {"cached": 0})
 
 
 def sliding(taps, lanes=8, rows=1, run=4, vector=1, waves=1):
     return Config.of("wgrad_sliding", locals())
+
+
+def short(rows, columns, ways=2, steps=1):
+    return Config.of("wgrad_short", locals())
 
 
 def variants(config):
@@ -59,8 +63,7 @@ TILES = {
     "pairs of taps": (gradient(9, 5, 4, "float16", UP, stride=2, padding=2), tensor(16, pieces=8, paired=1), 8),
     "pieces shorter than a unit": (gradient(9, 5, 4, "bfloat16", UP, stride=2), tensor(16, pieces=32, paired=1), 2),
     "pairs of channels": (gradient(70, 8, 1, "float16", layout="channels_last"), tensor(8, paired=1), 64),
-    "rows in fours": (gradient(37, 24, 4, stride=2), tensor(24, repeats=2, paired=2), 66),
-    "fours that are stored in pairs": (gradient(23, 8, 6, "float16", stride=2), tensor(8, repeats=2, paired=2), 132),
+    "rows traded into pairs": (gradient(37, 24, 4, stride=2), tensor(24, repeats=2), 66),
     "a box for each tap": (gradient(6, 8, 3, dilation=90, padding=90), tensor(8, pieces=2), 16),
     "bias between windows": (gradient(8, 6, 2, op=UP, layout="channels_last", stride=5), tensor(8), 32),
     "mapped padding": (gradient(7, 8, 3, layout="channels_last", padding=2, padding_mode="reflect"), tensor(8), 30),
@@ -69,6 +72,8 @@ TILES = {
         tensor(24, paired=1, mirror=1),
         64,
     ),
+    "items with no gaps": (gradient(22, 40, 3, "float16", padding=1, padding_mode="circular"), short(48, 24), 3),
+    "no gaps, transposed": (gradient(18, 10, 4, op=UP, tf32=False, stride=3, groups=2), short(32, 16, 4, 2), 2),
     "depthwise": (gradient(5, 5, 4, "bfloat16", padding=3, groups=5), sliding(4, run=16), 125),
     "teams of warps": (gradient(3, 9, 11, stride=2, padding=5, groups=3), sliding(6, lanes=64, rows=2, run=2), 256),
     "bias past the windows": (gradient(3, 3, 19, op=UP, stride=3, output_padding=2, groups=3), sliding(7), 32),
@@ -124,8 +129,8 @@ def test_scratch_stays_within_its_limit(channels):
 
 def test_code_stays_small_for_huge_layers():
     problem, shape, target = gradient(1000, 1, 100_000, op=UP, stride=1000), (16, 1000, 100), TARGETS["A10"]
-    (config,) = best_of_each_strategy(problem, target, shape)
-    assert len(compile_cubin(plan(problem, config, target, Call(shape)).source, target).cubin) < 200_000
+    for config in best_of_each_strategy(problem, target, shape):
+        assert len(compile_cubin(plan(problem, config, target, Call(shape)).source, target).cubin) < 200_000
 
 
 @pytest.mark.gpu

@@ -13,7 +13,16 @@ from kgen.ops import Expression, FusedOperand, Fusion, LayerError
 from kgen.problems import Call
 from kgen.runtime import compile_cubin
 from tests.expressions import expression
-from tests.generator.test_weight_grad import TILES, UP, best_of_each_strategy, gradient, sliding, tensor, variants
+from tests.generator.test_weight_grad import (
+    TILES,
+    UP,
+    best_of_each_strategy,
+    gradient,
+    short,
+    sliding,
+    tensor,
+    variants,
+)
 
 FILLS = ("normal", "integers", "special")
 TO_FLOAT32 = Fusion(epilogue=expression(""), bias_dtype="float32")
@@ -52,7 +61,9 @@ EPILOGUES = {
 }
 
 
-@pytest.mark.parametrize("config", [tensor(16, paired=1), sliding(3)], ids=lambda config: config.strategy)
+@pytest.mark.parametrize(
+    "config", [tensor(16, paired=1), sliding(3), short(32, 16)], ids=lambda config: config.strategy
+)
 @pytest.mark.parametrize("fusion", EPILOGUES.values(), ids=EPILOGUES)
 def test_epilogues_with_and_without_splits(fusion, config):
     problem, target = replace(gradient(6, 11, 3, "bfloat16"), fusion=fusion), default_backend().plan_target

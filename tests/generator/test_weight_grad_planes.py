@@ -13,7 +13,7 @@ from kgen.generator.conv.weight_grad.base import Plane
 from kgen.generator.conv.weight_grad.patches.shapes import WIDTHS, choose_patch, make_box
 from kgen.problems import Call, Problem, make_layer
 from kgen.runtime import compile_cubin
-from tests.generator.test_weight_grad import tensor
+from tests.generator.test_weight_grad import short, tensor
 from tests.generator.test_weight_grad_fused import EPILOGUES, affine, masked
 from tests.support import examples
 
@@ -60,6 +60,8 @@ PATHS = {
     "mirrored groups": (gradient(48, 16, 3, layout=LAST, padding=1, groups=2), patches(24, mirror=1)),
     "mirrored raw rows": (gradient(20, 3, 3, "float32", padding=(2, 1), bias=False), tensor(24, mirror=1)),
     "one contiguous axis": (gradient(16, 16, 3, op="conv1d", padding=1), patches(16, width=64)),
+    "small planes": (gradient(9, 20, (3, 4), "float32", LAST, stride=(2, 1), padding=2), short(64, 24)),
+    "small planes, transposed": (gradient(12, 7, 2, "bfloat16", op=UP, stride=2), short(16, 16, 8, 4)),
     "one axis": (gradient(16, 16, 5, "bfloat16", LAST, "conv1d", stride=2, padding=3), patches(16, width=64)),
 }
 

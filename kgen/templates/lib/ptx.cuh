@@ -227,6 +227,12 @@ DEVICE void await_previous_launch() {
   if (blocks == 0) __trap();
 #endif
 }
+// The same, where only later stores must wait. It has no branch, which inside a loop would cost the uniform registers.
+DEVICE void await_before_writing() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
 // For a kernel that reads what earlier launches wrote without waiting itself: L1 may still hold what they read.
 DEVICE void forget_cached_loads() {

@@ -49,11 +49,16 @@ struct Destination {
 
   DEVICE Destination(const Tensors& io, u8* scratch, const Sizes& n, int split)
       : io(io), partial(MIRRORED || n.splits > 1 ? (float*)scratch + split * SPLIT_PITCH : nullptr) {
-    await_previous_launch();  // which may have used the same memory
+    await_before_writing();  // the launch before may have used the same memory
   }
   DEVICE void put_weight(i64 index, float sum) const {
     if (partial) partial[index] = sum;
     else io.dw[index] = from_float<Dw>(after_epilogue(io, index, sum));
+  }
+  // COUNT neighbours, from a multiple of COUNT on.
+  template <int COUNT> DEVICE void put_weights(i64 index, const Floats<COUNT>& sums) const {
+    if (partial) Run<float, COUNT>::rounded(sums.at).write(partial + index);
+    else Run<Dw, COUNT>::rounded(each<COUNT>([&](int i) { return after_epilogue(io, index + i, sums.at[i]); }).at).store_inside(io.dw + index, 1, 0, COUNT);
   }
   DEVICE void put_bias(int channel, float sum) const {
     if (partial) partial[WEIGHTS + channel] = sum;

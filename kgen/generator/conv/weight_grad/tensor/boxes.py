@@ -30,7 +30,7 @@ class Box:
 
 
 @lru_cache(maxsize=1024)
-def choose_box(problem: Problem, tile_rows: int, piece: int, neighbours: int) -> Box:
+def choose_box(problem: Problem, tile_rows: int, piece: int, paired: bool) -> Box:
     layer, unit = row_conv(problem), 16 // problem.item_size
     taps, interleaved = layer.kernel_size, problem.channels_last and not layer.transposed
     channels = min(channels_touched(tile_rows, layer.kernel_area), layer.weight_shape[1])
@@ -41,26 +41,26 @@ def choose_box(problem: Problem, tile_rows: int, piece: int, neighbours: int) ->
     lines, width = (span, channels) if interleaved else (channels, span)
     units = ceil_div(width + unit - 1, unit)
     # Banks repeat every eight units. Each unit of padding has to earn its room.
-    clocks = {pitch: _gather_clocks(problem, apart, neighbours, 64 + pitch % 8) for pitch in range(units, units + 8)}
+    clocks = {pitch: _gather_clocks(problem, apart, paired, 64 + pitch % 8) for pitch in range(units, units + 8)}
     pitch = min(clocks, key=lambda pitch: sum(clocks[pitch]) * (1 + 0.5 * (pitch - units) / units))
-    pairs = _pairs(problem, apart, neighbours)
+    pairs = _pairs(problem, apart, paired)
     return Box(channels, column_boxes, tap_boxes, span, lines, units, pitch, pairs, clocks[pitch])
 
 
-def _pairs(problem: Problem, apart: bool, neighbours: int) -> str:
+def _pairs(problem: Problem, apart: bool, paired: bool) -> str:
     layer = row_conv(problem)
     taps, stride, dilation = layer.kernel_size, layer.stride, layer.dilation
     if problem.item_size != 2:
         return "none"
     if problem.channels_last and not layer.transposed:
-        return "rows" if neighbours > 1 and taps == 1 and layer.group_in % 2 == 0 else "none"
+        return "rows" if paired and taps == 1 and layer.group_in % 2 == 0 else "none"
     if stride == 1 and (taps == 1 or dilation % 2 == 0):
         return "positions"
-    return "rows" if neighbours > 1 and taps % 2 == stride % 2 == 0 and dilation == 1 and not apart else "none"
+    return "rows" if paired and taps % 2 == stride % 2 == 0 and dilation == 1 and not apart else "none"
 
 
 @lru_cache(maxsize=1024)
-def _gather_clocks(problem: Problem, apart: bool, neighbours: int, pitch: int) -> tuple[float, float]:
+def _gather_clocks(problem: Problem, apart: bool, paired: bool, pitch: int) -> tuple[float, float]:
     """Bank conflicts included, averaged over some warps' rows."""
     layer, unit, half = row_conv(problem), 16 // problem.item_size, problem.item_size == 2
     taps, interleaved = layer.kernel_size, problem.channels_last and not layer.transposed
@@ -78,10 +78,10 @@ def _gather_clocks(problem: Problem, apart: bool, neighbours: int, pitch: int) -
     def clocks(elements: list[int]) -> int:
         return max(Counter(word % 32 for word in {at >> half for at in elements}).values(), default=0)
 
-    in_pairs = _pairs(problem, apart, neighbours) != "none"
+    in_pairs = _pairs(problem, apart, paired) != "none"
 
     def average(skew: int) -> float:
-        warps = [range(first, first + 8 * neighbours, neighbours) for first in (0, 16, 32)]
+        warps = [range(first, first + 16, 2) if paired else range(first, first + 8) for first in (0, 16, 32)]
         total = sum(clocks([element(row, t << half, skew) for row in rows for t in range(4)]) for rows in warps)
         return total / len(warps) * (2 if half and (skew % 2 or not in_pairs) else 1)
 

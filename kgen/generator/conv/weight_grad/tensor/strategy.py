@@ -37,7 +37,7 @@ class Tensor(Tiling):
     knobs_type = TensorKnobs
     sizes_type = TensorSizes
     planar = True
-    knob_changes = (AddedKnob("mirror", 0),)
+    knob_changes = (AddedKnob("mirror", 0), AddedKnob("cached", 0))
 
     @classmethod
     def space(cls, problem: Problem, target: Target) -> Space:
@@ -60,7 +60,8 @@ class Tensor(Tiling):
             "pieces": (1, 2, 4, 8, 16, 32),
             "helpers": (64, 128),
             "blocks": (1, 2),
-            "paired": (0, 1, 2),
+            "paired": (0, 1) if problem.item_size == 2 else (0,),
+            "cached": (0, 1, 2, 3),
             "bulk": (0, 1) if target.capability >= 90 else (0,),
             "wgmma": (0, 1) if target.hopper else (0,),
         }
@@ -81,10 +82,9 @@ class Tensor(Tiling):
         for units, (warpgroups, repeats) in itertools.product(space["units"], fitting):
             depth = units * 16 // problem.item_size
             pieces = _best_pieces(space["pieces"], units, depth, shape[0] * plain.height, plain.width)
-            pairings = space["paired"][: 2 + (repeats == 2)]
-            boxes = [choose_box(problem, 64 * warpgroups * repeats, depth // pieces, 2**each) for each in pairings]
-            # Where gathering costs the same, neighbours still share a store.
-            _, paired = min((sum(boxes[each].gather_clocks) - math.gcd(rows, 2**each) / 8, each) for each in pairings)
+            boxes = [choose_box(problem, 64 * warpgroups * repeats, depth // pieces, on > 0) for on in space["paired"]]
+            # Where gathering costs the same, pairs still spare the stores a shuffle.
+            paired = len(boxes) > 1 and sum(boxes[1].gather_clocks) < sum(boxes[0].gather_clocks) + (rows % 2 == 0) / 4
             bulk = target.capability >= 90 and boxes[paired].units >= BULK_UNITS
             for columns in space["columns"]:
                 tile = (warpgroups, repeats, columns, units, pieces)

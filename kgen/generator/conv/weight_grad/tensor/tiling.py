@@ -25,10 +25,11 @@ class TensorKnobs:
     pieces: int  # parts of a chunk that may come from different rows or batch items
     helpers: int  # threads that copy, and as many that prepare
     blocks: int  # on one multiprocessor
-    paired: int  # 1 or 2: a thread's rows are neighbours in twos or fours, so that they move together
+    paired: int  # 1: a thread's rows are neighbours, so that halves move two at a time
     bulk: int  # 1: each line of the shifted side is one bulk copy
     wgmma: int  # 0: mma.sync
     mirror: int  # 1: the two sides trade places
+    cached: int = 0
 
 
 class Tiling(SplitStrategy[TensorKnobs]):
@@ -41,7 +42,6 @@ class Tiling(SplitStrategy[TensorKnobs]):
         self.terms = tf32_terms(problem)
         self.one_row = not problem.is_conv2d or self.layer.is_pointwise
         self.rows = 64 * knobs.warpgroups * knobs.repeats
-        self.neighbours = 2**knobs.paired
         self.row_tiles = ceil_div(self.filter, self.rows)
         self.column_tiles = ceil_div(self.plain_channels, knobs.columns)
         self.tiles = self.layer.groups * self.row_tiles * self.column_tiles
@@ -49,7 +49,7 @@ class Tiling(SplitStrategy[TensorKnobs]):
         loads_x, transposed = not self.io.reads_only_x, self.layer.transposed  # the preparers do, not the copiers
         self.copies_plain = knobs.pieces <= knobs.units and not (self.plain_interleaved or (loads_x and transposed))
         self.copies_shifted = transposed or not loads_x
-        self.box = choose_box(self.posed, self.rows, self.piece, self.neighbours)
+        self.box = choose_box(self.posed, self.rows, self.piece, knobs.paired > 0)
         # A slice lies within a copied piece, or has a register for each gathered element.
         most = knobs.units // knobs.pieces if self.copies_plain else 2 * problem.item_size
         if self.io.has_prologue and transposed:
@@ -80,6 +80,7 @@ class Tiling(SplitStrategy[TensorKnobs]):
         stage = round_up(plain + knobs.pieces * self.box.nbytes, 1024)
         fixed = round_up(128 + 8 * MAX_STAGES + 4 * self.bias_channels * self.bias_ways, 1024)
         room = (self.target.shared_bytes + 1024) // knobs.blocks - 1024
+        room -= 32 * 1024 * (knobs.cached > 0 and (room - fixed - 32 * 1024) // stage >= 3)
         self.stages = min((room - fixed) // stage, MAX_STAGES)
         self.shared_bytes = fixed + self.stages * stage
 
@@ -103,7 +104,6 @@ class Tiling(SplitStrategy[TensorKnobs]):
         knobs = self.knobs
         return (
             self.stages >= 2
-            and 2 * knobs.repeats % self.neighbours == 0
             and self.launch_registers >= self.HELPER_REGISTERS
             and self.needed_registers <= self.consumer_registers
             and knobs.columns // 2 + 32 <= self.launch_registers  # ptxas fits each wgmma in the registers at launch

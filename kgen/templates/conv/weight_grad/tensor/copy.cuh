@@ -62,7 +62,13 @@ DEVICE void copy_units(const Region<Source>& region, u32 thread, Slot slot) {
     for (int i = 0; i < LINES; i += LINE_STEP, from = opaque(from + LINE_STEP * region.pitch()))
 #pragma unroll
       for (int j = 0; j < COUNT; j += LANES)
-        if (wanted(i, j)) copy_async<16>(to(i, j), from + j * UNIT);
+        if (wanted(i, j)) {
+#if defined(__CUDA_ARCH__) && !defined(KGEN_EMULATED)
+          if constexpr (CACHED >> Source::IS_SHIFTED & 1) asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(to(i, j))), "l"(from + j * UNIT) : "memory");
+          else
+#endif
+          copy_async<16>(to(i, j), from + j * UNIT);
+        }
     return;
   }
   const auto *start = region.side.data, *end = region.side.end();

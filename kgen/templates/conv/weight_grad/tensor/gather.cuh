@@ -15,10 +15,10 @@ DEVICE bool pairs_are_aligned(const Job& job, const Tile& tile) {
   return PAIRS != Pairs::none && (line_shift(job.shifted, 0, tile.shifted_channel, -PADDING) | steps) % 2 == 0;
 }
 
-// The nth of the tile's rows that this thread holds. Each fragment has two.
-DEVICE int fragment_row(int warp, int nth) {
+// The row of the tile that this thread holds in one half of a fragment.
+DEVICE int fragment_row(int warp, int repeat, int half) {
   const int quad = threadIdx.x % 32 / 4;
-  return warp * REPEATS * 16 + (nth / NEIGHBOURS * 8 + quad) * NEIGHBOURS + nth % NEIGHBOURS;
+  return (warp * REPEATS + repeat) * 16 + (PAIRED ? 2 * quad + half : quad + 8 * half);
 }
 
 struct Gatherer {
@@ -30,7 +30,7 @@ struct Gatherer {
 #pragma unroll
     for (int i = 0; i < REPEATS * 2 * WORD; ++i) {
       const int repeat = i / (2 * WORD), half = i / WORD % 2, e = i % WORD;
-      const int wanted = tile.first_row + fragment_row(warp, 2 * repeat + half);
+      const int wanted = tile.first_row + fragment_row(warp, repeat, half);
       const u32 row = wanted < FILTER ? wanted : tile.first_row;
       const int channel = row / KERNEL_AREA - tile.first_member, tap_row = row % KERNEL_AREA / KERNEL_SIZE, tap = row % KERNEL_SIZE;
       const int column_box = COLUMN_BOXES > 1 ? tap : 0, tap_box = tap_row * COLUMN_BOXES + column_box;

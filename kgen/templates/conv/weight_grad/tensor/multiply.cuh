@@ -25,22 +25,27 @@ DEVICE void add_chunk(Accumulators& acc, const Gatherer& gatherer, Stage& stage,
 }
 
 // A column's rows are neighbours in `weights`. COUNT of them go in one store. FINAL sums go through the epilogue.
+// If a thread's two rows are eight apart, neighbouring quads first trade one each, so that both have a pair.
 template <int COUNT, bool FINAL, class E> DEVICE void store_rows(E* weights, const Tensors& io, const Accumulators& acc, const Tile& tile, int warp) {
-  const int first_column = threadIdx.x % 4 * 2;
+  constexpr bool TRADES = COUNT == 2 && !PAIRED;
+  const int first_column = threadIdx.x % 4 * 2, takes_lower = TRADES && threadIdx.x / 4 % 2;
 #pragma unroll
-  for (int nth = 0; nth < 2 * REPEATS; nth += COUNT) {
-    const int row = tile.first_row + fragment_row(warp, nth);
+  for (int half = 0; half < 2 * REPEATS; half += COUNT) {
+    const int row = tile.first_row + fragment_row(warp, half / 2, half % 2) + 7 * takes_lower;
     const i64 first = (tile.plain_channel + first_column) * FILTER + row;
     E* to = weights + first;
     const int columns = FILTER % TILE_ROWS == 0 || row < FILTER ? tile.columns - first_column : 0;
 #pragma unroll
     for (int i = 0; i < COLUMNS / 4; ++i) {
       const int column = i / 2 * 8 + i % 2;
-      const auto sums = each<COUNT>([&](int e) {
-        const float sum = acc[(nth + e) / 2][i / 2 * 4 + (nth + e) % 2 * 2 + i % 2];
-        return FINAL && HAS_EPILOGUE && column < columns ? after_epilogue(io, first + column * FILTER + e, sum) : sum;
-      });
-      const auto values = Run<E, COUNT>::rounded(sums.at);
+      auto sums = each<COUNT>([&](int e) { return acc[half / 2][i / 2 * 4 + (half % 2 + e) * 2 + i % 2]; });
+      if constexpr (TRADES) {
+        const float traded = __shfl_xor_sync(~0u, takes_lower ? sums.at[0] : sums.at[1], 4);
+        sums = {takes_lower ? traded : sums.at[0], takes_lower ? sums.at[1] : traded};
+      }
+      const auto values = Run<E, COUNT>::rounded(each<COUNT>([&](int e) {
+        return FINAL && HAS_EPILOGUE && column < columns ? after_epilogue(io, first + column * FILTER + e, sums.at[e]) : sums.at[e];
+      }).at);
       if (column < columns) values.write(to + column * FILTER);
     }
   }
@@ -51,7 +56,7 @@ DEVICE void store_partial_sums(float* partial, const Accumulators& acc, const Ti
   float* first_octet = partial + (tile.group * PLAIN_OCTETS + tile.column_tile * (COLUMNS / 8)) * FILTER * 8;
 #pragma unroll
   for (int nth = 0; nth < 2 * REPEATS; ++nth) {
-    const int row = tile.first_row + fragment_row(warp, nth), columns = FILTER % TILE_ROWS == 0 || row < FILTER ? tile.columns : 0;
+    const int row = tile.first_row + fragment_row(warp, nth / 2, nth % 2), columns = FILTER % TILE_ROWS == 0 || row < FILTER ? tile.columns : 0;
     auto* to = (Vec<float, 2>*)(first_octet + (i64)row * 8) + threadIdx.x % 4;
 #pragma unroll
     for (int octet = 0; octet < COLUMNS / 8; ++octet) {
@@ -64,7 +69,7 @@ DEVICE void store_partial_sums(float* partial, const Accumulators& acc, const Ti
 static_assert(BY_OCTETS || !MIRRORED);
 
 DEVICE void store_tile(const Destination& to, const Accumulators& acc, const Tile& tile, int warp) {
-  constexpr int COUNT = FILTER % 2 ? 1 : FILTER % NEIGHBOURS ? 2 : NEIGHBOURS;
+  constexpr int COUNT = FILTER % 2 ? 1 : 2;
   if (BY_OCTETS && (MIRRORED || to.partial)) store_partial_sums(to.partial, acc, tile, warp);
   else if (to.partial) store_rows<COUNT, false>(to.partial, to.io, acc, tile, warp);
   else if (COUNT > 1 && Run<Dw, COUNT>::is_aligned(to.io.dw)) store_rows<COUNT, true>(to.io.dw, to.io, acc, tile, warp);

@@ -5,12 +5,15 @@
 // Loads a slice that is not copied. It starts at position `t` of piece `index`, and may span several pieces.
 template <class Source>
 DEVICE void load_slice(Vec<T, UNIT> (&units)[SLICE_UNITS], const Source& plain, Cursor chunk, int index, int channel, int t, bool real) {
+  u32 loaded[SLICE];  // all in flight before the first is used
 #pragma unroll
   for (int i = 0; i < SLICE; ++i) {
     const Piece piece(plain.n, chunk, index + i / PIECE);
     const auto* from = plain.at(piece.item, channel, piece.t + t) + i % PIECE * plain.position_step();
-    units[i / UNIT].at[i % UNIT] = real && t + i % PIECE < piece.count ? load(from) : T{};
+    loaded[i] = Run<T, 1>::load_aligned_or_zero(real && t + i % PIECE < piece.count, from).words[0];
   }
+#pragma unroll
+  for (int i = 0; i < SLICE; ++i) units[i / UNIT].at[i % UNIT] = word_element<T>(loaded + i, 0);
 }
 
 // Aligns one slice of a plain row, runs the prologue, zeroes what lies past the row's end, and rounds it to TF32.
