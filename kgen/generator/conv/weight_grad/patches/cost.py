@@ -32,7 +32,10 @@ class PatchClocks:
     split_copy: float = 4  # how much longer it takes from inside a 32-byte sector
     narrow_copy: float = 3.5  # of 4 bytes each
     load: float = 2
-    small_cache: float = 0.15  # not clocks: what those two lose where shared memory leaves little of the L1 cache
+    line: float = 0.7  # for each line of the cache that any of those meets
+    small_cache: float = (
+        0.15  # not clocks: what the last two kinds lose where shared memory leaves little of the L1 cache
+    )
     fetched_sector: float = 0.6  # from L2
     fetched_stretch: float = 0.9
     issue: float = 1.1
@@ -92,7 +95,7 @@ def _helper_work(tiling: PatchTiling, plain: Traffic, box: Traffic) -> tuple[flo
         cached = CLOCKS.narrow_copy * math.sqrt(panel.grain * size / 4) if panel.is_copied else CLOCKS.load
         cached *= 1 + CLOCKS.small_cache * crowds_cache
         wide = CLOCKS.wide_copy + CLOCKS.split_copy * (panel.alignment * size % 32 > 0)
-        shared += moves / 32 * (wide if panel.grain == tiling.unit else cached)
+        shared += moves / 32 * ((wide if panel.grain == tiling.unit else cached) + panel.lines * CLOCKS.line)
         sectors = (panel.stretch * size + 32 - math.gcd(panel.alignment * size, 32)) / 32
         fetched += panel.elements / panel.stretch * (sectors * CLOCKS.fetched_sector + CLOCKS.fetched_stretch)
         instructions += moves * panel.instructions

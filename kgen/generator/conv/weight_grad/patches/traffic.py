@@ -15,12 +15,18 @@ class Traffic(NamedTuple):
     grain: int  # elements that one instruction moves
     is_copied: bool  # else they go through registers
     instructions: float  # for each grain
+    lines: float = 0  # of the cache that a warp's instruction meets, if its lanes lie along rows
 
 
 def _moved(tiling: PatchTiling, is_x: bool, *alignments: int) -> tuple[int, bool]:
     grain = math.gcd(tiling.unit, *alignments)
     is_copied = grain > tiling.half and (tiling.io.reads_only_x or not is_x)
     return grain if is_copied else 1, is_copied
+
+
+def _lines(tiling: PatchTiling, run: int, step: int) -> float:
+    """For lanes that are `step` elements apart, and move to another row after every `run`."""
+    return min(32 * step * tiling.problem.item_size / 128 + 32 / run, 32)
 
 
 def _across_channels(tiling: PatchTiling, is_x: bool, slots: float, width: float, channels: int, tile: int) -> Traffic:
@@ -36,7 +42,8 @@ def plain_traffic(tiling: PatchTiling, plane: Plane, patch: Patch, slots: float)
     is_whole = patch.columns == plane.width
     run = patch.rows * patch.columns if is_whole else patch.columns
     alignment = math.gcd(run, plane.length if is_whole else plane.width)
-    return Traffic(slots * columns, run, alignment, *_moved(tiling, is_x, alignment), 7)
+    grain, is_copied = _moved(tiling, is_x, alignment)
+    return Traffic(slots * columns, run, alignment, grain, is_copied, 7, _lines(tiling, run // grain, grain))
 
 
 def box_traffic(tiling: PatchTiling, plane: Plane, patch: Patch, share: float) -> Traffic:
@@ -59,6 +66,7 @@ def box_traffic(tiling: PatchTiling, plane: Plane, patch: Patch, share: float) -
         tile = 8 * tiling.tile_octets if tiling.tile_bands % tiling.band_taps == 0 else 8
         return _across_channels(tiling, is_x, slots, width, tiling.shifted_channels, tile)
     stretch = (patch.columns + box.horizontal.halo) * box.horizontal.phases
+    run, step = patch.columns + box.horizontal.halo, tiling.layer.stride
     if box.paired and (plane.width | stretch) % 2 == 0:
-        return Traffic(slots * width, stretch, 1, 2, False, 7)
-    return Traffic(slots * width, stretch, 1, *_moved(tiling, is_x, 1), 6)
+        return Traffic(slots * width, stretch, 1, 2, False, 7, _lines(tiling, run, max(step, 2)))
+    return Traffic(slots * width, stretch, 1, *_moved(tiling, is_x, 1), 6, _lines(tiling, run, step))

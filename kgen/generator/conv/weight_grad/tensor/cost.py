@@ -26,6 +26,7 @@ class GradientClocks:
     narrowest: float = 16  # a product of 64 rows, however few its columns
     access: float = 0.95  # to shared memory
     plain_unit: float = 0.12  # writing it there
+    split_unit: float = 0.15  # more, where a copy starts inside a 32-byte sector in one memory but not in the other
     box_unit: float = 0.17
     bulk_unit: float = 0.079
     bulk_line: float = 46
@@ -82,6 +83,7 @@ def _chunk_clocks(tiling: Tiling, skewed: bool, spare: bool) -> tuple[float, flo
     reads = products * knobs.columns / (4 if knobs.wgmma else knobs.repeats) + 16 * box.gather_clocks[skewed]
     shared = clocks.access * (fragments * reads + rewritten * (1 + tiling.terms) * plain_units / 8 + prologue_accesses)
     shared += plain_units * clocks.plain_unit + box_units * (clocks.bulk_unit if knobs.bulk else clocks.box_unit)
+    shared += clocks.split_unit * (plain_units * spare + box_units * (not knobs.bulk))
     traffic = (plain_units + box_units + lines * skewed) * clocks.fetched_unit
     traffic += (knobs.pieces * knobs.columns * tiling.copies_plain + lines) * clocks.fetched_line
 

@@ -149,12 +149,15 @@ class Sliding(SplitStrategy[SlidingKnobs]):
         in_row, in_plane = self._runs(call)
         return self.split_schedule(call, in_plane, splits, launch, row_runs=in_row)
 
-    def _fetch(self, count: int, step: int, spacing: int, interleaved: bool) -> tuple[float, float]:
-        """A warp's instructions and L1 clocks for windows of `count` values, `spacing` positions from lane to lane."""
+    def _fetch(self, count: int, step: int, spacing: int, interleaved: bool, item_runs: int) -> tuple[float, float]:
+        """A warp's instructions and L1 clocks for windows of `count` values, `spacing` positions from lane to lane.
+
+        After every `item_runs` lanes comes another batch item, and so another line.
+        """
         size, lanes = self.problem.item_size, min(self.knobs.lanes, 32)
         if interleaved:
             return 16 + count * 3, count * lanes
-        lines = 32 // lanes * min(1 + (lanes - 1) * spacing * size / 128, lanes)
+        lines = 32 // lanes * min(1 + (lanes - 1) * (spacing * size / 128 + 1 / item_runs), lanes)
         if self.knobs.vector and step == 1 and count > 2:
             loads = count * size / 16 + 1
             lines /= 1 + (spacing * size % 32 == 16)  # an odd number of units from lane to lane meets no bank twice
@@ -165,10 +168,9 @@ class Sliding(SplitStrategy[SlidingKnobs]):
         knobs, passes = self.knobs, self._passes(call)
         splits = self._splits(passes)
         passes = ceil_div(passes, splits)
-        window = self._fetch(
-            self.shifted_values, self.value_step, knobs.run * self.layer.stride, self.shifted_interleaved
-        )
-        run = self._fetch(knobs.run, 1, knobs.run, self.plain_interleaved)
+        (_, item_runs), spacing = self._runs(call), knobs.run * self.layer.stride
+        window = self._fetch(self.shifted_values, self.value_step, spacing, self.shifted_interleaved, item_runs)
+        run = self._fetch(knobs.run, 1, knobs.run, self.plain_interleaved, item_runs)
         sums = knobs.rows * knobs.taps
         each_pass = 12 + window[0] + knobs.rows * run[0] + (sums + 2) * knobs.run
         each_pass += self._inputs * self.io.input_instructions
