@@ -41,6 +41,10 @@ def toeplitz(channels, columns, repeats, warps=2, shares=0, depth=1, spread=0, c
     return Config.of("direct_toeplitz", locals())
 
 
+def small(warps, slices, depth, row_tiles=1, column_tiles=2):
+    return Config.of("direct_small", locals())
+
+
 def best_guesses(problem, target, shape):
     """The best of each strategy of this family."""
     guesses = reversed(ranked_guesses(problem, target, shape))
@@ -79,6 +83,14 @@ TILES = {
         toeplitz(4, 4, 2, 4, shares=1, depth=3, copies=0),
         256,
     ),
+    "small, a ragged last piece": (layer("conv", 44, 5, 3, "float16", stride=2, padding=1), small(2, 2, 4), 16),
+    "small, cropped phases": (layer("transposed", 16, 3, 12, tf32=True, stride=6, padding=8), small(4, 2, 2, 2), 8),
+    "small, vectors of channels": (
+        layer("conv", 32, 40, 2, "bfloat16", "channels_last", padding=1, padding_mode="circular"),
+        small(2, 1, 8),
+        7,
+    ),
+    "small, rows of one element": (layer("transposed", 64, 24, 1, "float16"), small(2, 2, 8, 2, 1), 2),
     "funnel, phases": (layer("transposed", 80, 1, 16, tf32=True, stride=8), funnel(1), 13),
     "funnel, channels last": (layer("conv", 40, 2, 7, "float16", "channels_last", padding=3), funnel(2), 26),
     "scatter": (layer("conv", 8, 2, 7, padding=3), scatter(2, 4), 121),

@@ -8,15 +8,13 @@
 constexpr int SLOTS = KERNEL_SIZE / OUT_STEP, ROWS = GROUP_OUT * OUT_STEP, LANE_ROWS = 2 * ROW_TILES;
 constexpr int PER_WORD = 4 / sizeof(T), DEPTH_WORDS = DEPTH / PER_WORD;
 
-// A column of the product. A transposed layer's are counted before its output is cropped. Those past the end repeat the last.
+// A column of the product, and its number in its batch item.
 struct Column {
-  int item, index;
+  int item, number;
 
-  Column() = default;
-  DEVICE Column(const Sizes& n, i64 number) {
-    const auto digits = digits_of(min(number, n.all_columns - 1), n.all_columns, n.columns);
-    item = digits.at[1], index = digits.at[0] + (TRANSPOSED ? PADDING / STRIDE : 0);
-  }
+  DEVICE Column after(const Sizes& n, int count) const { return {item + (number + count) / n.columns, (number + count) % n.columns}; }
+  // A transposed layer's columns are counted before its output is cropped.
+  DEVICE int index() const { return number + (TRANSPOSED ? PADDING / STRIDE : 0); }
 };
 
 // A lane's weights, in runs that lie together in memory: all the taps of a row, or all the rows of a transposed tap.
@@ -26,14 +24,22 @@ struct LaneWeights {
 
   // Calls keep(vector, address of its first weight). Rows past the end repeat the last ones.
   template <class Keep> DEVICE void for_each_vector(const T* w, const Sizes& n, int first_row, int channel, Keep keep) {
-#pragma unroll
-    for (int run = 0; run < RUNS; ++run)
+    const auto filter = [&](int row) { return opaque(filter_of(w, n, 0, channel, row / OUT_STEP) + row % OUT_STEP); };
+    if constexpr (TRANSPOSED) {
 #pragma unroll
       for (int i = 0; i < RUN; i += WEIGHT_VECTOR) {
-        const int row = TRANSPOSED ? min(first_row + i, ROWS - WEIGHT_VECTOR) : min(first_row + run, ROWS - 1);
-        const T* first = opaque(filter_of(w, n, 0, channel + (TRANSPOSED ? run / SLOTS : 0), row / OUT_STEP) + row % OUT_STEP);
-        keep(vectors[run][i / WEIGHT_VECTOR], first + (TRANSPOSED ? run % SLOTS * STRIDE : i));
+        const T* from = filter(min(first_row + i, ROWS - WEIGHT_VECTOR));
+#pragma unroll
+        for (int in = 0; in < DEPTH; ++in, from = opaque(from + n.w_pitch))
+#pragma unroll
+          for (int slot = 0; slot < SLOTS; ++slot) keep(vectors[in * SLOTS + slot][i / WEIGHT_VECTOR], from + slot * STRIDE);
       }
+    } else {
+#pragma unroll
+      for (int run = 0; run < RUNS; ++run)
+#pragma unroll
+        for (int i = 0; i < RUN; i += WEIGHT_VECTOR) keep(vectors[run][i / WEIGHT_VECTOR], filter(min(first_row + run, ROWS - 1)) + i);
+    }
   }
 
   // All are zeros unless `real`.
@@ -68,11 +74,11 @@ DEVICE void fetch_inputs(LaneInputs (&inputs)[COLUMN_TILES], const Tensors& io, 
                          int channel, bool real) {
   constexpr int VECTOR = Run<T, DEPTH>::ACCESS / sizeof(T);
   const auto offset = [](int slot) { return TRANSPOSED ? -slot : tap_offset(slot); };
-  // A pointwise 2D layer reads its plane as rows of one element.
-  const auto first = [&](int j) { return Place{columns[j].item, real ? channel : 0, PLANAR ? columns[j].index : 0}; };
-  const auto start = [&](int j) { return PLANAR ? 0 : columns[j].index * IN_STEP; };
+  // Columns past the end read the last item. A pointwise 2D layer reads its plane as rows of one element.
+  const auto first = [&](int j) { return Place{min(columns[j].item, n.batch - 1), real ? channel : 0, PLANAR ? columns[j].index() : 0}; };
+  const auto start = [&](int j) { return PLANAR ? 0 : columns[j].index() * IN_STEP; };
   const auto at = [&](int j) { return opaque(io.x + input_offset(n, first(j).item, first(j).channel, first(j).t + start(j))); };
-  if constexpr (!HAS_PROLOGUE) {
+  if constexpr (!HAS_PROLOGUE && (CHANNELS_LAST || SLOTS == 1)) {
     const bool is_aligned = Run<X, DEPTH>::is_aligned(io.x) && (n.x_batch_stride | (CHANNELS_LAST ? n.x_pitch : 0)) % VECTOR == 0;
     if (channel_pitch(n) == 1 && is_aligned) {
 #pragma unroll
