@@ -54,6 +54,9 @@ set_cudnn_allow_tf32 = _find("_C._set_cudnn_allow_tf32")
 # The op that `convolution` calls, with four of those flags added to its arguments.
 CONVOLUTION_OP = "_convolution"
 convolution = _find(CONVOLUTION_OP)
+conv_backend = _find("_C._select_conv_backend")  # which of its kernels that op picks
+conv_memory_format = _find("_C._conv_determine_backend_memory_format")
+CUDNN_BACKEND = _find("_C._ConvBackend.Cudnn")
 has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key")
 
 # The backend's ops for adaptive averages, by rank. The public op calls these unless it turns into `mean`.

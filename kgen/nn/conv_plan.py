@@ -17,6 +17,7 @@ from kgen.nn.observers import is_dry_run, observers
 from kgen.nn.passes import LayerPass, PreparedPass
 from kgen.nn.plans import CallPlan, LayerPlan, arguments_key, call_plans, layer_plans, remember
 from kgen.nn.repeats import NO_SHORTCUT, Shortcut
+from kgen.nn.resizing import ResizedPass
 from kgen.nn.settings import allows_tf32, precision_key, settings_key
 from kgen.ops import LAYOUTS, Conv, Layer, LayerError, Shape, dense_strides
 from kgen.problems import Call
@@ -110,15 +111,14 @@ class ConvPlan(CallPlan):
             return Shortcut(prepared.counted(pytorch))
         if self.x_copy or self.copies_w or not (b is None or b.is_contiguous()):
             return Shortcut(lambda *args: self.forward(*args[:3]))
-        return Shortcut(prepared.shortcut(3), partial(self._forward_at, prepared.layer_pass))
+        return Shortcut(prepared.shortcut(3), partial(self._forward_at, ResizedPass(prepared, 3)))
 
-    def _forward_at(self, layer_pass: LayerPass, shape: Shape) -> Callable[..., Tensor] | None:
+    def _forward_at(self, resized: ResizedPass, shape: Shape) -> Callable[..., Tensor] | None:
         try:
             output_shape = self.layer_plan.output_shape(shape)
         except LayerError:
             return None
-        output = output_shape, layouts.strides_of(output_shape, layer_pass.problem.output_layout)
-        return layer_pass.prepare(Call(shape, None, self.layer_plan.weight_stride), output).shortcut(3)
+        return resized.shortcut(shape, (output_shape, layouts.strides_of(output_shape, self.result_layout)))
 
     def _leaves_gradients(self, wanted: Sequence[bool]) -> bool:
         """Whether PyTorch computes all of these, so that one call of its op will do."""
@@ -223,6 +223,6 @@ class ConvPlan(CallPlan):
         x_strides = None if pass_ == "grad_input" else self.x_strides
         call = Call(self.shape, x_strides, None if pass_ == "grad_weight" else self.layer_plan.weight_stride)
         layer_pass = self._layer_pass(pass_)
-        if pass_ == "forward" and layer_pass.problem.is_conv2d and not self.fallback_reason:
+        if pass_ == "forward" and not self.fallback_reason:
             likely.note_forward(layer_pass.problem, self.shape, layer_pass.device)
         return layer_pass.prepare(call, None, self.fallback_reason)

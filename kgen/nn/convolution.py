@@ -4,6 +4,7 @@ from functools import partial
 from itertools import compress
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kgen import private
@@ -19,13 +20,29 @@ RANKS = {rank for rank, _ in _CONVOLUTIONS}
 
 def next_op(*args: Any) -> Tensor:
     """All that PyTorch's `convolution` kernel does. This binding takes half the time of a call of that kernel."""
-    return private.convolution(
-        *args,
+    return private.convolution(*args, *_cudnn_flags())
+
+
+def _cudnn_flags() -> tuple[bool, bool, bool, bool]:
+    return (
         private.cudnn_benchmark(),
         private.cudnn_deterministic() or private.deterministic(),
         private.cudnn_enabled(),
         private.fp32_precision("cuda", "conv") == "tf32",
     )
+
+
+def _repeated_next_op(x: Tensor, w: Tensor, b: Tensor | None, *rest: Any) -> Kernel:
+    """`next_op` for the repeats of a call. Where that comes to one call of cuDNN, it skips the checks before it."""
+    stride, padding, dilation, _, _, groups = rest
+    flags = benchmark, deterministic, _, tf32 = _cudnn_flags()
+    if b is None and len(stride) == len(padding) == len(dilation) == x.dim() - 2 == 2:
+        backend = private.conv_backend(x, w, b, *rest)
+        is_in_place = x.is_contiguous(memory_format=private.conv_memory_format(x, w, backend))
+        if backend == private.CUDNN_BACKEND and is_in_place:
+            others = padding, stride, dilation, groups, benchmark, deterministic, tf32
+            return lambda x, w, *_: torch.cudnn_convolution(x, w, *others)
+    return lambda *args: private.convolution(*args, *flags)
 
 
 def _conv_arguments(w: Tensor, rest: tuple[Any, ...]) -> tuple[str | None, tuple[Any, ...]]:
@@ -53,7 +70,11 @@ def forward(reason: str, original: Kernel, x: Tensor, w: Tensor, b: Tensor | Non
 def forward_shortcut(original: Kernel, x: Tensor, w: Tensor, b: Tensor | None, *rest: Any) -> Shortcut:
     op, args = _conv_arguments(w, rest)
     plan = conv_plan(op, args, x, w, b is not None) if op else None
-    return plan.forward_shortcut(b, original) if plan else NO_SHORTCUT
+    if plan is None:
+        return NO_SHORTCUT
+    if original is next_op and plan.has_passes and plan.prepared("forward").fallback_reason:
+        original = _repeated_next_op(x, w, b, *rest)
+    return plan.forward_shortcut(b, original)
 
 
 def _has_bias(bias_sizes: list[int] | None, wanted: list[bool]) -> bool:

@@ -16,7 +16,7 @@ from kgen.nn.profiled import ProfiledStep, profiled_step
 from kgen.nn.settings import Settings
 from kgen.ops import Shape
 from kgen.problems import Call
-from kgen.problems.files import Entry, one_line, shape_text
+from kgen.problems.files import Entry, input_text, one_line, shape_text
 from kgen.runtime import backend_for, visible_targets
 from kgen.selection.choice import choose
 
@@ -34,9 +34,10 @@ class Row:
     count: int = 1
     time_us: float | None = None  # on the GPU, of all its calls together
     share: float | None = None  # of the step's time on the GPU
+    inputs: str = ""  # their shapes as text, since `shape` runs those of a kgen.Kernel together
 
     def __str__(self) -> str:
-        head = f"{self.name}{': ' * bool(self.name)}{self.what} on {shape_text(self.shape)}"
+        head = f"{self.name}{': ' * bool(self.name)}{self.what} on {self.inputs}"
         head += f", {self.count} times" * (self.count > 1)
         time = "" if self.time_us is None else f"{self.time_us:,.1f} us, {self.share:.1%}: "
         ran = "PyTorch" if self.config == PYTORCH else f"kernel {self.config}"
@@ -83,10 +84,13 @@ def _rows(step: ProfiledStep) -> list[Row]:
 def _row(call: ObservedCall, timed: bool) -> Row:
     name, reason = call.name or "", call.fallback_reason
     if reason or call.choice is None:
-        return Row(name, call.what, call.shape, PYTORCH, str(reason), getattr(reason, "advice", "") or "nothing")
-    advice = "" if call.choice.origin in ("tuned", "shipped") else "run kgen.tune at this size"
-    why = call.choice.provenance + "; emulated" * (not timed and Settings.current().emulate)
-    return Row(name, call.what, call.shape, call.choice.config, why, advice)
+        config, why, advice = PYTORCH, str(reason), getattr(reason, "advice", "") or "nothing"
+    else:
+        config = call.choice.config
+        why = call.choice.provenance + "; emulated" * (not timed and Settings.current().emulate)
+        advice = "" if call.choice.origin in ("tuned", "shipped") else "run kgen.tune at this size"
+    inputs = input_text(call.problem.layer, call.shape) if call.problem else shape_text(call.shape)
+    return Row(name, call.what, call.shape, config, why, advice, inputs=inputs)
 
 
 def _summary(step: ProfiledStep, rows: list[Row]) -> Iterable[str]:

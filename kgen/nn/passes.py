@@ -26,7 +26,7 @@ from kgen.private import profiler_enabled, profiler_range
 from kgen.problems import Call, Problem, Shape
 from kgen.problems.pytorch import offsets_from_indices, pytorch_call
 from kgen.runtime import Kernel, backend_for
-from kgen.runtime.allocation import allocator
+from kgen.runtime.allocation import Allocator, allocator
 from kgen.selection.choice import Choice
 from kgen.selection.kernels import KernelSet, kernel_set
 
@@ -84,7 +84,7 @@ class LayerPass:
         return self._find_name() if self.name is None else self.name
 
     @cached_property
-    def _kernels(self) -> KernelSet:
+    def kernels(self) -> KernelSet:
         return kernel_set(self.problem, backend_for(self.device))
 
     def prepare(
@@ -94,7 +94,7 @@ class LayerPass:
         reason, choice = self.fallback_reason or fallback_reason, None
         if not reason:
             try:
-                chooser = self._kernels.chooser
+                chooser = self.kernels.chooser
                 choose = chooser.choose_for_fixed_size if self._fixed_size else chooser.choose
                 choice = choose(call.shape, allow_pytorch and self.allows_pytorch)
                 choice = choice.for_call(call) if choice.config.exact else choice
@@ -108,14 +108,14 @@ class LayerPass:
 
     def general_configs(self) -> list[Config]:
         """Those that a call of some size may run."""
-        return [config for config in self._kernels.chooser.configs() if not config.exact]
+        return [config for config in self.kernels.chooser.configs() if not config.exact]
 
     def load(self, config: Config, call: Call) -> Kernel | str:
         """The kernel, or why it failed."""
         if self._failures and config in self._failures:
             return self._failures[config]
         try:
-            return self._kernels.bind(config, call)
+            return self.kernels.bind(config, call)
         except Exception as error:
             return self._failures.setdefault(config, self._failed(error))
 
@@ -200,21 +200,12 @@ class PreparedPass:
         return self._launch
 
     def shortcut(self, inputs: int) -> Callable[..., Tensor] | None:
-        """A function that gives the first result of `run` from its first arguments, if that launches a kernel.
+        """A function that gives the result of `run` from its first arguments, if that launches a kernel.
 
-        It is for use while no observer or profiler runs.
+        It is for a pass with one result, and for use while no observer or profiler runs.
         """
-        if (launch := self.bare_kernel()) is None:
-            return None
-        empty, (kind, *absent) = self.layer_pass.empty, self.result_kinds()
-        if any(absent):
-            return lambda *args: self._run_kernel(args[:inputs])[0]
-
-        def only_result(*args: Any) -> Tensor:
-            launch(*args[:inputs], result := empty(*kind), *absent)
-            return result
-
-        return only_result
+        launch = self.bare_kernel()
+        return launch and only_result(launch, inputs, self.layer_pass.empty, self.result_kinds())
 
     def counted(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """With KGEN_RECORD, each of its calls that no observer sees also counts as a run of this pass."""
@@ -287,6 +278,17 @@ class PreparedPass:
         kinds = self.result_kinds()
         written = zip(operands[-len(kinds) :], kinds, strict=True)
         return tuple(operand and _as_kernel_gives(found[operand.name], *kind) for operand, kind in written)
+
+
+def only_result(launch: Kernel, inputs: int, empty: Allocator, kinds: list[Any]) -> Callable[..., Tensor]:
+    """A function that launches on its first arguments and a new result, which it gives. The other kinds are None."""
+    kind, *absent = kinds
+
+    def run(*args: Any) -> Tensor:
+        launch(*args[:inputs], result := empty(*kind), *absent)
+        return result
+
+    return run
 
 
 def _as_kernel_gives(result: Tensor, shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:

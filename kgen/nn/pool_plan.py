@@ -18,6 +18,7 @@ from kgen.nn.observers import Reason
 from kgen.nn.passes import LayerPass, PreparedPass, Results, ShapeAndStrides
 from kgen.nn.plans import CallPlan, LayerPlan, arguments_key, call_plans, layer_plans, remember
 from kgen.nn.repeats import NO_SHORTCUT, Shortcut
+from kgen.nn.resizing import ResizedPass
 from kgen.nn.settings import settings_key
 from kgen.ops import OPS, AdaptivePool, Layer, LayerError, Pool, PoolLayer, Shape, as_row
 from kgen.problems import Call
@@ -92,13 +93,13 @@ class PoolPlan(CallPlan):
     def forward_shortcut(self) -> Shortcut:
         """What the pass "forward" has come to, if that is one launch. It takes x first, and gives y alone."""
         prepared = self.passes.get("forward")
-        if prepared is None or self.copy_strides:
+        if prepared is None or prepared.fallback_reason or self.copy_strides:
             return NO_SHORTCUT
         if self._unbatched or self._is_special_size(self.shape, self.layer_plan.output_shape(self.shape)):
             return Shortcut(prepared.shortcut(1))
-        return Shortcut(prepared.shortcut(1), partial(self._forward_at, prepared.layer_pass))
+        return Shortcut(prepared.shortcut(1), partial(self._forward_at, ResizedPass(prepared, 1)))
 
-    def _forward_at(self, layer_pass: LayerPass, shape: Shape) -> Callable[..., Tensor] | None:
+    def _forward_at(self, resized: ResizedPass, shape: Shape) -> Callable[..., Tensor] | None:
         shape = self.layer_plan.kernel_shape(shape)
         try:
             output_shape = self.layer_plan.output_shape(shape)
@@ -106,7 +107,7 @@ class PoolPlan(CallPlan):
             return None
         if self._is_special_size(shape, output_shape):
             return None
-        return layer_pass.prepare(Call(shape), self._output_geometry(output_shape)).shortcut(1)
+        return resized.shortcut(shape, self._output_geometry(output_shape))
 
     def _is_special_size(self, shape: Shape, output_shape: Shape) -> bool:
         """Whether `_limit_windows` or `_with_kept_axes` may treat it unlike the other sizes of these arguments."""

@@ -20,7 +20,14 @@ from kgen.nn.observers import observers
 from kgen.nn.plans import arguments_key, remember
 from kgen.nn.settings import precision_key, settings_key
 from kgen.ops import LAYOUTS, Shape
-from kgen.private import dispatch_mode_count, profiler_enabled, tensor_guard, transforming
+from kgen.private import (
+    cudnn_benchmark,
+    cudnn_deterministic,
+    dispatch_mode_count,
+    profiler_enabled,
+    tensor_guard,
+    transforming,
+)
 
 Function = Callable[..., Any]
 Tensors = tuple[Tensor, ...]
@@ -61,14 +68,14 @@ def with_shortcuts(
             alike = None
         if alike is None:
             return run(*args)
-        settings = settings_key(), precision_key(), is_grad_enabled()
+        settings = settings_key(), precision_key(), is_grad_enabled(), cudnn_benchmark(), cudnn_deterministic()
         for known_others, known_settings, matches, shortcut in alike:
             if others == known_others and settings == known_settings and matches(*tensors):
                 return shortcut(*args)
 
-        layer_key = arguments_key(others), weight_at and sizes[1]
+        layer_key = sizes[1] if weight_at else arguments_key(others)
         for layer in layers.get(layer_key, ()):
-            if shortcut := layer.shortcut(tensors, settings):
+            if others == layer.others and settings == layer.settings and (shortcut := layer.shortcut(tensors)):
                 result = shortcut(*args)
                 if layer.is_first(sizes[0]):  # a size that never comes again should leave nothing behind
                     return result
@@ -79,7 +86,7 @@ def with_shortcuts(
                 return result
             shortcut, at_shape = find_shortcut(*args)
             if shortcut and at_shape and (layout := _dense_layout(tensors[0])):
-                _add(layers, layer_key, _AnySize(tensors, layout, settings, at_shape))
+                _add(layers, layer_key, _AnySize(tensors, layout, others, settings, at_shape))
         _add(repeats, sizes, (others, settings, tensor_guard(*tensors), shortcut or run))
         return result
 
@@ -90,13 +97,19 @@ class _AnySize:
     """Recognises the calls that `Shortcut.at_shape` serves."""
 
     def __init__(
-        self, tensors: Tensors, layout: str, settings: object, at_shape: Callable[[Shape], Function | None]
+        self,
+        tensors: Tensors,
+        layout: str,
+        others: object,
+        settings: object,
+        at_shape: Callable[[Shape], Function | None],
     ) -> None:
         channels, *plane = tensors[0].shape[1:]
         self._matches = private.resized_tensor_guard(
             (None, channels, *(1 if size == 1 else None for size in plane)), *tensors
         )
-        self._layout, self._ones, self._settings, self._at_shape = layout, plane.count(1), settings, at_shape
+        self.others, self.settings = others, settings
+        self._layout, self._ones, self._at_shape = layout, plane.count(1), at_shape
         self._seen: set[int] = set()
 
     def is_first(self, elements: int) -> bool:
@@ -108,8 +121,8 @@ class _AnySize:
         self._seen.add(elements)
         return True
 
-    def shortcut(self, tensors: Tensors, settings: object) -> Function | None:
-        if settings != self._settings or not self._matches(*tensors):
+    def shortcut(self, tensors: Tensors) -> Function | None:
+        if not self._matches(*tensors):
             return None
         shape = tuple(tensors[0].shape)
         if 0 in shape or shape[2:].count(1) != self._ones or tensors[0].stride() != strides_of(shape, self._layout):

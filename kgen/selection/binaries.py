@@ -1,8 +1,8 @@
 """Compiled kernels: from the cache, compiled now, or compiled ahead. No torch here.
 
 A model would wait for its kernels one by one, and again whenever a new size picks another config. So threads compile
-what the other live convolutions will probably need. Later, with spare CPU time, they compile every other config of all
-those problems. Which kernel runs never depends on how far they have got.
+what the other live convolutions will probably need. Later, with spare CPU time, they compile every other config of the
+problems that ran. Which kernel runs never depends on how far they have got.
 """
 
 import contextlib
@@ -23,14 +23,12 @@ from kgen.runtime import Binary, binary_key, compile_cubin, usable_cores
 from kgen.selection import background
 from kgen.selection.buckets import neighbours
 from kgen.selection.choice import Selector, selector
-from kgen.selection.likely import MAX_GUESSES, likely_calls
+from kgen.selection.likely import likely_calls
 from kgen.selection.progress import waiting
 
 NEARBY_DOUBLINGS = 2  # of a call's length, within which configs are chosen ahead
 
-_called: set[tuple[Problem, Target]] = set()  # or announced at their true sizes
-_guessed: set[tuple[Problem, Target]] = set()
-_guessed_planes: set[tuple[Problem, Shape, Target]] = set()
+_guessed: set[tuple[Problem, Shape, Target]] = set()
 _fixed_calls: set[tuple[Problem, Shape, Target]] = set()  # announced with no other sizes to come
 _completed: WeakSet[Selector] = WeakSet()  # whose other configs are compiled or queued
 _futures: dict[str, Future[bytes]] = {}  # being compiled, or compiled ahead and not yet asked for
@@ -93,7 +91,6 @@ def compile_ahead(calls: Iterable[tuple[Problem, Shape | Call]], target: Target,
     background.submit([partial(_compile_chosen, *each, target, not other_sizes) for each in distinct], soon=True)
     for problem, call in distinct:
         if other_sizes:
-            _called.add((problem, target))
             _complete(problem, call.shape, target)
         else:
             _fixed_calls.add((problem, call.shape, target))
@@ -104,7 +101,6 @@ def cubin_for_call(source: str, problem: Problem, shape: Shape, target: Target, 
     with background.urgent(), waiting(_status):
         if (problem, shape, target) in _fixed_calls:
             return cubin(source, target)
-        _called.add((problem, target))
         data = cubin(source, target, partial(_compile_likely, problem, shape, target, device))
     _complete(problem, shape, target)
     return data
@@ -136,42 +132,31 @@ def _save(key: str, compiled: Binary) -> cache.Binary:
 
 
 def _compile_likely(problem: Problem, shape: Shape, target: Target, device: object) -> None:
-    """Starts on the calls that may follow this one. A rough guess at a problem is made only once, and goes last."""
-    near, far = likely_calls(problem, shape, device)
-    seen = _called | _guessed
-    near = [call for call in near if not _is_done(*call, target)][:MAX_GUESSES]
-    far = [(other, guess) for other, guess in far if (other, target) not in seen][:MAX_GUESSES]
-    for calls in (near, far):
-        background.submit([partial(_compile_guess, *call, target) for call in calls], soon=True, first=calls is near)
-    for other, guess in near + far:
-        _guessed.add((other, target))
-        if not other.is_conv2d:  # whose planes seldom change, so that only a real call is worth more kernels
-            _complete(other, guess, target)
-
-
-def _is_done(problem: Problem, shape: Shape, target: Target) -> bool:
-    """A 2D model has the same problem at very different sizes, which may need different kernels."""
-    return (problem, shape, target) in _guessed_planes if problem.is_conv2d else (problem, target) in _called
+    """Starts on the calls that may follow this one. Guesses from a nearer layer are better, so they go first."""
+    calls = [call for call in likely_calls(problem, shape, device) if (*call, target) not in _guessed]
+    background.submit([partial(_compile_guess, *call, target) for call in calls], soon=True, first=True)
 
 
 def _compile_guess(problem: Problem, shape: Shape, target: Target) -> None:
-    if not _is_done(problem, shape, target):  # by now
-        if problem.is_conv2d:
-            _guessed_planes.add((problem, shape, target))
+    if (problem, shape, target) not in _guessed:  # by now
+        _guessed.add((problem, shape, target))
         _compile_chosen(problem, Call(shape), target)
 
 
 def _compile_chosen(problem: Problem, call: Call, target: Target, fixed_size: bool = False) -> None:
     chooser = selector(problem, target)
-    with _choosing:
+    with _choosing:  # once for both steps, or the second would queue behind every other thread's first
         config = (chooser.choose_for_fixed_size if fixed_size else chooser.choose)(call.shape).for_call(call).config
-    if config != PYTORCH:
-        _future(*_prepare(Variant(problem, config, call.shape), target), target, None)
+        if config == PYTORCH:
+            return
+        key, source = _prepare(Variant(problem, config, call.shape), target)
+    _future(key, source, target, None)
 
 
 def _compile_spare(variant: Variant, target: Target) -> None:
     """A call never waits for this, as a busy machine may not finish it for long. It compiles the kernel itself."""
-    key, source = _prepare(variant, target)
+    with _choosing:
+        key, source = _prepare(variant, target)
     if key not in _futures and cache.binary(key) is None:
         done: Future[bytes] = Future()
         done.set_result(_save(key, background.at_low_priority(partial(compile_cubin, source, target))).data)
@@ -203,19 +188,17 @@ def _complete(problem: Problem, shape: Shape, target: Target) -> None:
 
 def _prepare(variant: Variant, target: Target) -> tuple[str, str]:
     """Its key and source. This does all that a kernel's first use takes, but for compiling and loading it."""
-    with _choosing:
-        source = variant.source(target)
-        key = binary_key(source, target)
-        if not variant.config.exact:
-            compiled_schedule(legal_strategy(variant.problem, variant.config, target), Call(()))
-    return key, source
+    source = variant.source(target)
+    if not variant.config.exact:
+        compiled_schedule(legal_strategy(variant.problem, variant.config, target), Call(()))
+    return binary_key(source, target), source
 
 
 def _forget() -> None:
     """A forked child has none of the threads."""
     global _choosing
     _choosing = threading.Lock()
-    for collection in (_futures, _called, _guessed, _guessed_planes, _fixed_calls, _completed):
+    for collection in (_futures, _guessed, _fixed_calls, _completed):
         collection.clear()
 
 

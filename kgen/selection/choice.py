@@ -12,7 +12,7 @@ from kgen.generator.defaults import best_guess
 from kgen.generator.pytorch_time import pytorch_us
 from kgen.generator.targets import capability_of
 from kgen.problems import Call, LayerError, Problem, Shape, make_layer
-from kgen.problems.files import shape_text
+from kgen.problems.files import input_text
 from kgen.selection.buckets import bucket, size_distance
 from kgen.selection.winners import version, winners_of
 
@@ -54,7 +54,8 @@ class Choice:
             return "PyTorch's op is expected to be as fast as kgen's untuned kernel, or faster, at this size"
         if self.winner is None:
             return "default, not tuned" if self.origin == "default" else "kgen has no kernel for it on this GPU"
-        size, kind = shape_text(self.winner.shape), "shipped winner" if self.winner.shipped else "tuned"
+        size = input_text(self.winner.problem.layer, self.winner.shape)
+        kind = "shipped winner" if self.winner.shipped else "tuned"
         where = {
             "tuned": "tuned for this size",
             "shipped": "shipped winner for this size",
@@ -90,6 +91,9 @@ class Selector:
         self._tuned: dict[Shape, _Decision | None] = dict.fromkeys(each.shape for each in self.winners)
         self._buckets: dict[Shape, _Decision] = {}
         self._guesses: dict[Shape, Choice] = {}
+        self._shared: dict[
+            Choice, Choice
+        ] = {}  # buckets that choose alike give one object, which is quick to recognise
 
     def choose(self, shape: Shape, allow_pytorch: bool = True, by_estimate: bool = True) -> Choice:
         """The config is exact only for the size that it was tuned at, and then serves only dense operands.
@@ -144,7 +148,8 @@ class Selector:
             return None
         if len(self._buckets) >= MAX_BUCKETS:
             self._buckets.clear()
-        decision = self._buckets[typical] = self._decide(typical, None)
+        found = self._decide(typical, None)
+        decision = self._buckets[typical] = found._replace(kernel=self._shared.setdefault(found.kernel, found.kernel))
         return decision
 
     def _decide(self, shape: Shape, exact_shape: Shape | None) -> _Decision:

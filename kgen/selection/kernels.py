@@ -30,12 +30,14 @@ class KernelSet:
         if config.exact or not self.problem.layer.has_formulas:
             planned = plan(self.problem, config, self.backend.plan_target, call)
             return self.backend.bind(planned, partial(self._cubin, planned.source, call))
+        program, geometry = self.for_any_size(config, call)
+        return partial(program, geometry(call))
+
+    def for_any_size(self, config: Config, call: Call) -> tuple[Program, Callable[[Call], Geometry]]:
+        """The two halves of `bind`, for a config that is not exact and calls that give the same fields as this one."""
         given = tuple([value is None for value in vars(call).values()])
         key = (config.strategy, config.knobs, given)
-        if (loaded := self._loaded.get(key)) is None:
-            loaded = self._loaded[key] = self._load(config, call)
-        program, geometry = loaded
-        return partial(program, geometry(call))
+        return self._loaded.get(key) or self._loaded.setdefault(key, self._load(config, call))
 
     def _load(self, config: Config, call: Call) -> tuple[Program, Callable[[Call], Geometry]]:
         strategy = legal_strategy(self.problem, config, self.backend.plan_target)

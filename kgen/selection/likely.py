@@ -11,12 +11,12 @@ from weakref import WeakValueDictionary
 
 from kgen.problems import OPS, Conv, Layer, LayerError, Problem, Shape
 
-MAX_GUESSES = 256  # of each kind, for each kernel that a call waits for
+MAX_GUESSES = 256  # for each kernel that a call waits for
 
 Guess = tuple[Problem, Shape]
 
 _modules: WeakValueDictionary[tuple[int, Layer], Any] = WeakValueDictionary()  # in the order of their models
-_forward_calls: OrderedDict[tuple[Problem, Shape, object], None] = OrderedDict()  # the latest 2D ones, with devices
+_forward_calls: OrderedDict[tuple[Problem, Shape, object], None] = OrderedDict()  # the latest, with their devices
 
 
 def expect(module: Any, layer: Layer) -> None:
@@ -25,55 +25,39 @@ def expect(module: Any, layer: Layer) -> None:
 
 
 def note_forward(problem: Problem, shape: Shape, device: object) -> None:
-    """Notes a 2D convolution's call, whose gradients may follow."""
+    """Notes a convolution's call, whose gradients may follow."""
     _forward_calls[problem, shape, device] = None
     if len(_forward_calls) > MAX_GUESSES:
         _forward_calls.popitem(last=False)
 
 
-def likely_calls(problem: Problem, shape: Shape, device: object) -> tuple[list[Guess], list[Guess]]:
-    """Calls that may follow this one on its device: those whose sizes are probably right, and then rougher guesses."""
+def likely_calls(problem: Problem, shape: Shape, device: object) -> list[Guess]:
+    """Calls that may follow this one on its device, in their likely order."""
     if not isinstance(problem.layer, Conv) or problem.fusion:
-        return [], []
-    if problem.layer.rank == 1:
-        return _rows(problem, shape, device) if problem == problem.plain else ([], [])
-    guesses = _later_planes(problem, shape, device) if problem.pass_ == "forward" else _gradients(device)
-    return list(dict.fromkeys(guesses)), []
+        return []
+    guesses = _later_layers(problem, shape, device) if problem.pass_ == "forward" else _gradients(device)
+    return list(dict.fromkeys(guesses))[:MAX_GUESSES]
 
 
-def _rows(problem: Problem, shape: Shape, device: object) -> tuple[list[Guess], list[Guess]]:
-    """The same pass of every 1D layer. One that has this call's channels probably has its length too."""
-    known = {each[1]: each[2] for each in (shape, problem.layer.output_shape(shape))}  # lengths, by channels
-    near: list[Guess] = []
-    far: list[Guess] = []
-    for layer in dict.fromkeys(layer for layer, _ in _live(1, device) if isinstance(layer, Conv)):
-        channels = layer.in_channels
-        length = known.get(channels, shape[1] * shape[2] // channels)  # models tend to trade length for channels
-        guess = (shape[0], channels, max(length, *layer.least_sizes))
-        other = Problem(layer, problem.dtype, "contiguous", _allows_tf32(problem))
-        (near if channels in known else far).append(other.for_pass(problem.pass_, guess))
-    return near, far
-
-
-def _later_planes(problem: Problem, shape: Shape, device: object) -> Iterator[Guess]:
+def _later_layers(problem: Problem, shape: Shape, device: object) -> Iterator[Guess]:
     """Follows the sizes through the layers that come after this one, since a model mostly calls them in order.
 
-    Each layer is taken to read the latest plane that had its number of channels, which also suits a residual branch.
+    Each layer is taken to read the latest result that had its number of channels. That also suits a residual branch,
+    and a vocoder that lists all its upsampling layers before the blocks between them.
     """
-    live = _live(2, device)
+    rank, live = problem.layer.rank, _live(problem.layer.rank, device)
     first = next((index + 1 for index, (layer, _) in enumerate(live) if layer == problem.layer), 0)
-    latest, layout = problem.layer.output_shape(shape), problem.output_layout
+    latest, layout, point = problem.layer.output_shape(shape), problem.output_layout, (1,) * rank
     by_channels, gated = {shape[1]: shape, latest[1]: latest}, 0
     for layer, module in live[first:]:
         with suppress(LayerError):  # the guess was wrong
             if not isinstance(layer, Conv):
-                if (pooled := layer.output_shape(latest))[2:] == (1, 1):
+                if (pooled := layer.output_shape(latest))[2:] == point:
                     gated = latest[1]  # a squeeze-and-excitation branch, until it is back at these channels
                 else:
                     latest = by_channels[latest[1]] = pooled
                 continue
-            plane = (1, 1) if gated else by_channels.get(layer.in_channels, latest)[2:]
-            guess = (shape[0], layer.in_channels, *plane)
+            guess = (shape[0], layer.in_channels, *(point if gated else by_channels.get(layer.in_channels, latest)[2:]))
             output, weight_layout = layer.output_shape(guess), _weight_layout(module)
             if gated:
                 gated *= output[1] != gated

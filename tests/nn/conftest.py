@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from kgen.nn.passes import PreparedPass
+from kgen.nn.resizing import ResizedPass
+from kgen.problems import Call
 from kgen.problems.pytorch import tf32_allowed
 
 
@@ -14,14 +16,23 @@ def full_precision():
 @pytest.fixture
 def launched(monkeypatch):
     """Each launch of a generated kernel, in order."""
-    calls, load = [], PreparedPass._load
+    calls, load, resize = [], PreparedPass._load, ResizedPass.shortcut
 
     def load_logged(prepared):
         load(prepared)
         if launch := prepared._launch:
             prepared._launch = lambda *operands: (calls.append(prepared.observed()), launch(*operands))
 
+    def resize_logged(resized, shape, output):
+        known = {choice for choice, *_ in resized._loaded.values()}
+        shortcut = resize(resized, shape, output)
+        prepared = resized._pass.prepare(Call(shape, None, resized._weight_stride))
+        if prepared.choice not in known:  # it went through `_load`
+            return shortcut
+        return lambda *args: (calls.append(prepared.observed()), shortcut(*args))[1]
+
     monkeypatch.setattr(PreparedPass, "_load", load_logged)
+    monkeypatch.setattr(ResizedPass, "shortcut", resize_logged)
     return calls
 
 

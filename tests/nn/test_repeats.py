@@ -146,3 +146,17 @@ def test_a_weight_gradient_starts_early_only_after_kgens_input_gradient(pair, x,
         layer(x.requires_grad_(input_gradient)).backward(torch.ones_like(x))
     early = [each.call.starts_early for each in launched if each.problem.pass_ == "grad_weight"]
     assert early == [1 if input_gradient else None] * 2
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_repeat_that_is_passed_on_gives_pytorchs_own_bits(device, monkeypatch, layout, bias):
+    layer = nn.Conv2d(16, 32, 3, (2, 1), (0, 2), (1, 2), 2, bias).to(device, memory_format=layout)
+    dense = torch.randn(2, 16, 9, 12, device=device)
+    inputs = [dense, dense.to(memory_format=torch.channels_last), dense[..., 1:]]
+    with torch.no_grad():
+        expected = list(map(layer, inputs))
+        monkeypatch.setenv("KGEN_DISABLE", "1")
+        kgen.enable()
+        for x, y in [*zip(inputs, expected, strict=True)] * 2:
+            torch.testing.assert_close(layer(x), y, rtol=0, atol=0, check_stride=True)

@@ -152,15 +152,15 @@ def test_a_graph_compiles_ahead(compiled):
     assert len(compiled) > 2 and "MainThread" not in compiled
 
 
-def test_spare_kernels_get_only_spare_time_unless_someone_waits(compiled):
+def test_a_spare_task_that_someone_waits_for_keeps_its_priority(compiled):
     def priority():
-        return background.at_low_priority(lambda: os.getpriority(os.PRIO_PROCESS, threading.get_native_id()))
+        return os.getpriority(os.PRIO_PROCESS, threading.get_native_id())
 
-    seen = [priority()]
+    seen = []
     with background.urgent():  # holds the task back until `finish` has begun
-        background.submit([lambda: seen.append(priority())], soon=False)
+        background.submit([lambda: seen.append(background.at_low_priority(priority))], soon=False)
     background.finish()
-    assert seen == [background.NICENESS, os.getpriority(os.PRIO_PROCESS, 0)]
+    assert seen == [priority()]
 
 
 def test_spare_tasks_can_be_dropped(compiled):

@@ -1,4 +1,4 @@
-"""The guesses at a 2D model's calls, against the calls that it makes."""
+"""The guesses at a model's calls, against the calls that it makes."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ from torch import nn
 
 import kgen
 from kgen.nn.inspection import layer_calls
+from kgen.ops import Conv
 from kgen.selection import likely
 
 
@@ -27,7 +28,7 @@ def model():
 
 
 def convolutions(entries):
-    return [(entry.problem, entry.shape) for entry in entries if entry.problem.is_conv2d]
+    return [(entry.problem, entry.shape) for entry in entries if isinstance(entry.problem.layer, Conv)]
 
 
 @pytest.fixture(autouse=True)
@@ -41,11 +42,31 @@ def test_the_first_call_foretells_the_others(device, layout):
     network = kgen.convert(model().to(device, memory_format=layout))
     x = torch.randn(2, 3, 64, 48, device=device)
     first, *others = convolutions(layer_calls(network, x))
-    assert likely.likely_calls(*first, x.device) == (others, [])
+    assert likely.likely_calls(*first, x.device) == others
+
+
+class Vocoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Conv1d(5, 16, 7, padding=3)
+        self.ups = nn.ModuleList(nn.ConvTranspose1d(2 * each, each, 8, 4, 2) for each in (8, 4))
+        self.blocks = nn.ModuleList(nn.Conv1d(each, each, 3, padding=1) for each in (8, 4))
+
+    def forward(self, x):
+        x = self.first(x.mT)
+        for up, block in zip(self.ups, self.blocks, strict=True):
+            x = block(up(x))
+        return x
+
+
+def test_lengths_are_followed_through_layers_that_are_listed_out_of_order(device):
+    network, x = kgen.convert(Vocoder().to(device)), torch.randn(2, 30, 5, device=device)
+    first, *others = convolutions(layer_calls(network, x))
+    assert set(likely.likely_calls(*first, x.device)) == set(others)
 
 
 def test_the_first_gradient_foretells_the_others(device):
     network, x = kgen.convert(model().to(device)), torch.randn(2, 3, 64, 48, device=device, requires_grad=True)
     gradients = [call for call in convolutions(layer_calls(network, x, backward=True)) if call[0].pass_ != "forward"]
-    guessed, _ = likely.likely_calls(*gradients[0], x.device)
+    guessed = likely.likely_calls(*gradients[0], x.device)
     assert guessed[0] == gradients[0] and set(guessed) == set(gradients)
