@@ -234,6 +234,13 @@ DEVICE void await_before_writing() {
 #endif
 }
 
+// The same, where only stores and asynchronous copies must wait. Inside a loop, the branch would cost the uniform registers.
+DEVICE void await_without_branch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // For a kernel that reads what earlier launches wrote without waiting itself: L1 may still hold what they read.
 DEVICE void forget_cached_loads() {
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208

@@ -26,14 +26,16 @@ DEVICE void fetch_piece(u8* staging, const Tensors& io, const Sizes& n, const Wa
       E* staged = staged_piece(operand, staging, piece.index);
       const E* rows = piece.rows(operand, n);
       if (start.in_vectors) return copy_rows(staged, rows + start.offset, n, start.t, piece.channels);
-      for_each_scattered(n, start, piece, [&](int i, i64 offset) {
+#pragma unroll 2
+      for (int i = threadIdx.x % 32; i < PIECE_OUTPUTS; i += 32) {
+        const i64 offset = scattered_offset(n, start, piece, i);
         u32 bits[PIECE_CHANNELS];
 #pragma unroll
         for (int c = 0; c < PIECE_CHANNELS; ++c)
           bits[c] = offset >= 0 && c < piece.channels ? load_bits(rows + offset + (i64)c * n.out_length) : 0;
 #pragma unroll
         for (int c = 0; c < PIECE_CHANNELS; ++c) write_bits(staged + c * ROW_PITCH<E> + i, bits[c]);
-      });
+      }
     }
   });
   copy_commit();

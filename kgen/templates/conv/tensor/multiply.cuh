@@ -17,10 +17,14 @@ DEVICE int tap_offset_h(int tap, int pitch) {
   return index % PLANES_H * (PLANES * PLANE_PITCH) + index / PLANES_H * pitch;
 }
 
+// Whether a tile's first product overwrites the accumulators, which then need no clearing.
+constexpr bool OVERWRITES = WGMMA && PARTS == 1 && PHASES * PHASES_H == 1 && TRIAL != 8;
+
 // The vertical taps that one call of `start_products` takes: all of the chunk's, or only tap `first`.
 struct TapLines {
   static constexpr int COUNT = LOOPS_OVER_LINES ? 1 : TAPS_H;
   int first, pitch;
+  bool adds;  // false if these are the first products, and overwrite
 };
 
 // Where a step's input starts in the window: at unit `unit` of part `part`, for a tap along the row and one down.
@@ -69,7 +73,7 @@ DEVICE void start_products(Accumulators& acc, const Unit* weights, const Unit* i
     for (int step = first; step < first + RAW_STEPS && step < STEPS; ++step) {
       const int offset = step_input(0, step / AREA * 2, step % TAPS, step % AREA / TAPS, lines.pitch);
 #pragma unroll
-      for (int m = 0; m < ROW_REPEATS; ++m) wgmma(acc[m][tap_phase(step % TAPS)], a[step - first][m], b + offset, true);
+      for (int m = 0; m < ROW_REPEATS; ++m) wgmma(acc[m][tap_phase(step % TAPS)], a[step - first][m], b + offset, step > 0 || lines.adds);
     }
     wgmma_commit();
   }
@@ -82,7 +86,7 @@ DEVICE void start_products(Accumulators& acc, const Unit* weights, const Unit* i
   wgmma_fence();
   for_each_step<TAP_COUNT>(lines, [&](int phase, int weight_offset, int input_offset) {
 #pragma unroll
-    for (int m = 0; m < ROW_REPEATS; ++m) wgmma(acc[m][phase], a + weight_offset + warp_row(0, m), b + input_offset, true);
+    for (int m = 0; m < ROW_REPEATS; ++m) wgmma(acc[m][phase], a + weight_offset + warp_row(0, m), b + input_offset, weight_offset > 0 || lines.adds);
   });
   wgmma_commit();
 }
@@ -121,7 +125,7 @@ DEVICE void start_chunk(Accumulators& acc, const Unit* weights, const Unit* inpu
   int first = 0;
 #pragma unroll 1
   do {
-    const TapLines lines = {first, n.pitch};
+    const TapLines lines = {first, n.pitch, !OVERWRITES || first > 0 || chunk > tile.first_chunk};
     if (LAST_TAPS != TAPS && chunk % TAP_CHUNKS == TAP_CHUNKS - 1) start_products<LAST_TAPS>(acc, weights, input, warp, lines);
     else start_products<TAPS>(acc, weights, input, warp, lines);
   } while (LOOPS_OVER_LINES && ++first < min(TAPS_H, taps_left));

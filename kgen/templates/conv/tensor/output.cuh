@@ -2,6 +2,7 @@
 #include "conv/tensor/staging.cuh"
 #include "conv/tensor/fetch_operands.cuh"
 #include "conv/tensor/store_rows.cuh"
+#include "conv/tensor/scatter.cuh"
 // Runs the epilogue on a warp's accumulators, and stores the results through the staging area, a piece at a time.
 
 // A lane's outputs in one piece. They lie in one row, and come in pairs that are neighbours if ROW_PHASES is 1.
@@ -82,6 +83,7 @@ DEVICE void store_tile(u8* staging, const Tensors& io, const Accumulators& acc, 
   for_each_result(io, [&](auto result) {
     aligned = aligned && (misalignment<16>(result.data) | n.out_length | start.t) % PER_VECTOR<ElementOf<decltype(result)>> == 0;
   });
+  Scatter scatter;
 #pragma unroll
   for (int index = 0; index < PIECES; ++index) {
     const Piece piece(tile, warp, index);
@@ -97,13 +99,16 @@ DEVICE void store_tile(u8* staging, const Tensors& io, const Accumulators& acc, 
     else outputs.stage<false>(io, n, acc[index / 2], rows[index / 2]);
     if constexpr (BULK_STORES) fence_async_proxy();
     __syncwarp();
-    for_each_result(io, [&](auto result) {
-      const auto* staged = staged_piece(result, staging, index);
-      auto* out = piece.rows(result, n) + start.offset;
-      if (aligned) store_aligned_rows(out, staged, n, piece.channels);
-      else if (start.in_vectors) store_rows(out, staged, n, start.t, piece.channels);
-      else scatter_rows(piece.rows(result, n), staged, n, start, piece);
-    });
+    if (aligned || start.in_vectors) {
+      for_each_result(io, [&](auto result) {
+        const auto* staged = staged_piece(result, staging, index);
+        auto* out = piece.rows(result, n) + start.offset;
+        if (aligned) store_aligned_rows(out, staged, n, piece.channels);
+        else store_rows(out, staged, n, start.t, piece.channels);
+      });
+    } else {
+      scatter.store(staging, io, n, start, piece);
+    }
     if constexpr (BULK_STORES) bulk_commit();
   }
 }

@@ -46,7 +46,7 @@ DEVICE void produce(Shared& shared, const Tensors& io, u8* packed, const Sizes& 
       gather_input(shared.input[step % STAGES], io, n, tile, chunk, thread, [&] {
         shared.ring.await_empty(step);
         if constexpr (WEIGHTS == Weights::packed) {
-          if (step < PRODUCERS) await_previous_launch();
+          if (step < PRODUCERS) await_without_branch();
           copy_packed_weights(shared.weights[step % STAGES], packed_chunk(packed, tile.row_tile, chunk), shared.ring.tracker(step), thread);
         }
 #if RAW_WEIGHTS
@@ -75,9 +75,10 @@ DEVICE void load_resident_weights(Shared& shared, const T* w, const Sizes& n) {
 // It calls `meanwhile` once: while the tensor cores work on the first chunk, if they do so on their own.
 template <class Work>
 DEVICE void sum_tile(Accumulators& acc, Shared& shared, const Sizes& n, const Tile& tile, int warp, u32& step, Work meanwhile) {
-  constexpr bool HIDES_WORK = WGMMA && PARTS == 1 && PHASES_H == 1 && (HAS_BIAS || HAS_EPILOGUE) && TRIAL != 8;
+  constexpr bool HIDES_WORK = WGMMA && PARTS == 1 && PHASES_H == 1 && TRIAL != 8;
   if constexpr (!HIDES_WORK) meanwhile();
-  clear(acc);
+  if constexpr (!OVERWRITES) clear(acc);
+  if (PHASES_H > 1 && tile.end_chunk <= tile.first_chunk) await_without_branch();  // which no producer does for this tile
 #pragma unroll 1
   for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, ++step) {
     const Unit* weights = shared.weights[WEIGHTS == Weights::resident ? chunk : step % STAGES];
@@ -111,14 +112,16 @@ DEVICE void sum_tile(Accumulators& acc, Shared& shared, const Sizes& n, const Ti
 DEVICE void consume(Shared& shared, const Tensors& io, u8* scratch, const Sizes& n, int warp) {
   if constexpr (WEIGHTS == Weights::resident) load_resident_weights(shared, io.w, n);
   u32 step = 0;
+  Tile next = locate_tile(n, blockIdx.x);
   for (int index = blockIdx.x; index < n.tiles; index += gridDim.x) {
-    const Tile tile = locate_tile(n, index);
+    const Tile tile = WGMMA ? next : locate_tile(n, index);
     LaneRows rows[ROW_REPEATS];
     Accumulators acc;
     sum_tile(acc, shared, n, tile, warp, step, [&] {
 #pragma unroll
       for (int m = 0; m < ROW_REPEATS; ++m) rows[m] = LaneRows::at(io, n, tile, warp, m);
       if (!SPLIT || n.splits == 1) prepare_tile((u8*)shared.staging[warp], io, n, tile, warp);
+      next = locate_tile(n, min(index + gridDim.x, (u32)n.tiles - 1));
     });
 #if SPLIT
     if (n.splits > 1) {

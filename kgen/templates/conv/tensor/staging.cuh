@@ -45,13 +45,10 @@ struct Piece {
   template <class S> DEVICE auto* rows(const S& stream, const Sizes& n) const { return stream.data + (i64)channel * n.out_length; }
 };
 
-// Calls `move(i, offset)` for this lane's share of a piece's row, where the row may span lines and batch items. `offset`
-// is that of output i from the row's channel in batch item 0, or -1 if there is no such output. It takes every STEPth.
-template <int STEP = 1, class Move> DEVICE void for_each_scattered(const Sizes& n, const WarpStart& start, const Piece& piece, Move move) {
+// For a piece's row that may span lines and batch items: the offset of its output i from its channel in batch item 0, or
+// -1 if there is no such output.
+DEVICE i64 scattered_offset(const Sizes& n, const WarpStart& start, const Piece& piece, int i) {
   const int count = ITEMS_APART ? min(PIECE_OUTPUTS, (n.item_columns - start.column) * UP) : PIECE_OUTPUTS;
-#pragma unroll 2
-  for (int i = threadIdx.x % 32 * STEP; i < count; i += 32 * STEP) {
-    const Place place = output_place(n, start.item, start.column + i / UP, i % UP, piece.phase_h);
-    move(i, place.t < 0 ? -1 : (i64)place.item * OUT_CHANNELS * n.out_length + place.t);
-  }
+  const Place place = output_place(n, start.item, start.column + i / UP, i % UP, piece.phase_h);
+  return place.t < 0 || i >= count ? -1 : (i64)place.item * OUT_CHANNELS * n.out_length + place.t;
 }

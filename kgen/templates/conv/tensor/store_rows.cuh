@@ -1,5 +1,5 @@
 #pragma once
-// Three ways to store a staged piece of one result.
+// Two ways to store a staged piece of one result, where its rows lie in one batch item.
 
 // Stores staged rows that lie in one batch item. `out` is where the first one starts, at position `t` of its row.
 // Neighbouring warps overlap, and hand over at a multiple of SEAM bytes: a sector written in two parts costs DRAM a read.
@@ -55,27 +55,4 @@ template <class E> DEVICE void store_aligned_rows(E* out, const E* staged, const
     for (int i = 0; i < VECTORS; i += LANES)
       if (channel < channels && (i + LANES <= VECTORS || i + lane < VECTORS)) to[i] = from[i];
   }
-}
-
-// Stores staged rows that span lines or batch items, COUNT elements at a time. `out` is the first channel of batch item 0.
-template <int COUNT, class E> DEVICE void scatter_runs(E* out, const E* staged, const Sizes& n, const WarpStart& start, const Piece& piece) {
-  for_each_scattered<COUNT>(n, start, piece, [&](int i, i64 offset) {
-    Run<E, COUNT> runs[PIECE_CHANNELS];
-#pragma unroll
-    for (int c = 0; c < PIECE_CHANNELS; ++c) runs[c] = Run<E, COUNT>::read(staged + c * ROW_PITCH<E> + i);
-#pragma unroll
-    for (int c = 0; c < PIECE_CHANNELS; ++c)
-      if (offset >= 0 && c < piece.channels) runs[c].write(out + offset + (i64)c * n.out_length);
-  });
-}
-
-// A plane's outputs leave in fours or pairs, if none of those is cut by an edge.
-template <class E> DEVICE void scatter_rows(E* out, const E* staged, const Sizes& n, const WarpStart& start, const Piece& piece) {
-  if constexpr (PLANAR && CROP % 2 == 0) {
-    const int in_lines = outputs_are_in_order(n) ? n.out_length : n.out_width | (n.pitch | n.strip_columns) * UP;
-    const int edges = in_lines | n.item_columns * UP | CROP | misalignment<16>(out);
-    if (HALO == 0 && edges % 4 == 0) return scatter_runs<4>(out, staged, n, start, piece);
-    if (edges % 2 == 0) return scatter_runs<2>(out, staged, n, start, piece);
-  }
-  scatter_runs<1>(out, staged, n, start, piece);
 }
