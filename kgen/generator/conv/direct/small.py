@@ -55,7 +55,7 @@ class Small(DirectStrategy[SmallKnobs]):
         self.sums = 4 * knobs.row_tiles * knobs.column_tiles
         loaded = self.weights * max(self.weight_vector * size // 4, 1) // self.weight_vector
         loaded += self.inputs * (1 + len(self.io.prologue.streams))
-        self.registers = 28 + self.sums + loaded + 3 * knobs.column_tiles + self.fused_registers(1)
+        self.registers = 20 + self.sums + loaded + 3 * knobs.column_tiles + self.fused_registers(1)
         self.shared_bytes = 4 * knobs.slices * self.block_rows * (8 * knobs.column_tiles + 1)
         self.least_blocks = self.resident_blocks(32 * knobs.warps, self.shared_bytes, self.registers + 8)
 
