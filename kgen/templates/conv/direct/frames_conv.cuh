@@ -10,7 +10,7 @@ struct Tile {
   const T* filters;
 
   DEVICE Tile(const X* x, const T* w, const Sizes& n) {
-    const auto digits = digits_of(blockIdx.x, 0, (GROUP_OUT + B_ROWS - 1) / B_ROWS, n.tiles, GROUPS);
+    const auto digits = digits_of(block_number(), 0, (GROUP_OUT + B_ROWS - 1) / B_ROWS, n.tiles, GROUPS);
     first_out = digits.at[0] * B_ROWS, first_frame = digits.at[1] * A_ROWS, group = digits.at[2], item = digits.at[3];
     row = threadIdx.x / CHUNK, column = threadIdx.x % CHUNK;
     rows = x + input_offset(n, item, group * GROUP_IN, 0);

@@ -11,7 +11,7 @@ struct Tile {
   const T* filters;
 
   DEVICE Tile(const X* x, const T* w, const Sizes& n) {
-    const auto digits = digits_of(blockIdx.x, 0, (STRIDE + A_ROWS - 1) / A_ROWS, GROUP_OUT, n.tiles, GROUPS);
+    const auto digits = digits_of(block_number(), 0, (STRIDE + A_ROWS - 1) / A_ROWS, GROUP_OUT, n.tiles, GROUPS);
     group = digits.at[3];
     first_phase = digits.at[0] * A_ROWS, first_column = digits.at[2] * B_ROWS + PADDING / STRIDE;
     out_channel = group * GROUP_OUT + digits.at[1], item = digits.at[4];

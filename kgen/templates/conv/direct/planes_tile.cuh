@@ -24,7 +24,7 @@ struct Tile {
 
   // Tiles are numbered in the order of memory.
   DEVICE explicit Tile(const Sizes& n) {
-    const auto digits = digits_of(blockIdx.x, 0, n.tiles_across, n.tiles_down, n.channel_tiles);
+    const auto digits = digits_of(block_number(), 0, n.tiles_across, n.tiles_down, n.channel_tiles);
     item = digits.at[3], first_strip = digits.at[0] * n.strips, first_band = digits.at[1] * n.bands;
     const int first = digits.at[2] * n.channels;
     channels = {first, min(n.channels, OUT_CHANNELS - first)};

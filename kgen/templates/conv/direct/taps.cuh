@@ -3,6 +3,10 @@
 
 DEVICE constexpr int floor_div(int a, int b) { return a / b - (a % b < 0); }
 
+// An input gradient takes its blocks from last to first. The end of its input was written last, so it may still be in L2.
+// And the weight gradient, which follows, begins with what this kernel read last.
+DEVICE u32 block_number() { return BACKWARDS ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
+
 // Both ops as a walk over the columns of one axis. A column is one output of a convolution, or `stride` neighbouring
 // outputs (its phases) of a transposed one. Tap k adds input `column * IN_STEP + offset(k)` to output
 // `column * OUT_STEP + phase(k)`.
