@@ -73,8 +73,8 @@ def _passes(graph: torch.fx.Graph) -> list[_Pass]:
     groups, found = dict[Any, Group](), []
     for node, site in sites_in(graph):
         if _is_row_convolution(node):
-            inputs = [node.args[index] for index in site.like_input]
-            results = [*node.users, *(node.args[index] for index in site.like_result(len(node.args)))]
+            inputs: list[Any] = [node.args[index] for index in site.like_input]
+            results: list[Any] = [*node.users, *(node.args[index] for index in site.like_result(len(node.args)))]
             for tied in (inputs, results):
                 group: Group = frozenset().union(*(groups.get(each, [each]) for each in tied))
                 groups |= dict.fromkeys(group, group)

@@ -18,9 +18,13 @@ from kgen import cache
 from kgen.compile.launch import MAX_SIZES, SizeCache
 from kgen.compile.rewrite import KgenPass, rewrite
 from kgen.generator import PYTORCH
+from kgen.generator.conv.tensor.tiling import Weights
+from kgen.nn import aten
 from kgen.problems.pytorch import tf32_allowed
 from kgen.runtime import backend_for
+from kgen.selection import choice
 from tests.compile.support import Model, assert_as_accurate_as_eager, observed_calls, rewritten
+from tests.generator.test_dense import config as dense_config
 
 
 def compiled(model, **options):
@@ -117,22 +121,14 @@ def test_layers_that_a_graph_break_leaves_outside_run_on_kgen_but_only_in_the_co
     ]
 
 
-BROKEN_RUN = """
-import torch, kgen.compile
-from kgen.nn import aten
-layer, x = torch.nn.Conv1d(3, 3, 1, bias=False, device="{device}"), torch.randn(2, 3, 20, device="{device}")
-broken = lambda x: torch.compiler.disable(layer)(layer(x))
-with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
-    torch.compile(lambda x: layer(x), backend="kgen")(x)
-    print(bool(aten._libraries))
-    torch.compile(broken, backend="kgen")(x)
-print(sum(event.name.startswith("kgen::Conv1d") for event in profiler.events()))
-"""
-
-
-def test_the_dispatcher_is_left_alone_until_the_first_break_and_then_serves_that_very_call(device):
-    run = subprocess.run([sys.executable, "-c", BROKEN_RUN.format(device=device)], capture_output=True, text=True)
-    assert run.stdout.split() == ["False", "3"], run.stderr
+@torch.no_grad()
+def test_the_dispatcher_is_left_alone_until_the_first_break_and_then_serves_that_very_call(device, x):
+    layer = nn.Conv1d(3, 3, 1, device=device)
+    compiled(lambda x: layer(x))(x)
+    assert not aten._libraries
+    with observed_calls() as calls:
+        compiled(lambda x: torch.compiler.disable(layer)(layer(x)), fullgraph=False)(x)
+    assert [call.fallback_reason for call in calls] == ["", ""]
 
 
 @torch.no_grad()
@@ -260,8 +256,9 @@ def dense_block(device):
 
 
 @torch.no_grad()
-def test_weights_are_prepared_together_and_again_in_each_call(device):
-    model, x = dense_block(device), torch.randn(1, 128, 1024, device=device).bfloat16()  # a size for tensor cores
+def test_weights_are_prepared_together_and_again_in_each_call(device, monkeypatch):
+    monkeypatch.setattr(choice, "best_guess", lambda problem, *_: dense_config(problem, weights=Weights.STREAMED))
+    model, x = dense_block(device), torch.randn(1, 128, 100, device=device).bfloat16()
     function = compiled(model)
     function(x)
     for parameter in model.parameters():

@@ -41,7 +41,8 @@ def image_model(name, **config):
 
 
 def resnet():
-    return image_model("ResNet", embedding_size=8, hidden_sizes=[16, 16], depths=[1, 1])
+    """With ReLU, later norms would cancel the stem's bias, and leave its gradient little but rounding errors."""
+    return image_model("ResNet", embedding_size=8, hidden_sizes=[16, 16], depths=[1, 1], hidden_act="silu")
 
 
 def mobilenet_block():
