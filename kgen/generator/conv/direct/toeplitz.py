@@ -149,7 +149,7 @@ class Toeplitz(WindowStrategy[ToeplitzKnobs]):
         per_word = 4 // problem.item_size
         depth = space["depth"][-1:] if problem.channels_last else space["depth"][:2]
         for channels, columns in cls._full_tiles(problem, space["channels"], space["columns"]):
-            teams = [{"shares": (int(channels >= 8),), "warps": (4,), "spread": (0,)}]
+            teams: list[Space] = [{"shares": (int(channels >= 8),), "warps": (4,), "spread": (0,)}]
             if layer.group_in >= 32:
                 teams.append({"shares": (0,), "warps": (8, 16), "spread": (16,)})
             repeats = (1, 3, 4, 6, 8, 9) if columns * in_step(layer) % 4 == 0 else (2, 4, 8, 12)
