@@ -24,7 +24,7 @@ def gradient(inputs, outputs, taps, dtype="float32", op="conv1d", layout="contig
 def tensor(
     columns, warpgroups=1, repeats=1, units=8, pieces=1, helpers=64, blocks=1, paired=0, bulk=0, wgmma=0, mirror=0
 ):
-    return Config.of("wgrad_tensor", locals() | {"cached": 0})
+    return Config.of("wgrad_tensor", locals() | {"cached": 0, "sectors": 0})
 
 
 def sliding(taps, lanes=8, rows=1, run=4, vector=1, waves=1):

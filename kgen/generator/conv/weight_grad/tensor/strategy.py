@@ -37,7 +37,7 @@ class Tensor(Tiling):
     knobs_type = TensorKnobs
     sizes_type = TensorSizes
     planar = True
-    knob_changes = (AddedKnob("mirror", 0), AddedKnob("cached", 0))
+    knob_changes = (AddedKnob("mirror", 0), AddedKnob("cached", 0), AddedKnob("sectors", 0))
 
     @classmethod
     def space(cls, problem: Problem, target: Target) -> Space:
@@ -61,6 +61,7 @@ class Tensor(Tiling):
             "helpers": (64, 128),
             "blocks": (1, 2),
             "paired": (0, 1) if problem.item_size == 2 else (0,),
+            "sectors": (0, 1),
             "cached": (0, 1, 2, 3),
             "bulk": (0, 1) if target.capability >= 90 else (0,),
             "wgmma": (0, 1) if target.hopper else (0,),

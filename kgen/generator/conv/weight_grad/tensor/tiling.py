@@ -30,6 +30,7 @@ class TensorKnobs:
     wgmma: int  # 0: mma.sync
     mirror: int  # 1: the two sides trade places
     cached: int = 0
+    sectors: int = 0  # 1: plain rows are copied in whole sectors of two units
 
 
 class Tiling(SplitStrategy[TensorKnobs]):
@@ -40,6 +41,7 @@ class Tiling(SplitStrategy[TensorKnobs]):
         fills_sectors = knobs.paired and math.prod(row_conv(problem).weight_shape[1:]) % 8 == 0  # in the order of dw
         super().__init__(problem, target, knobs, knobs.mirror, knobs.mirror > 0 or not fills_sectors)
         self.terms = tf32_terms(problem)
+        self.plain_grain = 1 + knobs.sectors
         self.one_row = not problem.is_conv2d or self.layer.is_pointwise
         self.rows = 64 * knobs.warpgroups * knobs.repeats
         self.row_tiles = ceil_div(self.filter, self.rows)
@@ -76,7 +78,11 @@ class Tiling(SplitStrategy[TensorKnobs]):
         if self.layer.bias and self.layer.transposed:
             self.bias_channels = ceil_div(self.box.channels, self.column_tiles)
             self.bias_ways = max(max(knobs.helpers // knobs.pieces, 8) // self.bias_channels, 1) * knobs.pieces
-        plain = 16 * (self.terms * knobs.units + (knobs.pieces if self.copies_plain else 1)) * knobs.columns
+        plain = (
+            16
+            * (self.terms * knobs.units + (knobs.pieces if self.copies_plain else 1) * self.plain_grain)
+            * knobs.columns
+        )
         stage = round_up(plain + knobs.pieces * self.box.nbytes, 1024)
         fixed = round_up(128 + 8 * MAX_STAGES + 4 * self.bias_channels * self.bias_ways, 1024)
         room = (self.target.shared_bytes + 1024) // knobs.blocks - 1024
@@ -104,6 +110,10 @@ class Tiling(SplitStrategy[TensorKnobs]):
         knobs = self.knobs
         return (
             self.stages >= 2
+            and (
+                not knobs.sectors
+                or (self.copies_plain and knobs.pieces * 16 <= knobs.helpers and 2 * knobs.pieces <= knobs.units)
+            )
             and self.launch_registers >= self.HELPER_REGISTERS
             and self.needed_registers <= self.consumer_registers
             and knobs.columns // 2 + 32 <= self.launch_registers  # ptxas fits each wgmma in the registers at launch
