@@ -227,12 +227,6 @@ DEVICE void await_previous_launch() {
   if (blocks == 0) __trap();
 #endif
 }
-// The same, where only later stores must wait. It has no branch, which inside a loop would cost the uniform registers.
-DEVICE void await_before_writing() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
 
 // The same, where only stores and asynchronous copies must wait. Inside a loop, the branch would cost the uniform registers.
 DEVICE void await_without_branch() {

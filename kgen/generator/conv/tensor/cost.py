@@ -33,7 +33,11 @@ class TensorRates:
     line_position: float = 60  # working out where a column lies in a plane
     weight_unit: float = 81
     filter_unit: float = 70  # of weights that are turned in registers
-    raw_unit: float = 30  # of weights that are copied as they lie
+    raw_unit: float = 100  # of weights that threads copy as they lie
+    raw_line: float = 8  # and that the copy engine does
+    raw_slowdown: float = 1.1  # of the products, which wait for their weights' loads
+    raw_batch: float = 40
+    paired_chunk: float = 20  # waiting for the other block
     short_row: float = 4.6  # how much a load slows down for each batch item that its lanes span
     store_accumulator: float = 3.4
     scatter_accumulator: float = 39
@@ -46,10 +50,12 @@ class TensorRates:
     unhidden: float = 0.5  # the share of the producers' time that adds to the consumers'
     launch_us: float = 2.4
     pack_us: float = 1.2
+    early_pack_us: float = 0.7  # in its place, if the packing overlaps the launch before it
     pack_slowdown: float = 0.88
     split_us: float = 1
     split_slowdown: float = 2.1
     resident_unit: float = 1
+    resident_filter_unit: float = 0.4
     seam_bytes: float = 100  # what a row's seam costs where it splits a sector
     row_bytes: float = 140  # and what any row of a tile costs
     run_bytes: float = 10  # or a position's channels, if they are neighbours
@@ -89,9 +95,11 @@ def tensor_cost(s: TensorKernel, call: Call) -> Cost:
 
     latency = RATES.launch_us + producer / CLOCKS_PER_US
     if tiling.weights == Weights.PACKED:
-        latency += RATES.pack_us + RATES.pack_slowdown * (s.weight_bytes + tiling.packed_bytes) / BYTES_PER_US
+        latency += RATES.early_pack_us if s.pack_overlaps else RATES.pack_us
+        latency += RATES.pack_slowdown * (s.weight_bytes + tiling.packed_bytes) / BYTES_PER_US
     elif tiling.weights == Weights.RESIDENT:
-        latency += min(knobs.waves, rounds) * tiling.chunks * s.chunk_units * RATES.resident_unit / CLOCKS_PER_US
+        per_unit = RATES.resident_filter_unit if tiling.loads_filters else RATES.resident_unit
+        latency += min(knobs.waves, rounds) * tiling.chunks * s.chunk_units * per_unit / CLOCKS_PER_US
     if sizes.splits > 1:
         latency += RATES.split_us + RATES.split_slowdown * sizes.tiles * s.partial_bytes / BYTES_PER_US
 
@@ -124,8 +132,9 @@ def _store_clocks(s: TensorKernel, sizes: TensorSizes) -> float:
     if tiling.cut.in_lines and (sizes.strips * tiling.cut.down.up > 1 or sizes.pitch * taps.up != sizes.out_width):
         in_pairs = (sizes.out_width | sizes.pitch * taps.up | taps.crop) % 2 == 0
         scatter = RATES.line_accumulator / (1 + in_pairs)
-    elif s.problem.is_conv2d:
-        scatter /= math.gcd(sizes.out_length, sizes.item_columns * taps.up, taps.crop, 2 if taps.halo else 4)
+    elif s.problem.is_conv2d or taps.up > 1:
+        longest = 2 if taps.halo and taps.up % 4 else 4
+        scatter /= math.gcd(sizes.out_length, sizes.item_columns * taps.up, taps.crop, longest)
     rows = knobs.row_repeats * 16 / taps.row_phases * RATES.store_row * (1 + knobs.bulk)
     return tiling.accumulators * (RATES.store_accumulator + scatter) + rows + stored
 
@@ -164,10 +173,24 @@ def _pipe_clocks(s: TensorKernel, sizes: TensorSizes, share: float) -> float:
     if tiling.loads_vectors:
         wavefronts += input_units / min(tiling.units, 8)
     else:
-        wavefronts += input_units * tiling.unit / 32 * min(tiling.taps.position_step, 2 if knobs.fold else 8)
-    from_l2 = (input_units + weight_units * tiling.parts) * UNIT_BYTES * RATES.l2_byte
+        loads = input_units * tiling.unit / 32 * (1 - _paired_loads(s, sizes) / 2)
+        wavefronts += loads * min(tiling.taps.position_step, 2 if knobs.fold else 8)
+    from_l2 = (input_units + weight_units * tiling.parts / (1 + knobs.paired)) * UNIT_BYTES * RATES.l2_byte
     from_l2 += input_units * RATES.scattered_copy * (knobs.copies and not s.wgmma)
-    return max(tensor, wavefronts * RATES.shared_wavefront, from_l2) + RATES.chunk * 8 / tiling.consumer_warps
+    clocks = max(tensor, wavefronts * RATES.shared_wavefront, from_l2)
+    if tiling.raw:
+        clocks = clocks * RATES.raw_slowdown + ceil_div(knobs.depth * tiling.chunk_taps, s.raw_steps) * RATES.raw_batch
+    return clocks + RATES.chunk * 8 / tiling.consumer_warps + RATES.paired_chunk * knobs.paired
+
+
+def _on_edges(s: TensorKernel, sizes: TensorSizes) -> float:
+    """The share of the windows that do not lie inside one row."""
+    return 1 if s.problem.channels_last or s.tiling.cut.in_lines else min(2 * s.tiling.columns / sizes.item_columns, 1)
+
+
+def _paired_loads(s: TensorKernel, sizes: TensorSizes) -> float:
+    """The share of the windows that are loaded two positions at a time."""
+    return 1 - _on_edges(s, sizes) if s.tiling.loads_pairs and sizes.length % 2 == 0 else 0
 
 
 def _unused_positions(s: TensorKernel, sizes: TensorSizes) -> int:
@@ -181,15 +204,17 @@ def _producer_clocks(s: TensorKernel, sizes: TensorSizes) -> float:
     knobs, tiling, layer = s.knobs, s.tiling, s.layer
     in_units, pointwise, is_last = layer.group_in % tiling.unit == 0, layer.kernel_area == 1, s.problem.channels_last
     is_vector = tiling.loads_vectors or (in_units and pointwise and sizes.item_columns == 1)
-    unit_threads = tiling.units if (is_vector if knobs.fold else is_last) else min(tiling.units, 4)
+    unit_threads = tiling.units if (is_vector if knobs.fold else is_last or knobs.across) else min(tiling.units, 4)
     takes_all = tiling.folded_loads and not is_vector
     if takes_all or (tiling.cut.in_lines and tiling.window > 256 and not (is_last or knobs.fold)):
         unit_threads = 1
     positions = ceil_div(tiling.window, 128 // unit_threads) * tiling.cut.down.planes
     units = tiling.units // unit_threads * positions
     loads = units * ((4 if is_vector and s.io.reads_only_x else tiling.unit) + tiling.unit * len(s.io.prologue.streams))
-    on_edges = 1 if is_last or tiling.cut.in_lines else min(2 * tiling.columns / sizes.item_columns, 1)
-    per_load = RATES.inside_load + on_edges * RATES.edge_load
+    per_load = RATES.inside_load + _on_edges(s, sizes) * RATES.edge_load
+    if in_pairs := _paired_loads(s, sizes):
+        pairs = ceil_div(tiling.window + tiling.taps.first_position % 2, 256 // unit_threads)
+        loads = round(loads * (1 - in_pairs + in_pairs * pairs / positions))
     if is_vector:
         per_load = RATES.copy_word if knobs.copies else RATES.vector_word
     elif takes_all:
@@ -197,14 +222,18 @@ def _producer_clocks(s: TensorKernel, sizes: TensorSizes) -> float:
     elif knobs.fold:
         per_load = RATES.folded_load
     elif not is_last:
-        per_load += RATES.short_row * min(32 / (sizes.pitch * tiling.taps.planes), sizes.batch * sizes.strip_lines)
+        along = 32 / unit_threads if knobs.across else 32
+        lines = min(along / (sizes.pitch * tiling.taps.planes), sizes.batch * sizes.strip_lines)
+        if knobs.across:
+            lines = max(lines, 1) * max(unit_threads * min(sizes.length / 8, 1), 1)
+        per_load += RATES.short_row * lines
         per_load *= math.sqrt(min(tiling.taps.position_step, 8))
     rounds = 1 if knobs.copies else ceil_div(loads, s.loads_in_flight)
     clocks = rounds * RATES.load_latency + loads * per_load * math.sqrt(tiling.parts)
     clocks += positions * tiling.cut.in_lines * RATES.line_position
     clocks += units * tiling.unit * s.io.input_instructions * RATES.prologue_instruction * (1 + knobs.producers) / 2
     if tiling.raw:
-        clocks += s.chunk_units / 128 * RATES.raw_unit
+        clocks += tiling.raw.lines * RATES.raw_line if tiling.raw.in_bulk else s.chunk_units / 128 * RATES.raw_unit
     elif tiling.weights == Weights.DIRECT and tiling.loads_filters:
         vectors = tiling.unit if layer.transposed else layer.kernel_area
         batches = ceil_div(ceil_div(s.chunk_units, 128 * vectors), max(s.loads_in_flight // (4 * vectors), 1))

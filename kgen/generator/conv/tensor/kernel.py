@@ -60,7 +60,7 @@ class TensorKernel(Strategy[Knobs]):
         self.registers = min(65536 // (self.threads * knobs.blocks), 255) // 8 * 8
         held = round_up(tiling.accumulators * tiling.parts, 8)
         self.consumer_registers = held + (40 if knobs.bulk or held > 104 else 56) if self.wgmma else held + 48
-        self.consumer_registers += 8 * self.io.has_epilogue + 8 * (knobs.trial >= 32)
+        self.consumer_registers += 8 * (self.io.has_epilogue or knobs.trial == 32)
         if tiling.raw:  # two batches of fragments, and one as it was loaded
             batches = min(ceil_div(knobs.depth * tiling.chunk_taps, self.raw_steps), 2) + 0.5
             fragments = round_up(int(batches * 4 * knobs.row_repeats * self.raw_steps), 8)

@@ -1,5 +1,6 @@
 """The tensor-core kernel's search space, and the points of it that are worth a look."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
@@ -28,6 +29,7 @@ from kgen.problems import Call, Problem, Shape
 MAX_TAPS = 48  # in one chunk
 L1_BYTES = 32 * 1024  # that a guess would rather leave to the cache
 FOLDED_CHANNELS = 16  # layers with fewer in a group may fold their taps
+PAIRED_BYTES = 4 * 2**20  # of weights, from which a guess may share them between two blocks
 STRIPS = (8, 16, 32, 64, 128)
 # Row warps, row repeats, column warps, producer groups, and blocks on a multiprocessor.
 WGMMA_SHAPES = (
@@ -97,8 +99,6 @@ def _folds(problem: Problem) -> tuple[int, ...]:
     layer = forward_layer(problem)
     if layer.transposed or layer.kernel_area == 1 or layer.group_in >= FOLDED_CHANNELS or layer.group_out < 8:
         return ()
-    if not problem.is_conv2d and layer.group_in < 4 and layer.group_in * layer.kernel_size < 32:
-        return ()  # direct_stream is quicker
     has_both_axes = layer.kernel_size > 1 and layer.vertical.kernel_size > 1
     return (int(Fold.ALONG_ROWS), int(Fold.ALL)) if has_both_axes else (int(Fold.ALL),)
 
@@ -114,6 +114,8 @@ def guesses(problem: Problem, target: Target, shape: Shape, wgmma: bool) -> Iter
     options, rows = space(problem, wgmma), group_rows(problem)
     is_long = sizes.batch * sizes.out_length * layer.out_channels > 2**24
     least = Knobs(**{name: values[0] for name, values in options.items()})
+    is_heavy = wgmma and math.prod(layer.weight_shape) * problem.item_size >= PAIRED_BYTES
+    has_short_rows = options["across"][-1] and 1 < sizes.length <= 4
     cuts = [(cut, replace(knobs, strip=_strip(cut, sizes))) for cut, knobs in _cuts(problem, least, wgmma)]
     for row_warps, row_repeats, column_warps, producers, blocks in WGMMA_SHAPES if wgmma else MMA_SHAPES:
         tile_rows = 16 * row_warps * row_repeats
@@ -141,6 +143,10 @@ def guesses(problem: Problem, target: Target, shape: Shape, wgmma: bool) -> Iter
             for tiled in _widths(problem, target, cut, columns, base, wgmma):
                 for knobs in _pipelines(problem, target, cut, tiled, wgmma):
                     yield knobs
+                    if is_heavy and knobs.splits == 1 and knobs.weights in (Weights.PACKED, Weights.RAW):
+                        yield replace(knobs, paired=1)
+                    if has_short_rows:
+                        yield replace(knobs, across=1)
                     if has_seams and knobs.splits == 1:
                         yield replace(knobs, overlap=overlap, bulk=int(wgmma))
 
@@ -231,7 +237,10 @@ def _window_units(cut: Cut) -> int:
 def _pipelines(problem: Problem, target: Target, cut: Cut, knobs: Knobs, wgmma: bool) -> Iterator[Knobs]:
     """For each way to bring the weights, the two deepest chunks that fit."""
     options = space(problem, wgmma)
-    for weights in options["weights"][knobs.splits > 1 :]:
+    as_they_lie = Weights.RAW in options["weights"]
+    as_they_lie = as_they_lie and Tiling(problem, cut, replace(knobs, weights=int(Weights.RAW)), target, wgmma).raw
+    unpacked = Weights.RAW if as_they_lie else Weights.DIRECT
+    for weights in map(int, (Weights.RESIDENT, Weights.PACKED, unpacked)[knobs.splits > 1 :]):
         found = 0
         for depth in reversed(options["depth"]):
             if depth > 1 and depth * UNIT_BYTES >= cut.runs * round_up(cut.run * problem.item_size, UNIT_BYTES):

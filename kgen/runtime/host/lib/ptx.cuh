@@ -83,7 +83,6 @@ DEVICE void release_next_launch() {}
 DEVICE void await_without_branch() { emulator::await_previous_launch(); }
 DEVICE void forget_cached_loads() {}
 DEVICE void await_previous_launch() { emulator::await_previous_launch(); }
-DEVICE void await_before_writing() { emulator::await_previous_launch(); }
 
 // ---- Bulk copies
 

@@ -38,16 +38,11 @@ DEVICE Tile locate_tile(const Sizes& n, int index) {
   }
   rest = rest * SHARERS + sharer;
   const int split = SPLIT ? rest % n.splits : 0;
-  u64 column = (u64)(u32)abs(n.first_tile - (SPLIT ? rest / n.splits : rest)) * (COLUMN_WARPS * ADVANCE);
-  int item = 0;
-#pragma unroll 1
-  do {  // in steps of 31 bits, since a 64-bit division is a call, which costs the whole kernel registers
-    const int items = (column >> 31 ? 0x7FFFFFFF : (int)column) / n.item_columns;
-    item += items, column -= (u32)(items * n.item_columns);
-  } while (column >= (u32)n.item_columns);
-  if (PAIRED && item >= n.batch) column += (u32)((item - n.batch + 1) * n.item_columns), item = n.batch - 1;
+  const u64 column = (u64)(u32)abs(n.first_tile - (SPLIT ? rest / n.splits : rest)) * (COLUMN_WARPS * ADVANCE);
+  int item = column >> 31 ? (int)(column / (u32)n.item_columns) : (int)column / n.item_columns;
+  if constexpr (PAIRED) item = min(item, n.batch - 1);
   const int chunks = PHASES_H > 1 ? weight_layout().chunks(index / GROUP_ROW_TILES % PHASES_H) : CHUNKS;
-  return {row_tile, item, (int)column,
+  return {row_tile, item, (int)(column - (u64)item * (u32)n.item_columns),
           SPLIT ? split * n.split_chunks : 0, SPLIT ? min((split + 1) * n.split_chunks, chunks) : chunks};
 }
 

@@ -49,7 +49,7 @@ struct Destination {
 
   DEVICE Destination(const Tensors& io, u8* scratch, const Sizes& n, int split)
       : io(io), partial(MIRRORED || n.splits > 1 ? (float*)scratch + split * SPLIT_PITCH : nullptr) {
-    await_before_writing();  // the launch before may have used the same memory
+    await_without_branch();  // the launch before may have used the same memory
   }
   DEVICE void put_weight(i64 index, float sum) const {
     if (partial) partial[index] = sum;
