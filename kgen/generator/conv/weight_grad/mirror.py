@@ -13,7 +13,7 @@ from kgen.ops import Conv
 from kgen.problems import Problem
 
 FEW_OUTPUTS = 64  # in a group
-MOST_BYTES = SCRATCH_BYTES // 4  # of the float32 sums, which always pass through scratch
+MOST_BYTES = SCRATCH_BYTES // 8  # of the float32 sums, which always pass through scratch, some with fillers
 
 
 @lru_cache(maxsize=1024)
