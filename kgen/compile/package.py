@@ -141,7 +141,7 @@ class _PackagedPass(LayerPass):
         super().__init__(problem, device, name, fixed_size=fixed_size)
         if not self.fallback_reason:
             backend = backend_for(device)
-            self._kernels = KernelSet(Selector(problem, backend.target, package.winners), backend, package.cubins)
+            self.kernels = KernelSet(Selector(problem, backend.target, package.winners), backend, package.cubins)
 
 
 class _PackagedLayer(CompiledLayer):

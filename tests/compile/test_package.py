@@ -11,8 +11,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import kgen
+from kgen import cache
 from kgen.compile import backend
-from tests.compile.support import Model, assert_as_accurate_as_eager, observed_calls
+from kgen.generator.conv.tensor.tiling import Weights
+from kgen.runtime import backend_for
+from tests.compile.support import Model, assert_as_accurate_as_eager, observed_calls, rewritten
+from tests.generator.test_dense import config as dense_config
 
 # The emulator runs source, so there the script also asks for the binary that a GPU would have loaded.
 SERVING = """
@@ -51,6 +55,9 @@ def gated_block(device):
 def test_a_new_process_runs_any_size_with_no_compiler_and_no_cache(device, tmp_path):
     model, path = gated_block(device), tmp_path / "model.pt2"
     inputs = [torch.randn(batch, 128, length, device=device).bfloat16() for batch, length in ((2, 20), (1, 7), (2, 20))]
+    dense = rewritten(model, inputs[0]).sites[0]
+    problem, gpu = dense.problem("contiguous", fusion=dense.fusion), backend_for(inputs[0].device).target.name
+    cache.save_winner(cache.Winner(problem, gpu, (2, 128, 10), dense_config(problem, weights=Weights.PACKED), 1.0, 1.0))
     sizes = ({0: torch.export.Dim("batch", max=64), 2: torch.export.Dim("length", min=4, max=100_000)},)
     program = torch.export.export(model, (inputs[0],), dynamic_shapes=(sizes,))
     assert "kgen" not in program.graph_module.code
@@ -63,7 +70,7 @@ def test_a_new_process_runs_any_size_with_no_compiler_and_no_cache(device, tmp_p
     assert run.returncode == 0, run.stderr
     layers, packings = map(int, run.stdout.split())
     assert layers == 6
-    assert 1 <= packings <= 2  # once for each config, and not again when the first size returns
+    assert packings == 1  # the winner serves all three calls
     assert not (tmp_path / "cache").exists()
 
 
