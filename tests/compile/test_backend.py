@@ -257,7 +257,7 @@ def dense_block(device):
 
 @torch.no_grad()
 def test_weights_are_prepared_together_and_again_in_each_call(device, monkeypatch):
-    monkeypatch.setattr(choice, "best_guess", lambda problem, *_: dense_config(problem, weights=Weights.STREAMED))
+    monkeypatch.setattr(choice, "best_guess", lambda problem, *_: dense_config(problem, weights=Weights.PACKED))
     model, x = dense_block(device), torch.randn(1, 128, 100, device=device).bfloat16()
     function = compiled(model)
     function(x)
@@ -267,6 +267,18 @@ def test_weights_are_prepared_together_and_again_in_each_call(device, monkeypatc
         assert_as_accurate_as_eager(function, model, x)
     names = [event.name.split("(")[0] for event in profiler.events() if event.name.startswith("kgen::")]
     assert names == ["kgen::derive_weights", "kgen::pack_layers", "kgen::Conv1d", "kgen::Conv1d"]
+
+
+def test_dense_layers_in_a_row_walk_their_tiles_in_opposite_directions(device):
+    layers = [nn.Conv1d(16, 16, 3, groups=groups) for groups in (1, 1, 1, 1, 16, 1)]
+    model, x = nn.Sequential(*layers).to(device), torch.randn(2, 16, 40, device=device)
+    calls = checked_calls(compiled(model), model, x)
+    assert [each.call.front_first for each in calls] == [None, 1, None, 1, None, None]
+    second, gpu = calls[1], backend_for(x.device).target.name
+    exact = replace(second.choice.config, exact=True)  # which is compiled for the default direction
+    cache.save_winner(cache.Winner(second.problem, gpu, second.shape, exact, 1.0, 1.0))
+    tuned = checked_calls(compiled(model), model, x)[1]
+    assert (tuned.choice.config, tuned.call.front_first) == (exact, None)
 
 
 @pytest.mark.gpu
