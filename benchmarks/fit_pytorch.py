@@ -12,7 +12,7 @@ import torch
 from time_pytorch import Times, read_times
 from torch import Tensor
 
-from kgen.generator.pytorch_time import FACTORS, Terms, terms, traits
+from kgen.generator.pytorch_time import FACTORS, MATRIX_KINDS, Terms, terms, traits
 from kgen.problems.files import write_text
 
 FOLDS = 5
@@ -28,7 +28,7 @@ class Fit:
         described = [traits(*call) for call in times]
         self.names = sorted({name for each in described for name, power in each.items() if power})
         self.powers = torch.tensor([[float(each.get(name, 0)) for name in self.names] for each in described])
-        self.is_dense = torch.tensor(["dense" in each or "pointwise" in each for each in described])
+        self.is_dense = torch.tensor([any(kind in each for kind in MATRIX_KINDS) for each in described])
         self.too_high = torch.where(self.is_dense, TOO_HIGH_IF_DENSE, TOO_HIGH_IF_THIN)
         self.terms = torch.tensor([terms(*call) for call in times])
         self.times = torch.tensor(list(times.values()))

@@ -2,8 +2,7 @@
 
 import math
 from functools import cache, lru_cache
-from itertools import chain, combinations
-from operator import mul
+from itertools import chain
 from typing import Any
 
 from kgen.generator.fitted import term_weights
@@ -13,11 +12,16 @@ from kgen.generator.strategy import Config, Cost, Strategy
 from kgen.generator.targets import Ceilings, Target
 from kgen.problems import Call, Layer, LayerError, Problem, Shape
 
-MOST_DEFAULTS = 3
-GUESSED_SHAPES, GUESSES_PER_SHAPE = 4, 5  # ranking every guess for every shape would delay a layer's first call
+MOST_DEFAULTS = 4
+# Ranking every guess for every typical shape would delay a layer's first call. So they are ranked for the first shape,
+# and for those whose floors are nearest to these.
+GUESSED_FLOORS_US, GUESSES_PER_SHAPE = (2, 6, 25, 200), 3
 SAMPLE_STEP, LEAST_SAMPLE = 5, 4  # a sample is every fifth guess, and says nothing if it has fewer legal ones
 HOPELESS = 2.0  # a sample's best time, over the slowest of the best guesses so far
 RARE_US, RARE_WEIGHT = 2000, 0.2  # few layers meet an input with a floor this long
+TINY_US, TINY_WEIGHT = 1.5, 0.5  # and little is gained on one this short
+HOST_US = 30  # what a layer's call takes on the host inside a model. The GPU finishes a shorter pass early, and waits.
+LAUNCH_PENALTY = 1.05
 
 
 def weigh(cost: Cost, weights: list[float]) -> float:
@@ -95,10 +99,18 @@ def default_config(problem: Problem, target: Target, shape: Shape) -> Config:
     Billions of short rows may need too large a grid for it, and then get the best guess that can be launched.
     """
     defaults, call = _defaults(problem, target), _checked_call(problem, shape)
-    best = min(defaults, key=lambda each: _time_us(each, call)) if len(defaults) > 1 else defaults[0]
+    best = min(defaults, key=lambda each: _eager_us(each, call)) if len(defaults) > 1 else defaults[0]
     if problem.layer.has_formulas and not _can_launch(best, call):  # a user's launch is judged only when it runs
         best = next((each for each in _Ranking(problem, target).rank(shape) if _can_launch(each, call)), best)
     return best.config
+
+
+def _eager_us(strategy: Strategy[Any], call: Call) -> float:
+    """A short pass waits for the host, so there a kernel with fewer launches wins a near tie."""
+    time_us = _time_us(strategy, call)
+    if time_us > HOST_US:
+        return time_us
+    return time_us * LAUNCH_PENALTY ** sum(launch.blocks > 0 for launch in strategy.schedule(call).launches)
 
 
 def best_guess(problem: Problem, target: Target, shape: Shape) -> Config:
@@ -112,31 +124,44 @@ def _can_launch(strategy: Strategy[Any], call: Call) -> bool:
 
 
 def default_configs(problem: Problem, target: Target) -> list[Config]:
-    """At most three, of which one runs at any size that has no winner."""
+    """At most four, of which one runs at any size that has no winner."""
     return [strategy.config for strategy in _defaults(problem, target)] if spaces(problem, target) else []
 
 
 @lru_cache(maxsize=4096)
 def _defaults(problem: Problem, target: Target) -> tuple[Strategy[Any], ...]:
-    """Of the best guesses for a few shapes, the three that together lose the least over all the typical ones."""
+    """Of the best guesses for a few shapes, the four that together lose the least over all the typical ones."""
     for name in spaces(problem, target):
         if (knobs := ALL_STRATEGIES[name].default(problem, target)) is not None:
             return (legal_strategy(problem, Config.of(name, vars(knobs)), target),)
     shapes = [_within_limits(problem.layer, shape) for shape in problem.layer.typical_shapes()]
+    floors = [Ceilings().floor_us(problem, shape) for shape in shapes]
+    nearest = (min(floors, key=lambda floor: abs(math.log(floor / wanted))) for wanted in GUESSED_FLOORS_US)
+    guessed = dict.fromkeys([shapes[0], *(shapes[floors.index(floor)] for floor in nearest)])
     ranking = _Ranking(problem, target)
-    guesses = (ranking.best(shape, GUESSES_PER_SHAPE) for shape in shapes[:GUESSED_SHAPES])
-    candidates = list(dict.fromkeys(chain.from_iterable(guesses)))
-    times = [[_time_us(strategy, call) for call in map(Call, shapes)] for strategy in candidates]
-    scales = [
-        (RARE_WEIGHT if Ceilings().floor_us(problem, shape) > RARE_US else 1) / min(column)
-        for shape, column in zip(shapes, zip(*times, strict=True), strict=True)
-    ]
+    weights = [RARE_WEIGHT if floor > RARE_US else TINY_WEIGHT if floor < TINY_US else 1 for floor in floors]
+    losses = {
+        each: [weight * math.log(_time_us(each, Call(shape))) for shape, weight in zip(shapes, weights, strict=True)]
+        for each in dict.fromkeys(chain.from_iterable(ranking.best(shape, GUESSES_PER_SHAPE) for shape in guessed))
+    }
+    return _cover(losses)
 
-    def loss(chosen: tuple[int, ...]) -> float:
-        return sum(map(mul, scales, map(min, zip(*(times[index] for index in chosen), strict=True))))
 
-    best = min(combinations(range(len(candidates)), min(MOST_DEFAULTS, len(candidates))), key=loss)
-    return tuple(candidates[index] for index in best)
+def _cover(losses: dict[Strategy[Any], list[float]]) -> tuple[Strategy[Any], ...]:
+    """A few whose least loss at each shape makes a small sum. They are picked in turn, and then each once again."""
+
+    def best_beside(others: list[Strategy[Any]]) -> Strategy[Any]:
+        rows = [losses[each] for each in others]
+        return min(losses, key=lambda each: sum(map(min, zip(losses[each], *rows, strict=True))))
+
+    chosen: list[Strategy[Any]] = []
+    for _ in range(MOST_DEFAULTS):
+        chosen.append(best_beside(chosen))
+    for _ in range(MOST_DEFAULTS):
+        chosen = [*chosen[1:], best_beside(chosen[1:])]
+    # One that is nowhere the best would only be one more to compile.
+    shapes = range(len(losses[chosen[0]]))
+    return tuple(dict.fromkeys(min(chosen, key=lambda each: losses[each][shape]) for shape in shapes))
 
 
 def _within_limits(layer: Layer, shape: Shape) -> Shape:

@@ -1,4 +1,4 @@
-"""Estimates how long PyTorch's own op takes for a pass of a 2D convolution, without running it.
+"""Estimates how long PyTorch's own op takes for a pass of a convolution, without running it.
 
 The time is made of six ideal terms. Each is multiplied by a factor for each of the pass's traits, such as being
 depthwise or contiguous. benchmarks/fit_pytorch.py fits the factors to times that were measured on an H100.
@@ -14,7 +14,10 @@ from kgen.problems import Conv, Problem, Shape
 
 FACTORS = Path(__file__).with_name("pytorch_time.json")
 TILE, LEAST_TILE = 128, 64  # rows and columns of one of cuDNN's blocks
+SHORT_POSITIONS = 32  # a batch item with fewer fills little of a block
 STEP_BYTES, STEP_US = 128, 0.2  # a block's main loop sums over this many bytes of each row in this time
+
+MATRIX_KINDS = ("dense", "pointwise", "vector")  # of layer, which run as one matrix product
 
 _factors: dict[str, list[float]] = json.loads(FACTORS.read_bytes())  # by trait, one for each term
 
@@ -31,7 +34,7 @@ class Terms(NamedTuple):
 
 
 def pytorch_us(problem: Problem, shape: Shape, target: Target = H100) -> float:
-    """The GPU time of a 2D convolution's pass, without its fusion. It compares with `predicted_us`."""
+    """The GPU time of a convolution's pass, without its fusion. It compares with `predicted_us`."""
     times = list(terms(problem, shape, target))
     for trait, power in traits(problem, shape).items():
         for index, factor in enumerate(_factors.get(trait, ())):
@@ -42,10 +45,10 @@ def pytorch_us(problem: Problem, shape: Shape, target: Target = H100) -> float:
 
 def terms(problem: Problem, shape: Shape, target: Target = H100) -> Terms:
     layer, peak = _conv(problem), Ceilings()
-    kind, (rows, columns, depth) = _kind(layer), _matrices(problem, shape)
+    kind, (rows, columns, depth) = _kind(layer, shape), _matrices(problem, shape)
     us_per_element = problem.item_size / peak.bytes_per_s * 1e6
     x, y, w = math.prod(shape), math.prod(layer.output_shape(shape)), math.prod(layer.weight_shape)
-    transposes = problem.output_layout == "contiguous" and kind not in ("pointwise", "depthwise")
+    transposes = problem.output_layout == "contiguous" and kind not in ("pointwise", "vector", "depthwise")
     copied = (x + y + w) * transposes + x * (problem.layout != problem.output_layout or layer.padding_mode != "zeros")
     copied += w * (problem.weight_layout != problem.output_layout and min(layer.row.weight_shape[1:]) > 1)
     if not (layer.transposed or problem.pass_ == "grad_input"):  # a stride may step over most of the input
@@ -54,7 +57,7 @@ def terms(problem: Problem, shape: Shape, target: Target = H100) -> Terms:
         seconds, steps = layer.flops(shape) / peak.float32, math.sqrt(layer.row.kernel_area)
     else:
         padded = math.prod(math.ceil(size / LEAST_TILE) * LEAST_TILE for size in (rows, columns)) * depth
-        flops = 2 * padded if kind in ("dense", "pointwise") else layer.flops(shape)
+        flops = 2 * padded if kind in MATRIX_KINDS else layer.flops(shape)
         seconds, steps = flops / getattr(peak, _arithmetic(problem)), depth * problem.item_size / STEP_BYTES
         steps = math.sqrt(steps) if problem.pass_ == "grad_weight" else steps  # which cuDNN splits among blocks
         steps /= max(math.ceil(rows / TILE) * math.ceil(columns / TILE) * layer.groups / target.sms, 1)
@@ -71,8 +74,10 @@ def terms(problem: Problem, shape: Shape, target: Target = H100) -> Terms:
 def traits(problem: Problem, shape: Shape) -> dict[str, float]:
     """The power to which each trait's factors apply. Most are 0 or 1, and the others count doublings."""
     layer = _conv(problem)
-    kind, layout = _kind(layer), problem.output_layout
+    kind, layout = _kind(layer, shape), problem.output_layout
     role = "weights" if problem.pass_ == "grad_weight" else "scatter" if _scatters(problem) else "gather"
+    inner = [shape[1], layer.out_channels] if layout == "channels_last" or kind == "vector" else [math.prod(shape[2:])]
+    is_unaligned = any(size * problem.item_size % 16 for size in inner)
     return {
         "all": 1,
         kind: 1,
@@ -82,6 +87,9 @@ def traits(problem: Problem, shape: Shape) -> dict[str, float]:
         f"{kind} {layout} {_arithmetic(problem)}": 1,
         f"{kind} {layout} large filter": layer.row.kernel_area > 9,
         f"{kind} {role} strided": layer.vertical.stride * layer.row.stride > 1,
+        f"{kind} {role} 1D": layer.rank == 1,
+        f"{kind} {role} unaligned": is_unaligned,
+        f"{kind} {role} short": math.prod(shape[2:]) < SHORT_POSITIONS,
         "multiplier": kind == "depthwise" and layer.group_out > 1,
         "dilated": any(axis.dilation > 1 for axis in layer.axes),
     }
@@ -92,7 +100,9 @@ def _conv(problem: Problem) -> Conv:
     return problem.layer
 
 
-def _kind(layer: Conv) -> str:
+def _kind(layer: Conv, shape: Shape) -> str:
+    if layer.is_pointwise and math.prod(shape[2:]) == 1:
+        return "vector"
     if layer.groups > 1:
         return "depthwise" if layer.group_in == 1 else "grouped"
     if min(layer.in_channels, layer.out_channels) < 8:

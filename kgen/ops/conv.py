@@ -26,7 +26,10 @@ MAX_CONV_BATCH = 2 * 10**9  # counted in 32 bits, and threads step past its end
 MAX_PLANE = 2**28  # of a 2D layer. Kernels count padded planes in 32 bits.
 REDUCED_POSITIONS = 1101  # odd, and more than a few of any tile
 # Batch and positions.
-TYPICAL_SIZES = ((32, 8), (1, 900), (16, 256), (16, 16000), (1, 4), (2, 60), (32, 50), (4, 2001), (64, 700), (1, 30000))
+TYPICAL_SIZES = (
+    *((32, 8), (1, 900), (16, 256), (16, 16000), (1, 4), (2, 60), (32, 50), (4, 2001), (64, 700), (1, 30000)),
+    *((8, 1200), (128, 1), (1, 250), (4, 7000), (8, 50001), (32, 3000), (8, 100000), (1, 5000)),
+)
 # Batch, rows and columns.
 TYPICAL_PLANES = (
     *((128, 14, 14), (1, 28, 28), (32, 56, 56), (1, 512, 512), (128, 7, 7)),

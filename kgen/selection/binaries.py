@@ -164,7 +164,7 @@ def _compile_spare(variant: Variant, target: Target) -> None:
 
 
 def _complete(problem: Problem, shape: Shape, target: Target) -> None:
-    """Queues all of a problem's configs, and the choices among them for lengths near this one."""
+    """Queues all of a problem's configs. Those for lengths near this one go before all that are further off."""
     chooser = selector(problem, target)
     if chooser in _completed or not problem.layer.has_formulas:
         return
@@ -172,18 +172,22 @@ def _complete(problem: Problem, shape: Shape, target: Target) -> None:
 
     def queue_variants() -> None:
         with _choosing:
-            wanted = variants(problem, target)
-        background.submit(
-            [*(partial(_compile_spare, variant, target) for variant in wanted), choose_nearby], soon=False
-        )
-
-    def choose_nearby() -> None:
-        for other in () if problem.is_conv2d else neighbours(shape, NEARBY_DOUBLINGS):
-            with contextlib.suppress(LayerError), _choosing:
-                problem.layer.output_shape(other)
-                chooser.choose(other)
+            wanted, near = variants(problem, target), _nearby_configs(chooser, shape)
+        for is_near in (True, False):
+            tasks = [partial(_compile_spare, each, target) for each in wanted if (each.config in near) == is_near]
+            background.submit(tasks, soon=False, first=is_near)
 
     background.submit([queue_variants], soon=False)
+
+
+def _nearby_configs(chooser: Selector, shape: Shape) -> set[Config]:
+    """Those that lengths near this one run. The choices are remembered, so no call has to make them."""
+    found = set()
+    for other in () if chooser.problem.is_conv2d else neighbours(shape, NEARBY_DOUBLINGS):
+        with contextlib.suppress(LayerError):
+            chooser.problem.layer.output_shape(other)
+            found.add(chooser.choose(other).config)
+    return found
 
 
 def _prepare(variant: Variant, target: Target) -> tuple[str, str]:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from kgen.cache import Winner
 from kgen.generator import PYTORCH, Config, Target, default_config, default_configs, is_legal, predicted_us, spaces
-from kgen.generator.defaults import best_guess
+from kgen.generator.defaults import HOST_US, best_guess
 from kgen.generator.pytorch_time import pytorch_us
-from kgen.generator.targets import capability_of
-from kgen.problems import Call, LayerError, Problem, Shape, make_layer
+from kgen.generator.targets import Ceilings, capability_of
+from kgen.problems import Call, Conv, LayerError, Problem, Shape, make_layer
 from kgen.problems.files import input_text
 from kgen.selection.buckets import bucket, size_distance
 from kgen.selection.winners import version, winners_of
@@ -21,9 +21,13 @@ NEAR = 3.0
 NEAR_FOR_PYTORCH = 0.25  # its lead is narrow, and it picks another algorithm at another size
 # The most that the cost model may predict for a winner, as a multiple of what it predicts for the default.
 DISTANT_MARGIN, UNFUSED_MARGIN = 1.1, 1.3
-# An unmeasured 2D kernel runs only if the cost model predicts at most this share of the estimate of PyTorch's time.
+# An unmeasured kernel runs only if the cost model predicts at most this share of a low estimate of PyTorch's time.
 LEAD_OVER_PYTORCH = 0.9
-DENSE_LEAD = 0.75  # for a dense layer with nothing fused, where the two are often close and both figures are rough
+ROW_LEAD = 1.0  # in 1D, where lengths often change, and cuDNN takes milliseconds to plan for each
+# Passing a call on costs the host more than a launch. So a 2D pass that is shorter than the host's time needs no lead,
+# and runs on a kernel up to this multiple of the estimate. 1D models have host time to spare from their other layers.
+SHORT_PASS_MARGIN = 1.15
+DOUBT = 0.1  # the low estimate lies this share of the way to the floor, since one far above the floor is unreliable
 MAX_BUCKETED_ELEMENTS = 2**29  # larger calls are chosen for one by one, since some configs' grids would be too large
 MAX_BUCKETS = 4096  # that one problem remembers
 
@@ -180,21 +184,33 @@ class Selector:
         return self._decision(Choice(default_config(self.problem, self.target, shape), "default"), shape, pytorch_wins)
 
     def _decision(self, kernel: Choice, shape: Shape, pytorch_wins: list[tuple[Shape, Choice]]) -> _Decision:
-        """cuDNN is near the floor on some 2D layers. A winner that was timed beside it corrects the estimates."""
+        """In 1D a winner of another size is trusted, as PyTorch seldom comes close there."""
+        problem = self.problem
+        is_trusted = kernel.origin in ("tuned", "shipped") if problem.is_conv2d else kernel.origin != "default"
+        may_lose = isinstance(problem.layer, Conv) and not problem.fusion and not is_trusted
+        return _Decision(kernel, pytorch_wins, may_lose and self._expects_pytorch(kernel, shape))
+
+    def _expects_pytorch(self, kernel: Choice, shape: Shape) -> bool:
+        """cuDNN is near the floor on some layers. A winner that was timed beside it corrects the estimates."""
         problem, winner = self.problem, kernel.winner
-        if not problem.is_conv2d or problem.fusion or kernel.origin in ("tuned", "shipped"):
-            return _Decision(kernel, pytorch_wins)
 
-        def share(size: Shape) -> float:
-            return predicted_us(problem, kernel.config, self.target, size) / pytorch_us(problem, size, self.target)
+        def times_us(size: Shape) -> tuple[float, float]:
+            return predicted_us(problem, kernel.config, self.target, size), pytorch_us(problem, size, self.target)
 
-        most = DENSE_LEAD if problem.layer.family == "dense" else LEAD_OVER_PYTORCH
+        def share(size: Shape, ours: float, theirs: float) -> float:
+            return ours / (theirs * min(Ceilings().floor_us(problem, size) / theirs, 1) ** DOUBT)
+
+        ours, theirs = times_us(shape)
+        if problem.is_conv2d and ours <= min(HOST_US, SHORT_PASS_MARGIN * theirs):
+            return False
+        most = LEAD_OVER_PYTORCH if problem.is_conv2d else ROW_LEAD
         if winner and winner.config == PYTORCH:
-            most *= min(share(winner.shape), 1)
+            most *= min(share(winner.shape, *times_us(winner.shape)), 1)
         elif winner and winner.time_us and winner.torch_us:
             # Its peer may have been a matrix product, which is quicker than the op that it is known to have beaten.
-            most = max(most, share(winner.shape) * max(winner.torch_us / winner.time_us, 1))
-        return _Decision(kernel, pytorch_wins, share(shape) > most)
+            lead = max(winner.torch_us / winner.time_us, 1)
+            most = max(most, share(winner.shape, *times_us(winner.shape)) * lead)
+        return share(shape, ours, theirs) > most
 
     def _kinship(self, winner: Winner) -> tuple[int, bool] | None:
         """How far its problem is from this one, and whether its GPU is another. None if it is of no use here."""

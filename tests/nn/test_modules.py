@@ -232,7 +232,7 @@ def test_inference_mode_threads_and_meta_construction(strict, x, launched):
     assert passes(launched) == ["forward"] * 48
 
 
-def test_1000_lengths_take_three_kernels_and_bounded_memory(strict, launched, monkeypatch):
+def test_1000_lengths_take_four_kernels_and_bounded_memory(strict, launched, monkeypatch):
     monkeypatch.setattr(plans, "MAX_PLANS", 50)
     plans.call_plans.clear()
     layer = conv(kgen.nn, device=strict)
@@ -240,7 +240,7 @@ def test_1000_lengths_take_three_kernels_and_bounded_memory(strict, launched, mo
         for length in range(1, 1001):  # slices, since a dense input of a new length makes no plan
             layer(torch.zeros(1, 4, 1 + (length if strict == "cpu" else length**2), device=strict)[..., 1:])
     assert len(launched) == 1000
-    assert len({step.choice.config for step in launched}) <= 3
+    assert len({step.choice.config for step in launched}) <= 4
     assert len(plans.call_plans) == 50
 
 

@@ -189,7 +189,7 @@ def test_a_fixed_size_gets_its_own_guess_until_there_is_a_winner(configs):
 POINTWISE = Problem(
     make_layer("conv2d", {"in_channels": 64, "out_channels": 256, "kernel_size": 1}), "float16", "channels_last"
 )
-PLANES = (32, 64, 56, 56)
+PLANES = (32, 64, 224, 224)
 
 
 @pytest.fixture
@@ -209,7 +209,16 @@ def test_an_untuned_2d_pass_goes_to_pytorch_at_the_sizes_where_it_has_no_clear_l
     rate_pytorch(lambda batch: 1.0 if batch > 8 else 2.0)
     assert choose(POINTWISE, PLANES, H100) == choice.Choice(PYTORCH, "expected")
     assert choose(POINTWISE, (4, *PLANES[1:]), H100).origin == "default"
-    assert choose(PROBLEM, (32, *SHAPE[1:]), H100).origin == "default"
+
+
+def test_an_untuned_1d_pass_goes_to_pytorch_where_it_is_behind(rate_pytorch):
+    rate_pytorch(lambda batch: 0.95 if batch > 8 else 2.0)
+    assert [choose(PROBLEM, (batch, *SHAPE[1:]), H100).origin for batch in (32, 4)] == ["expected", "default"]
+
+
+def test_a_short_2d_pass_needs_no_lead_since_passing_it_on_costs_the_host_more(rate_pytorch):
+    rate_pytorch(lambda batch: 1.0 if batch > 2 else 0.6)
+    assert [choose(POINTWISE, (batch, 64, 14, 14), H100).origin for batch in (4, 1)] == ["default", "expected"]
 
 
 def test_the_estimate_decides_nothing_where_pytorch_is_barred_or_a_compiled_graph_has_decided(rate_pytorch):
