@@ -168,7 +168,7 @@ single, pair = _find("nn.modules.utils._single"), _find("nn.modules.utils._pair"
 
 def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Its `apply` for ordinary tensors outside torch.func. It skips the part that is written in Python."""
-    return super(torch.autograd.Function, function).apply
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

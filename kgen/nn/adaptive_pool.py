@@ -16,7 +16,7 @@ from kgen import private
 from kgen.nn.observers import is_dry_run
 from kgen.nn.pool_plan import PoolPlan, pool_plan
 from kgen.nn.registration import is_intercepted
-from kgen.nn.repeats import NO_SHORTCUT, Shortcut
+from kgen.nn.repeats import Shortcut
 from kgen.ops import Op
 from kgen.problems.pytorch_adaptive_pool import mean_gradient
 
@@ -52,10 +52,8 @@ def mean(op: Op, reason: str, original: Callable[..., Tensor], x: Tensor, output
 def mean_shortcut(op: Op, original: Callable[..., Tensor], x: Tensor, output_size: list[int]) -> Shortcut:
     """What `mean` has come to."""
     plan = _plan(op, x, output_size)
-    if not (x.requires_grad and is_grad_enabled()):
-        return plan.forward_shortcut()
-    if not (plan.has_passes and _has_any_kernel(plan)):
-        return NO_SHORTCUT
+    if not (x.requires_grad and is_grad_enabled() and plan.has_passes and _has_any_kernel(plan)):
+        return plan.forward_shortcut(original)
     return Shortcut(lambda x, size: _apply(x, plan, partial(original, x, size)))
 
 

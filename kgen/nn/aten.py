@@ -196,12 +196,12 @@ def _avg_pool_backward(op: Op, reason: str, original: Handler, dy: Tensor, x: Te
     return plan.grad_input(dy, None, pytorch) if plan.takes_gradient(dy) else pytorch()
 
 
-def _avg_pool_shortcut(op: Op, _: Kernel, x: Tensor, *args: Any) -> Shortcut:
-    return pool_plan(op.name, args, x.shape, x.stride(), x.dtype, x.device).forward_shortcut()
+def _avg_pool_shortcut(op: Op, original: Kernel, x: Tensor, *args: Any) -> Shortcut:
+    return pool_plan(op.name, args, x.shape, x.stride(), x.dtype, x.device).forward_shortcut(original)
 
 
-def _avg_pool_backward_shortcut(op: Op, _: Kernel, dy: Tensor, x: Tensor, *args: Any) -> Shortcut:
-    return pool_plan(op.name, args, x.shape, x.stride(), x.dtype, x.device).grad_input_shortcut(dy)
+def _avg_pool_backward_shortcut(op: Op, original: Kernel, dy: Tensor, x: Tensor, *args: Any) -> Shortcut:
+    return pool_plan(op.name, args, x.shape, x.stride(), x.dtype, x.device).grad_input_shortcut(dy, original)
 
 
 def in_scope(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -77,7 +77,9 @@ def _pool_shortcut(x: Tensor, op: str, args: Args) -> Shortcut:
     if not _nothing_intercepts((x,)):
         return Shortcut(lambda x, op, args: in_scope(pytorch_function, op, args, x))
     plan = pool_plan(op, args, x.shape, x.stride(), x.dtype, x.device)
-    return plan.forward_shortcut() if plan.has_passes and not plan.layer.return_indices else NO_SHORTCUT
+    if not plan.has_passes or plan.layer.return_indices:
+        return NO_SHORTCUT
+    return plan.forward_shortcut(lambda x, op, args: _pool_by_pytorch(op, args, x)[0])
 
 
 _quick_conv = with_shortcuts(_conv, _conv_shortcut, weight_at=1, above_autograd=True)

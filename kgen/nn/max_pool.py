@@ -5,6 +5,7 @@ together. So kgen takes the outer op over too, and where nothing else can see wh
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -67,13 +68,14 @@ def without_indices(op: Op, reason: str, original: Callable[..., Tensor], x: Ten
 
 def shortcut(op: Op, original: Callable[..., Tensor], x: Tensor, *window: Any) -> Shortcut:
     """What `without_indices` has come to."""
-    plan = plan_of(op, x, window, False)
+    plan, pytorch = plan_of(op, x, window, False), partial(left_to_pytorch, original)
     if not (x.requires_grad and is_grad_enabled()):
-        return plan.forward_shortcut()
-    if not plan.trains_on_kernels():
+        return plan.forward_shortcut(pytorch)
+    on_kernels, pass_ = plan.trains_on_kernels(), op.training_passes[0]
+    train = _with_offsets(plan, x) if on_kernels else plan.forward_shortcut(pytorch, pass_).run
+    if train is None:
         return NO_SHORTCUT
-    with_offsets = _with_offsets(plan, x)
-    return Shortcut(lambda *args: original(*args) if _hooks_see_saved_tensors() else with_offsets(args[0]))
+    return Shortcut(lambda *args: original(*args) if _hooks_see_saved_tensors() else train(*args))
 
 
 def _hooks_see_saved_tensors() -> bool:
@@ -81,15 +83,15 @@ def _hooks_see_saved_tensors() -> bool:
     return private.saved_tensor_hooks(True) is not None
 
 
-def _with_offsets(plan: PoolPlan, like: Tensor) -> Callable[[Tensor], Tensor]:
+def _with_offsets(plan: PoolPlan, like: Tensor) -> Callable[..., Tensor]:
     """The training pass of such inputs. A row is pooled as a plane, so that hooks see the same nodes as PyTorch's."""
     if plan.layer_plan.rank > 1:
-        return lambda x: _apply(x, plan)
+        return lambda x, *_: _apply(x, plan)
     layer, planes = plan.layer, like.detach().unsqueeze(-2)
     assert isinstance(layer, Pool)
     window = ((1, *layer.kernel_size), (1, *layer.stride), (0, *layer.padding), (1, *layer.dilation), layer.ceil_mode)
     planar = pool_plan("max_pool2d", (*window, False), planes.shape, planes.stride(), like.dtype, like.device)
-    return lambda x: _apply(x.unsqueeze(-2), planar).squeeze(-2)
+    return lambda x, *_: _apply(x.unsqueeze(-2), planar).squeeze(-2)
 
 
 class MaxPoolWithOffsets(torch.autograd.Function):

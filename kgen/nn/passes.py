@@ -205,7 +205,7 @@ class PreparedPass:
         It is for a pass with one result, and for use while no observer or profiler runs.
         """
         launch = self.bare_kernel()
-        return launch and only_result(launch, inputs, self.layer_pass.empty, self.result_kinds())
+        return only_result(launch, inputs, self.layer_pass.empty, self.result_kinds()) if launch else None
 
     def counted(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """With KGEN_RECORD, each of its calls that no observer sees also counts as a run of this pass."""

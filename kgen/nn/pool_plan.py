@@ -90,10 +90,12 @@ class PoolPlan(CallPlan):
             x = layouts.with_strides(x, self.copy_strides)
         return prepared.run(x, pytorch=pytorch)
 
-    def forward_shortcut(self) -> Shortcut:
-        """What the pass "forward" has come to, if that is one launch. It takes x first, and gives y alone."""
-        prepared = self.passes.get("forward")
-        if prepared is None or prepared.fallback_reason or self.copy_strides:
+    def forward_shortcut(self, pytorch: Callable[..., Tensor], pass_: str = "forward") -> Shortcut:
+        """What the pass has come to, if that is `pytorch` or one launch. Both take x first, and give y alone."""
+        prepared = self.passes.get(pass_)
+        if prepared and prepared.fallback_reason:
+            return Shortcut(prepared.counted(pytorch))
+        if prepared is None or self.copy_strides or pass_ != "forward":
             return NO_SHORTCUT
         if self._unbatched or self._is_special_size(self.shape, self.layer_plan.output_shape(self.shape)):
             return Shortcut(prepared.shortcut(1))
@@ -141,10 +143,14 @@ class PoolPlan(CallPlan):
             offsets = None if offsets is None else layouts.with_strides(offsets, self.output[1])
         return prepared.run(dy, offsets, pytorch=pytorch and (lambda: (pytorch(),)))[0]
 
-    def grad_input_shortcut(self, dy: Tensor) -> Shortcut:
-        """What an average's `grad_input` has come to, if that is one launch. It takes dy first."""
+    def grad_input_shortcut(self, dy: Tensor, pytorch: Callable[..., Tensor]) -> Shortcut:
+        """The same for an average's `grad_input`. Both take dy first."""
         prepared = self.passes.get("grad_input")
-        if prepared is None or not self.takes_gradient(dy) or not layouts.same_order(*self.output, dy.stride()):
+        if prepared is None or not self.takes_gradient(dy):
+            return NO_SHORTCUT
+        if prepared.fallback_reason:
+            return Shortcut(prepared.counted(pytorch))
+        if not layouts.same_order(*self.output, dy.stride()):
             return NO_SHORTCUT
         launch = prepared.shortcut(2)
         return Shortcut(launch and (lambda *args: launch(args[0], None)))

@@ -48,6 +48,16 @@ def test_repeats_and_new_sizes_look_up_no_plan(pair, x, launched, forbid_plans):
     assert passes(launched) == ["forward"] * 4 * 11
 
 
+def test_repeats_that_are_passed_on_look_up_no_plan(pair, x, launched, forbid_plans, monkeypatch):
+    monkeypatch.setenv("KGEN_DISABLE", "1")
+    model, reference = pair(network().append(nn.AdaptiveAvgPool1d(1)))
+    with torch.no_grad():
+        model(x)
+        forbid_plans()
+        assert_close(model(2 * x), reference(exact(2 * x)))
+    assert not launched
+
+
 def test_a_repeated_training_step_looks_up_no_plan(pair, x, forbid_plans):
     model, reference = pair(network().append(nn.AdaptiveAvgPool1d(1)))
     assert_same_training(model, reference, x)
