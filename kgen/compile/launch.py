@@ -142,6 +142,8 @@ class CompiledLayer:
 
     def _prepare(self, call: Call) -> PreparedPass:
         prepared = self._layer_pass.prepare(call, allow_pytorch=self._allows_pytorch)
+        if prepared.choice and prepared.choice.origin == "expected":  # which omits cuDNN's planning for a new size
+            prepared = self._layer_pass.prepare(call, allow_pytorch=False)
         if call.front_first and prepared.choice and prepared.choice.config.exact:  # its binary has the order built in
             return self._prepare(replace(call, front_first=None))
         if self._preloads and not prepared.fallback_reason:

@@ -9,12 +9,11 @@ from kgen.compile.nodes import CAST, fake, only_user
 from kgen.compile.readers import forms_of, is_reduction, readers
 from kgen.compile.sites import Site
 from kgen.generator import PYTORCH
+from kgen.generator.defaults import HOST_US
 from kgen.ops import Conv
 from kgen.runtime import backend_for
 from kgen.selection.choice import LEAD_OVER_PYTORCH, choose
 from kgen.selection.winners import winners_of
-
-PYTORCH_HOST_US = 30  # to call cuDNN. A model of shorter layers would wait for that.
 
 
 def pytorch_is_quicker(site: Site, x: Node, result: Node) -> bool:
@@ -42,4 +41,4 @@ def _loses(site: Site, x: Node, layout: str, saved_us: float) -> bool:
             is_won_back = saved_us and costs.kernel_us(site, layout, layout) < choice.winner.time_us + saved_us
             return choice.config == PYTORCH and not is_won_back
     theirs = LEAD_OVER_PYTORCH * costs.pytorch_us(site, layout, layout) + saved_us
-    return costs.kernel_us(site, layout, layout) > max(theirs, PYTORCH_HOST_US)
+    return costs.kernel_us(site, layout, layout) > max(theirs, HOST_US)

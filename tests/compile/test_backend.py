@@ -227,6 +227,15 @@ def test_pytorch_keeps_a_layer_that_it_won_and_the_cache_key_changes(device, x):
     assert KgenPass(rewrite).uuid() != key
 
 
+def test_no_estimate_gives_a_layer_of_changing_length_to_pytorch(device, x, monkeypatch):
+    monkeypatch.setattr(choice, "pytorch_us", lambda *_: 1e-3)
+    layer = nn.Conv1d(3, 5, 2, device=device)
+    with observed_calls() as calls, kgen.enabled():
+        layer(x)
+    assert calls[0].fallback_reason
+    assert len(checked_calls(compiled(layer, dynamic=True), layer, x)) == 1
+
+
 def test_options_reach_inductor_and_a_users_pass_runs_first(device, x):
     class Counting(CustomGraphPass):
         def __call__(self, graph):
