@@ -176,7 +176,7 @@ def progress_shown_at(terminal):
     shown_at = None
     with suppress(OSError), open(terminal, "rb", buffering=0) as output:  # a terminal ends with an error
         while text := output.read(4096):
-            if b"kgen: compil" in text:
+            if b"\rkgen: " in text:
                 shown_at = shown_at or time.time()
             sys.stderr.buffer.write(text)
     return shown_at

@@ -26,9 +26,10 @@ from kgen.private import profiler_enabled, profiler_range
 from kgen.problems import Call, Problem, Shape
 from kgen.problems.pytorch import offsets_from_indices, pytorch_call
 from kgen.runtime import Kernel, backend_for
-from kgen.runtime.allocation import Allocator, allocator
+from kgen.runtime.allocation import allocator, only_result
 from kgen.selection.choice import Choice
 from kgen.selection.kernels import KernelSet, kernel_set
+from kgen.selection.progress import waiting
 
 ShapeAndStrides = tuple[Shape, Shape]
 Results = tuple[Any, ...]  # the operands that a pass writes, in order, with None for absent ones
@@ -70,6 +71,7 @@ class LayerPass:
         self.fallback_reason = settings.fallback_reason(device, getattr(torch, problem.dtype))
         self.allows_pytorch = not (settings.strict or settings.deterministic)  # where it was faster
         self.empty = allocator(device)
+        self._has_chosen = False
         self._results: list[Any] = []  # the written operands at the first size
         self._dtypes: list[Any] = []  # theirs
         self._failures: dict[Config, str] = {}  # so that a kernel that does not compile is not tried at each length
@@ -94,9 +96,7 @@ class LayerPass:
         reason, choice = self.fallback_reason or fallback_reason, None
         if not reason:
             try:
-                chooser = self.kernels.chooser
-                choose = chooser.choose_for_fixed_size if self._fixed_size else chooser.choose
-                choice = choose(call.shape, allow_pytorch and self.allows_pytorch)
+                choice = self._choose(call.shape, allow_pytorch and self.allows_pytorch)
                 choice = choice.for_call(call) if choice.config.exact else choice
             except Exception as error:
                 reason = self._failed(error)
@@ -105,6 +105,15 @@ class LayerPass:
                 if self.settings.strict:
                     raise StrictError(self.problem, reason)
         return PreparedPass(self, call, geometry, choice, reason)
+
+    def _choose(self, shape: Shape, allow_pytorch: bool) -> Choice:
+        chooser = self.kernels.chooser
+        choose = chooser.choose_for_fixed_size if self._fixed_size else chooser.choose
+        if self._has_chosen:
+            return choose(shape, allow_pytorch)
+        self._has_chosen = True
+        with waiting(lambda: "choosing kernels"):  # the first choice ranks hundreds of guesses
+            return choose(shape, allow_pytorch)
 
     def general_configs(self) -> list[Config]:
         """Those that a call of some size may run."""
@@ -278,17 +287,6 @@ class PreparedPass:
         kinds = self.result_kinds()
         written = zip(operands[-len(kinds) :], kinds, strict=True)
         return tuple(operand and _as_kernel_gives(found[operand.name], *kind) for operand, kind in written)
-
-
-def only_result(launch: Kernel, inputs: int, empty: Allocator, kinds: list[Any]) -> Callable[..., Tensor]:
-    """A function that launches on its first arguments and a new result, which it gives. The other kinds are None."""
-    kind, *absent = kinds
-
-    def run(*args: Any) -> Tensor:
-        launch(*args[:inputs], result := empty(*kind), *absent)
-        return result
-
-    return run
 
 
 def _as_kernel_gives(result: Tensor, shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:

@@ -6,8 +6,9 @@ from functools import partial
 from torch import Tensor
 
 from kgen.generator import Geometry
-from kgen.nn.passes import PreparedPass, ShapeAndStrides, only_result
+from kgen.nn.passes import PreparedPass, ShapeAndStrides
 from kgen.problems import Call, Shape
+from kgen.runtime.allocation import only_result
 from kgen.runtime.backend import Program
 from kgen.selection.choice import Choice
 
