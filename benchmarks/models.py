@@ -13,8 +13,8 @@ Models compile in the order given, several at once. When one is ready, the other
 are timed in turns. Each figure is printed and saved as soon as it is known. `error` is relative to the same weights in
 float32.
 
-The run starts with empty caches and no shipped winners, and its models share those caches. So `first_call_s`, which
-includes compiling, is a cold start only in a run of one model.
+The run starts with empty caches and no shipped winners, but its models share Inductor's cache and the cores. So
+`first_call_s`, which includes compiling, is a fair figure only in a run of one model.
 """
 
 import argparse
@@ -48,9 +48,8 @@ def run(ways_of, options, folder):
             options.json.write_text("[\n" + ",\n".join(map(json.dumps, rows.values())) + "\n]\n")
 
     def environment(name):
-        """One model's winners must not serve another that is yet to be timed untuned."""
-        cache = f"{folder}/kgen/{name if options.tune else 'shared'}"
-        return {} if options.keep_cache else {"KGEN_CACHE_DIR": cache, "KGEN_SHIPPED": "0"}
+        """A shared cache would let one model's tuning serve another, and a stopped process could hold its lock."""
+        return {} if options.keep_cache else {"KGEN_CACHE_DIR": f"{folder}/kgen/{name}", "KGEN_SHIPPED": "0"}
 
     groups = {
         name: [chosen for shared in PROCESSES if (chosen := [way for way in shared if way in ways])]
@@ -63,9 +62,8 @@ def run(ways_of, options, folder):
 
     for library in LIBRARIES:  # once, before the workers are forked
         import_module(library)
-    measure(
-        [[Worker(name, ways, environment(name), report) for ways in each] for name, each in groups.items()], options
-    )
+    workers = [[Worker(name, ways, environment(name), report) for ways in each] for name, each in groups.items()]
+    measure(workers, options)
     return list(rows.values())
 
 

@@ -39,7 +39,7 @@ def _entry() -> ModuleType | None:
         warnings.warn(message, RuntimeWarning, stacklevel=3)
         return None
     if entry:
-        entry.inductor.trace_known_items(_around_call)
+        entry.dynamo.trace_known_items(_around_call)
     return entry
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kgen import private
-from kgen.compile import inductor
+from kgen.compile import dynamo, inductor
 from kgen.compile.hyperparameters import float_attributes_fixed, forget_values
 from kgen.compile.rewrite import with_passes
 from kgen.nn.aten import install
@@ -33,7 +33,7 @@ def compiled_call_scope() -> Scope:
 
 def _install_after_a_break() -> None:
     """The dispatcher's kernels cost every eager convolution some microseconds, so whole graphs do without them."""
-    if inductor.has_left_code_to_eager_mode():
+    if dynamo.has_left_code_to_eager_mode():
         install()
 
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_float
 
-from kgen.compile import inductor
+from kgen.compile import dynamo
 
 _first_values: dict[Hashable, float] = {}
 _fixed_symbols: set[str] = set()
@@ -23,12 +23,12 @@ def float_attributes_fixed(graph: torch.fx.Graph) -> Iterator[None]:
     The guard makes Dynamo trace the frame again, with that symbol as a constant. It would then do so in every later
     compilation, so the symbol is released once this one has succeeded.
     """
-    for attribute, number, value in inductor.float_attributes(graph):
+    for attribute, number, value in dynamo.float_attributes(graph):
         if _first_values.setdefault(attribute, value) == value:
             _fixed_symbols.add(str(number))
             guard_float(number)
     yield
-    inductor.release_float_symbols(_fixed_symbols)
+    dynamo.release_float_symbols(_fixed_symbols)
     _fixed_symbols.clear()
 
 

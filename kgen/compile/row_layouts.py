@@ -33,9 +33,8 @@ class _Pass:
 
     def us(self, channels_last: Collection[Group]) -> float:
         others = layout_of(self.node.all_input_nodes[0]), self.site.wanted_layout or "contiguous"
-        layouts = (
-            "channels_last" if end in channels_last else other for end, other in zip(self.ends, others, strict=True)
-        )
+        pairs = zip(self.ends, others, strict=True)
+        layouts = ("channels_last" if end in channels_last else other for end, other in pairs)
         return costs.fused_kernel_us(self.site, *layouts)
 
 
@@ -90,9 +89,8 @@ def _is_row_convolution(node: Node) -> bool:
 def _is_free(tensor: Node) -> bool:
     if tensor.target is not operator.getitem or not _is_row_convolution(tensor.all_input_nodes[0]):
         return False
-    return costs.traffic_us([tensor]) >= LEAST_TRAFFIC_US and all(
-        _takes_any_layout(each, tensor) for each in tensor.users
-    )
+    is_large = costs.traffic_us([tensor]) >= LEAST_TRAFFIC_US
+    return is_large and all(_takes_any_layout(each, tensor) for each in tensor.users)
 
 
 def _takes_any_layout(reader: Node, tensor: Node) -> bool:

@@ -146,10 +146,15 @@ def test_a_size_that_was_put_into_a_tensor_breaks_only_other_backends_graphs(dev
 
 @torch.no_grad()
 def test_a_size_that_depends_on_data_is_read_in_each_call(device, x):
-    model = Model(lambda x, length, layer: layer(x[..., :length]), nn.Conv1d(3, 4, 3, device=device))
+    def cropping(x, added, layer):
+        length = torch.tensor(5)
+        length += added  # after which Dynamo no longer knows its value
+        return layer(x[..., :length])
+
+    model = Model(cropping, nn.Conv1d(3, 4, 3, device=device))
     function = compiled(model, fullgraph=False)
-    for length in (7, 12, 7):
-        assert [call.shape[2] for call in checked_calls(function, model, x, torch.tensor(length))] == [length]
+    for added in (2, 7, 2):
+        assert [call.shape[2] for call in checked_calls(function, model, x, torch.tensor(added))] == [5 + added]
 
 
 @torch.no_grad()
