@@ -285,7 +285,7 @@ adaptive_avg_pools = {
 }
 schema = operator.attrgetter("_schema")
 
-# Dynamo's and Inductor's names, by module. Only compile/inductor.py uses them.
+# Dynamo's and Inductor's names, by module. Only compile/dynamo.py and compile/inductor.py use them.
 COMPILER_NAMES = {
     "torch._dispatch.python": "enable_python_dispatcher",
     "torch._dynamo.symbolic_convert": "TensorifyState TensorifyState.force_specializations",
