@@ -1,4 +1,4 @@
-"""Every 2D strategy on tensors of more than 2^32 elements.
+"""Every 2D strategy, and direct_toeplitz, on tensors of more than 2^32 elements.
 
 A small call's inputs are put at the end of large tensors of zeros, as their last items or their last rows. The same
 part of the results must then be the small call's. Without a GPU, this runs at sizes that the emulator can take.
@@ -12,6 +12,7 @@ import torch
 from kgen.check.checker import Checker
 from kgen.check.operands import Operands
 from kgen.generator import STRATEGIES, plan, ranked_guesses
+from kgen.generator.plans import spaces
 from kgen.problems import LAYOUTS, Call, Problem, make_layer
 from kgen.runtime import backend_for
 
@@ -25,6 +26,7 @@ LAYERS = [
     ("conv2d", {"in_channels": 3, "out_channels": 512, "kernel_size": 4, "stride": 4}),
     ("conv2d", {"in_channels": 64, "out_channels": 3, "kernel_size": 3, "padding": 1}),
     ("conv_transpose2d", {"in_channels": 128, "out_channels": 32, "kernel_size": 2, "stride": 2}),
+    ("conv1d", {"in_channels": 64, "out_channels": 64, "kernel_size": 31, "padding": 15, "groups": 64}),
 ]
 ACTIVATIONS = ("x", "y", "dx", "dy")
 
@@ -39,8 +41,9 @@ def first_served(strategy, layout, axis, elements, target):
     """A problem, its small and its large shape, and the strategy's best guess for the large one."""
     for op, args in LAYERS:
         forward = Problem(make_layer(op, args), "float16", layout)
-        for problem, small in forward.training_passes((1, args["in_channels"], 8, 56)):
-            if STRATEGIES[strategy].space(problem, target):
+        sizes = (8, 56) if forward.layer.rank == 2 else (451,)
+        for problem, small in forward.training_passes((1, args["in_channels"], *sizes)):
+            if strategy in spaces(problem, target):
                 large = grown(problem.layer, small, axis, elements)
                 for config in ranked_guesses(problem, target, large):
                     if config.strategy == strategy:
@@ -50,7 +53,7 @@ def first_served(strategy, layout, axis, elements, target):
 
 @pytest.mark.parametrize("axis", [0, 2], ids=["items", "rows"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("strategy", [name for name, kind in STRATEGIES.items() if kind.planar])
+@pytest.mark.parametrize("strategy", [*(name for name, kind in STRATEGIES.items() if kind.planar), "direct_toeplitz"])
 def test_the_end_of_a_large_call(device, strategy, layout, axis):
     backend = backend_for(torch.device(device))
     if device == "cpu" and (layout, axis) != ("contiguous", 2):
