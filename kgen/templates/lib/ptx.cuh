@@ -236,12 +236,9 @@ DEVICE void await_without_branch() {
 }
 
 // For a kernel that reads what earlier launches wrote without waiting itself: L1 may still hold what they read.
-DEVICE void forget_cached_loads() {
-#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
-  asm volatile("fence.acquire.gpu;" ::: "memory");
-#else
-  __threadfence();
-#endif
+// An acquiring load of any byte empties it. A fence would too, but takes a thousand clocks.
+DEVICE void forget_cached_loads(const void* readable) {
+  asm volatile("{ .reg .b32 unused; ld.acquire.gpu.global.u8 unused, [%0]; }" ::"l"(readable) : "memory");
 }
 
 // ---- Bulk copies (sm_90 and later). Addresses and sizes are multiples of 16 bytes.

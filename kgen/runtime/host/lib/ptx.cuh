@@ -81,7 +81,7 @@ DEVICE void barrier_wait(Barrier* b, int parity) { emulator::barrier_wait(b, par
 
 DEVICE void release_next_launch() {}
 DEVICE void await_without_branch() { emulator::await_previous_launch(); }
-DEVICE void forget_cached_loads() {}
+DEVICE void forget_cached_loads(const void*) {}
 DEVICE void await_previous_launch() { emulator::await_previous_launch(); }
 
 // ---- Bulk copies

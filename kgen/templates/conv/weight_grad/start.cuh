@@ -17,7 +17,7 @@ template <class Source> DEVICE void prefetch_share(const Source& side) {
 // runs beside that one, and waits for it only in `Destination`.
 DEVICE void await_inputs(const Tensors& io, const Sizes& n) {
   if (threadIdx.x == 0 && input_bytes(io, n) <= PREFETCHED_BYTES) prefetch_share(side_of<true>(io, n)), prefetch_share(side_of<false>(io, n));
-  if (n.starts_early) forget_cached_loads();  // as the wait would
+  if (n.starts_early) forget_cached_loads(io.x);  // as the wait would
   else await_previous_launch();
   release_next_launch();
 }
