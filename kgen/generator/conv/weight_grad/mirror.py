@@ -4,12 +4,11 @@ At stride 1, a convolution is a transposed one with its filter flipped. Its plai
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 
-from kgen.generator.strategy import SCRATCH_BYTES, Space
-from kgen.ops import Conv
+from kgen.generator.strategy import SCRATCH_BYTES
+from kgen.ops import Axis, Conv
 from kgen.problems import Problem
 
 FEW_OUTPUTS = 64  # in a group
@@ -27,14 +26,11 @@ def both_ways(problem: Problem) -> tuple[Problem, ...]:
         return (problem,)
     if layer.group_out >= min(layer.group_in, FEW_OUTPUTS) or 4 * math.prod(layer.weight_shape) > MOST_BYTES:
         return (problem,)
-    axes = tuple(replace(axis, padding=tuple(axis.window - 1 - each for each in axis.padding)) for axis in layer.axes)
+    axes = tuple(map(_mirrored_axis, layer.axes))
     image = replace(layer, op=layer.op.replace("conv", "conv_transpose"), transposed=True, axes=axes)
     return problem, replace(problem, layer=image)
 
 
-def space_of_both_ways(problem: Problem, space_of: Callable[[Problem], Space]) -> Space:
-    """Each knob takes the values that it has either way."""
-    first, *others = map(space_of, both_ways(problem))
-    spaces = [first, *filter(None, others)]
-    merged = {name: tuple(sorted({value for space in spaces for value in space[name]})) for name in first}
-    return merged and merged | {"mirror": tuple(range(len(spaces)))}
+def _mirrored_axis(axis: Axis) -> Axis:
+    before, after = axis.padding
+    return replace(axis, padding=(axis.window - 1 - before, axis.window - 1 - after))

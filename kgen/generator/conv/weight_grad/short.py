@@ -4,18 +4,15 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kgen.generator.conv.forward import row_conv
 from kgen.generator.conv.weight_grad.base import (
     RATES,
     SplitSizes,
     SplitStrategy,
     clocks_to_us,
     even_tiles,
-    is_weight_grad,
-    side_channels,
     side_planes,
 )
-from kgen.generator.conv.weight_grad.tensor_cores import MAX_STEPS, tf32_terms
+from kgen.generator.conv.weight_grad.tensor_cores import MAX_STEPS, product_sides, tf32_terms
 from kgen.generator.conv.weight_grad.thin.limits import resident_blocks
 from kgen.generator.fitted import fitted
 from kgen.generator.formula import least, most
@@ -84,13 +81,9 @@ class Short(SplitStrategy[ShortKnobs]):
 
     @classmethod
     def space(cls, problem: Problem, target: Target) -> Space:
-        if not is_weight_grad(problem):
+        if not (sides := product_sides(problem)):
             return {}
-        layer = row_conv(problem)
-        columns, channels = side_channels(layer)
-        rows = channels * layer.kernel_area
-        if columns * rows < 64 or rows >= 2**30:
-            return {}
+        rows, columns = sides
         return {
             "rows": even_tiles(rows, (16, 32, 64), 16),
             "columns": even_tiles(columns, (16, 32, 64), 8),

@@ -1,19 +1,68 @@
-"""What the two tensor-core strategies share: their registers, and how many splits they take."""
+"""What the strategies for dense layers share: their search, their registers, and how many splits they take."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
 
-from kgen.generator.conv.weight_grad.base import SplitStrategy, clocks_to_us
+from kgen.generator.conv.forward import row_conv
+from kgen.generator.conv.weight_grad.base import SplitStrategy, clocks_to_us, is_weight_grad, side_channels
+from kgen.generator.conv.weight_grad.mirror import both_ways
 from kgen.generator.formula import cheapest, least, most
 from kgen.generator.sizes import ceil_div, even_size
-from kgen.generator.strategy import Cost, overlapped
-from kgen.problems import Problem
+from kgen.generator.strategy import AddedKnob, Cost, Knobs, Space, overlapped
+from kgen.generator.targets import Target
+from kgen.problems import Problem, Shape
 
 # Tensor cores truncate as they add. After this many steps, the drift nears the rounding of the operands or the result.
 MAX_STEPS = {"float32": 4096, "float16": 4096, "bfloat16": 32768}
 MAX_REGISTERS = 248
-PREFETCHED_BYTES = 5 * 2**20  # more would only delay the first chunk, and the stages hide the later ones
+LEAST_WEIGHTS = 64  # in a group
+
+
+def product_sides(problem: Problem) -> tuple[int, int] | None:
+    """The rows and the columns of a group's dw, if that suits tensor cores."""
+    if not is_weight_grad(problem):
+        return None
+    layer = row_conv(problem)
+    columns, channels = side_channels(layer)
+    rows = channels * layer.kernel_area
+    return (rows, columns) if rows * columns >= LEAST_WEIGHTS and rows < 2**30 else None
+
+
+class StagedStrategy(SplitStrategy[Knobs]):
+    """It multiplies chunks in shared memory. Its knobs include `mirror`: see mirror.py."""
+
+    PREFETCHED_BYTES = 5 * 2**20  # more would only delay the first chunk, and the stages hide the later ones
+    planar = True
+    knob_changes: ClassVar[tuple[AddedKnob, ...]] = (AddedKnob("mirror", 0),)
+
+    @classmethod
+    @abstractmethod
+    def posed_space(cls, problem: Problem, target: Target) -> Space:
+        """`space` for the problem as the kernel sees it, without `mirror`."""
+
+    @classmethod
+    @abstractmethod
+    def posed_guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[Any]:
+        """`guesses`, likewise."""
+
+    @classmethod
+    def space(cls, problem: Problem, target: Target) -> Space:
+        """Each knob takes the values that it has either way."""
+        if not is_weight_grad(problem):
+            return {}
+        first, *others = (cls.posed_space(posed, target) for posed in both_ways(problem))
+        spaces = [first, *filter(None, others)]
+        merged = {name: tuple(sorted({value for space in spaces for value in space[name]})) for name in first}
+        return merged and merged | {"mirror": tuple(range(len(spaces)))}
+
+    @classmethod
+    def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[Knobs]:
+        for mirror in cls.space(problem, target)["mirror"]:
+            for knobs in cls.posed_guesses(both_ways(problem)[mirror], target, shape):
+                yield replace(knobs, mirror=mirror)
 
 
 def tf32_terms(problem: Problem) -> int:

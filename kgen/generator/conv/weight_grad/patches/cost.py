@@ -32,10 +32,8 @@ class PatchClocks:
     split_copy: float = 4  # how much longer it takes from inside a 32-byte sector
     narrow_copy: float = 3.5  # of 4 bytes each
     load: float = 2
-    line: float = 0.7  # for each line of the cache that any of those meets
-    small_cache: float = (
-        0.15  # not clocks: what the last two kinds lose where shared memory leaves little of the L1 cache
-    )
+    small_cache: float = 0.15  # not clocks: what those two lose where shared memory leaves little of the L1 cache
+    line: float = 0.7  # more, for each line of the cache that a copy or a load meets
     fetched_sector: float = 0.6  # from L2
     fetched_stretch: float = 0.9
     issue: float = 1.1

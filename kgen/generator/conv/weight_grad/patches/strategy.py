@@ -11,22 +11,18 @@ from kgen.generator.conv.weight_grad.base import (
     SplitSizes,
     even_tiles,
     interleaved_sides,
-    is_weight_grad,
     side_channels,
     side_planes,
 )
-from kgen.generator.conv.weight_grad.mirror import both_ways, space_of_both_ways
 from kgen.generator.conv.weight_grad.patches.cost import patch_for, patches_cost, splitter_for
 from kgen.generator.conv.weight_grad.patches.shapes import WIDTHS, unfolded_features
-from kgen.generator.conv.weight_grad.patches.tiling import PatchKnobs, PatchTiling
-from kgen.generator.conv.weight_grad.tensor_cores import tf32_terms
+from kgen.generator.conv.weight_grad.patches.tiling import UNFOLDED_CHANNELS, PatchKnobs, PatchTiling
+from kgen.generator.conv.weight_grad.tensor_cores import product_sides, tf32_terms
 from kgen.generator.formula import least
 from kgen.generator.sizes import Divisor, ceil_div, round_up
-from kgen.generator.strategy import AddedKnob, Cost, Launch, Schedule, Space
+from kgen.generator.strategy import Cost, Launch, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
-
-UNFOLDED_CHANNELS = 16  # with this many, octets of channels waste little
 
 
 @dataclass(frozen=True)
@@ -45,19 +41,13 @@ class Patches(PatchTiling):
     template = "conv/weight_grad/patches/patches.cu.jinja"
     knobs_type = PatchKnobs
     sizes_type = PatchSizes
-    planar = True
-    knob_changes = (AddedKnob("mirror", 0),)
 
     @classmethod
-    def space(cls, problem: Problem, target: Target) -> Space:
-        return space_of_both_ways(problem, lambda posed: cls._space(posed, target)) if is_weight_grad(problem) else {}
-
-    @staticmethod
-    def _space(problem: Problem, target: Target) -> Space:
+    def posed_space(cls, problem: Problem, target: Target) -> Space:
         layer = row_conv(problem)
         columns, channels = side_channels(layer)
         rows = round_up(channels, 8) * layer.kernel_area
-        if columns * channels * layer.kernel_area < 64 or rows >= 2**30:
+        if not product_sides(problem) or rows >= 2**30:
             return {}
         return {
             "warpgroups": (1, 2, 3)[: ceil_div(rows, 64)],
@@ -73,21 +63,15 @@ class Patches(PatchTiling):
         }
 
     @classmethod
-    def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[PatchKnobs]:
-        for mirror in cls.space(problem, target)["mirror"]:
-            for knobs in cls._guesses(both_ways(problem)[mirror], target, shape):
-                yield replace(knobs, mirror=mirror)
-
-    @classmethod
-    def _guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[PatchKnobs]:
-        space, layer = cls._space(problem, target), row_conv(problem)
+    def posed_guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[PatchKnobs]:
+        space, layer = cls.posed_space(problem, target), row_conv(problem)
         channels, plane = layer.weight_shape[1], side_planes(layer, shape)[0]
         unfold = len(space["unfold"]) > 1 and channels % 8 > 0
         features = unfolded_features(layer, interleaved_sides(problem)[1], 16 // problem.item_size).total
         bands = ceil_div(features, 8) if unfold else ceil_div(channels, 8) * layer.kernel_size
         for warpgroups, repeats, columns in _tiles(space, bands * layer.vertical.kernel_size, tf32_terms(problem)):
             for helpers, blocks in _helpers_and_blocks(warpgroups, repeats * columns // 2 * tf32_terms(problem)):
-                tile = PatchKnobs(warpgroups, repeats, columns, 0, 0, 2, helpers, blocks, unfold, target.hopper, 0)
+                tile = PatchKnobs(warpgroups, repeats, columns, 0, 0, 2, helpers, blocks, unfold, target.hopper)
                 yield from cls._deepest(problem, target, tile, space["depth"], plane)
 
     @classmethod

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kgen.generator.conv.weight_grad.base import SplitStrategy
 from kgen.generator.conv.weight_grad.patches.shapes import Features, make_box, unfolded_features
 from kgen.generator.conv.weight_grad.tensor_cores import (
-    PREFETCHED_BYTES,
+    StagedStrategy,
     channels_touched,
     launch_registers,
     registers_left,
@@ -21,6 +20,7 @@ BYTES_IN_FLIGHT = 32 * 1024  # that keep a multiprocessor's share of the memory 
 CROWDING_BYTES = 195 * 1024  # more shared memory than this leaves 28 KiB of L1 cache, and not 60
 HELPER_REGISTERS = 56  # the fewest that a helper can work with
 MAX_TAPS = 1024
+UNFOLDED_CHANNELS = 16  # with this many, octets of channels waste little
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class PatchKnobs:
     blocks: int  # on one multiprocessor
     unfold: int  # 1: the columns of the filter count as channels
     wgmma: int  # 0: mma.sync
-    mirror: int  # 1: the two sides trade places
+    mirror: int = 0  # 1: the two sides trade places
 
 
 class BoxLayout(NamedTuple):
@@ -54,9 +54,7 @@ class Registers(NamedTuple):
     moved: bool  # from helpers to consumers, after the launch
 
 
-class PatchTiling(SplitStrategy[PatchKnobs]):
-    PREFETCHED_BYTES = PREFETCHED_BYTES
-
+class PatchTiling(StagedStrategy[PatchKnobs]):
     def __init__(self, problem: Problem, target: Target, knobs: PatchKnobs) -> None:
         super().__init__(problem, target, knobs, knobs.mirror)
         self.half, self.unit, self.terms = problem.item_size == 2, 16 // problem.item_size, tf32_terms(problem)
@@ -169,6 +167,7 @@ class PatchTiling(SplitStrategy[PatchKnobs]):
         knobs = self.knobs
         return (
             knobs.width <= knobs.depth
+            and (not knobs.unfold or self.shifted_channels < UNFOLDED_CHANNELS)
             and self.band_taps <= MAX_TAPS
             and knobs.stages <= self.most_stages
             and self.has_registers()

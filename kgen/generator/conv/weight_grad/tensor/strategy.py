@@ -3,20 +3,18 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from kgen.generator.conv.forward import row_conv
 from kgen.generator.conv.weight_grad.base import (
     SplitSizes,
     even_tiles,
-    is_weight_grad,
-    side_channels,
     side_planes,
 )
-from kgen.generator.conv.weight_grad.mirror import both_ways, space_of_both_ways
 from kgen.generator.conv.weight_grad.tensor.boxes import choose_box
 from kgen.generator.conv.weight_grad.tensor.cost import choose_splits, tensor_cost
 from kgen.generator.conv.weight_grad.tensor.tiling import TensorKnobs, Tiling
+from kgen.generator.conv.weight_grad.tensor_cores import product_sides
 from kgen.generator.formula import least
 from kgen.generator.sizes import Divisor, ceil_div, round_up
 from kgen.generator.strategy import AddedKnob, Cost, Launch, Schedule, Space
@@ -36,22 +34,15 @@ class Tensor(Tiling):
     template = "conv/weight_grad/tensor/tensor.cu.jinja"
     knobs_type = TensorKnobs
     sizes_type = TensorSizes
-    planar = True
     knob_changes = (AddedKnob("mirror", 0), AddedKnob("cached", 0), AddedKnob("sectors", 0))
 
     @classmethod
-    def space(cls, problem: Problem, target: Target) -> Space:
-        return space_of_both_ways(problem, lambda posed: cls._space(posed, target)) if is_weight_grad(problem) else {}
-
-    @staticmethod
-    def _space(problem: Problem, target: Target) -> Space:
+    def posed_space(cls, problem: Problem, target: Target) -> Space:
         if problem.is_conv2d and not _serves_planes(problem):
             return {}
-        layer = row_conv(problem)
-        columns, channels = side_channels(layer)
-        rows = channels * layer.kernel_area
-        if columns * rows < 64 or rows >= 2**30:
+        if not (sides := product_sides(problem)):
             return {}
+        rows, columns = sides
         return {
             "warpgroups": (1, 2, 3)[: ceil_div(rows, 64)],
             "repeats": (1, 2, 3)[: ceil_div(rows, 64)],
@@ -68,14 +59,8 @@ class Tensor(Tiling):
         }
 
     @classmethod
-    def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[TensorKnobs]:
-        for mirror in cls.space(problem, target)["mirror"]:
-            for knobs in cls._guesses(both_ways(problem)[mirror], target, shape):
-                yield replace(knobs, mirror=mirror)
-
-    @classmethod
-    def _guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[TensorKnobs]:
-        space, layer = cls._space(problem, target), row_conv(problem)
+    def posed_guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[TensorKnobs]:
+        space, layer = cls.posed_space(problem, target), row_conv(problem)
         rows, (plain, _) = layer.weight_shape[1] * layer.kernel_area, side_planes(layer, shape)
         teams = itertools.product(space["warpgroups"], space["repeats"])
         padded = {team: round_up(rows, 64 * math.prod(team)) for team in teams}
@@ -90,7 +75,7 @@ class Tensor(Tiling):
             for columns in space["columns"]:
                 tile = (warpgroups, repeats, columns, units, pieces)
                 for helpers, blocks in _helpers_and_blocks(warpgroups, repeats * columns // 2, target):
-                    yield TensorKnobs(*tile, helpers, blocks, paired, bulk, target.hopper, 0)
+                    yield TensorKnobs(*tile, helpers, blocks, paired, bulk, target.hopper)
 
     def schedule(self, call: Call) -> Schedule:
         splits, _ = choose_splits(self, call)

@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass
 
 from kgen.generator.conv.forward import row_conv
-from kgen.generator.conv.weight_grad.base import SplitStrategy
 from kgen.generator.conv.weight_grad.tensor.boxes import choose_box
-from kgen.generator.conv.weight_grad.tensor_cores import PREFETCHED_BYTES, launch_registers, registers_left, tf32_terms
+from kgen.generator.conv.weight_grad.tensor_cores import StagedStrategy, launch_registers, registers_left, tf32_terms
 from kgen.generator.sizes import ceil_div, round_up
 from kgen.generator.targets import Target
 from kgen.problems import Problem
@@ -28,14 +27,13 @@ class TensorKnobs:
     paired: int  # 1: a thread's rows are neighbours, so that halves move two at a time
     bulk: int  # 1: each line of the shifted side is one bulk copy
     wgmma: int  # 0: mma.sync
-    mirror: int  # 1: the two sides trade places
+    mirror: int = 0  # 1: the two sides trade places
     cached: int = 0
     sectors: int = 0  # 1: plain rows are copied in whole sectors of two units
 
 
-class Tiling(SplitStrategy[TensorKnobs]):
+class Tiling(StagedStrategy[TensorKnobs]):
     HELPER_REGISTERS = 64
-    PREFETCHED_BYTES = PREFETCHED_BYTES
 
     def __init__(self, problem: Problem, target: Target, knobs: TensorKnobs) -> None:
         fills_sectors = knobs.paired and math.prod(row_conv(problem).weight_shape[1:]) % 8 == 0  # in the order of dw

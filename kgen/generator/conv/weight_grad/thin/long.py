@@ -106,8 +106,8 @@ class Long(SplitStrategy[LongKnobs]):
         turns, warps = ceil_div(blocks, self.resident), blocks * self.knobs.warps
         loads = self.dy_loads + self.x_loads
         products = self.products * self.knobs.run // 16 * (2 * self.terms - 1)
-        instructions = 40 + products + 8 * self.products + self.x_loads * self.io.input_instructions
-        instructions += loads * (LONG.load_instructions + (self.terms - 1) * LONG.split_instructions)
+        instructions = loads * (LONG.load_instructions + (self.terms - 1) * LONG.split_instructions)
+        instructions += 40 + products + 8 * self.products + self.x_loads * self.io.input_instructions
         busy = warps * overlapped(products * LONG.product, loads * LONG.access, instructions / 4)
         alone = max(4 * products * LONG.product, instructions * LONG.lone_warp)
         compute = rounds * overlapped(clocks_to_us(busy), turns * (clocks_to_us(alone) + RATES.round_trip_us))
