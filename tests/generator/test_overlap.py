@@ -5,12 +5,14 @@ import re
 
 import pytest
 
-from kgen.generator import H100, STRATEGIES, plan
+from kgen.generator import H100, STRATEGIES, plan, standalone
 from kgen.problems import Call
 from kgen.runtime import compile_cubin, disassemble
 from tests.support import random_case
 
 WAIT = "ACQBULK"  # await_previous_launch()
+STARTS_EARLY = "n.starts_early"  # a weight gradient may then read at once, but not write
+WRITE = re.compile(r"\b(STG|ATOMG|REDG|UTMASTG|UBLKCP\.G\.S)\b")
 GLOBAL_ACCESSES = ("LDG", "STG", "LDGSTS", "UBLKCP", "UTMALDG", "UTMASTG", "ATOMG", "REDG")
 
 
@@ -52,6 +54,11 @@ def test_a_call_that_starts_early_touches_no_memory_until_the_kernel_before_it_h
         problem, config, shape = random_case(random.Random(seed), strategy, H100)
         planned = plan(problem, config, H100, Call(shape))
         if (first := planned.schedule.launches[0]).overlaps:
-            assert not accesses_before_the_wait(planned.source, first.kernel), f"{problem}: {config}"
+            source = standalone(planned.source)
+            in_turn = source.replace(STARTS_EARLY, "false")
+            assert not accesses_before_the_wait(in_turn, first.kernel), f"{problem}: {config}"
+            if STARTS_EARLY in source:
+                early = accesses_before_the_wait(source.replace(STARTS_EARLY, "true"), first.kernel)
+                assert early and not [text for text in early if WRITE.search(text)], f"{problem}: {config}"
             return
     pytest.skip("its first launch does not overlap")

@@ -152,7 +152,7 @@ class Separable(GradientStrategy[SeparableKnobs]):
         runs = ceil_div(n.tile_rows, n.rows_at_once)  # of one thread
         points = runs * self._run
         if self.problem.channels_last:
-            reads, stores = 2 * self.windows, self._run
+            reads, stores = 2.0 * self.windows, float(self._run)
         else:
             reads, stores = self.windows / 2, self._run / 4 if n.width % 4 == 0 else 2 * self._run
         gathering = 15 + reads + 3 * self.windows + k.cells * across.kernel + 5 * stores
