@@ -86,6 +86,7 @@ def test_conditional_compilation_nests():
         "#define B 0\n#if A\n#ifdef C\na\n#elif !B\nb\n#else\nc\n#endif\n#else\n#if UNKNOWN\nd\n#endif\n#endif\ne\n"
     )
     assert preprocess(source, {"A": 1}) == "#define B 0\nb\ne\n"
+    assert preprocess("#if defined(A) && !defined(C)\na\n#endif\n#if defined(C)\nc\n#endif\n", {"A": 0}) == "a\n"
 
 
 def simplified(body, helpers=""):
@@ -116,7 +117,31 @@ def test_constant_branches_are_resolved(body, expected):
 
 def test_a_template_parameter_hides_a_constant():
     helper = "template <bool NO> void f() { if constexpr (NO) a(); }"
-    assert simplified("f<true>();", helper) == f"{helper} {{ f<true>(); }}"
+    assert simplified("f<true>(); f<false>();", helper) == f"{helper} {{ f<true>(); f<false>(); }}"
+
+
+@pytest.mark.parametrize(
+    ("uses", "expected"),
+    [
+        ("f<1>(); f<YES>();", "{ a(); }"),
+        ("g<2>();", "{ b(); }"),
+        ("g<1>(); f<1, Box<int>>();", "{ a(); }"),
+        ("g<2>(); f<1>();", None),
+        ("f<2>(); f();", None),
+        ("constexpr int YES = 2; f<YES>();", None),
+        ("f<sizeof(x)>();", None),
+    ],
+)
+def test_a_template_parameter_is_a_constant_if_every_use_agrees(uses, expected):
+    body = "{ if (N == 1) a(); else b(); }"
+    helpers = f"template <int N = 1, class E = int> void f() {body}\n"
+    helpers += "template <int M> void g() { f<M>(); }" * ("g<" in uses)
+    assert f"void f() {expected or body}" in simplified(uses, helpers)
+
+
+def test_a_member_that_does_nothing_in_any_struct_is_not_called():
+    helpers = "struct A { void skip() {} void keep() {} }; struct B { void keep() { b(); } };"
+    assert simplified("A a; a.skip(); a.keep(); take(B());", helpers).endswith("{ A a; a.keep(); take(B()); }")
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,11 @@
 
 import re
 
-from kgen.generator.listing.branches import simplify
+from kgen.generator.listing.branches import simplify, visible
 from kgen.generator.listing.constants import Known, learn, preprocess
 from kgen.generator.listing.declarations import Declaration, declarations, empty_functions, only, used_by
 from kgen.generator.listing.layout import as_macro, squeezed
+from kgen.generator.listing.templates import fixed_parameters
 from kgen.generator.listing.tokens import Node, parse, to_text, walk, words
 from kgen.generator.render import standalone
 from kgen.generator.targets import Target
@@ -53,18 +54,21 @@ def _prune(source: str, target: Target) -> tuple[int, list[Declaration]]:
     macros = {"__CUDA_ARCH__": 10 * target.capability, **version}
     opening = len(declarations(parse(preprocess(source.partition('#include "')[0], macros))))
     nodes = parse(preprocess(standalone(source), macros))
-    size = None
-    while size != (size := sum(1 for _ in walk(nodes))):  # what one round removes may leave more unused
+    fixed: dict[str, Known] = {}
+    state = None
+    while state != (state := (sum(1 for _ in walk(nodes)), fixed)):  # what one round finds may leave more unused
         found = declarations(nodes)
         known, empty = _absent_types(found), empty_functions(found)
         for declaration in found:
-            simplify(declaration.nodes, known, empty)
+            own = fixed.get("".join(declaration.names), {})
+            simplify(declaration.nodes, visible(declaration.nodes, known) | own, empty)
             learn(declaration.nodes, known)
             for member in declaration.members if declaration.nodes[0].text != "template" else ():
                 learn(member.nodes, known, f"{declaration.names[0]}::")
         found = declarations(nodes)
         roots = [*found[:opening], *(each for each in found if each.is_kernel)]
         nodes = only(found, used_by(roots, found))
+        fixed = fixed_parameters(declarations(nodes), known, fixed)
     return opening, declarations(nodes)
 
 

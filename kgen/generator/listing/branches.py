@@ -9,18 +9,22 @@ from kgen.generator.listing.constants import Known, evaluate, learn
 from kgen.generator.listing.tokens import Node, has_call, texts, walk, words
 
 _JUMPS = ("return", "continue", "break")
+_KEYWORDS = (*_JUMPS, "do", "else")
 
 
 def simplify(declaration: Sequence[Node], known: Known, empty_functions: Collection[str]) -> None:
-    """Rewrites every body in a declaration. Calls of `empty_functions` go too."""
-    # A parameter or a local may hide a constant of the file.
+    """Rewrites every body in a declaration, given what is `visible` in it. Calls of `empty_functions` go too."""
+    _Simplifier(empty_functions).inside(declaration, known)
+
+
+def visible(declaration: Sequence[Node], known: Known) -> Known:
+    """The file's constants that no parameter or local of this declaration may hide."""
     tokens = list(walk(declaration))
     hidden = {
         node.text for before, node in pairwise(tokens) if before.is_name and before.text not in ("return", "else")
     }
     hidden |= {node.text for node, after in pairwise(tokens) if after.text == "="}
-    visible = {name: value for name, value in known.items() if name.partition("::")[0] not in hidden or "::" in name}
-    _Simplifier(empty_functions).inside(declaration, visible)
+    return {name: value for name, value in known.items() if name.partition("::")[0] not in hidden or "::" in name}
 
 
 class _Simplifier:
@@ -61,7 +65,8 @@ class _Simplifier:
         if first in ("for", "while"):
             self.inside(nodes[:2], known)
             return [*nodes[:2], *self._body(nodes[2:], known)]
-        is_call = texts(nodes[-2:]) == ["(", ";"] and "".join(texts(nodes[:-2])) in self._empty_functions
+        callee = re.sub(r"^[\w.]+\.", ".", "".join(texts(nodes[:-2])))  # of whatever object
+        is_call = texts(nodes[-2:]) == ["(", ";"] and callee in self._empty_functions and first not in _KEYWORDS
         if is_call and not has_call(nodes[-2].items):
             return []
         self.inside(nodes, known)

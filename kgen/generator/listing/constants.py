@@ -129,10 +129,14 @@ def learn(declaration: Sequence[Node], known: Known, scope: str = "") -> None:
     elif tokens[:2] == ["enum", "class"] and tokens[3:4] == ["{"] and "=" not in texts(nodes[3].items):
         known |= {f"{tokens[2]}::{name}": value for value, name in enumerate(texts(nodes[3].items)[::2])}
     elif tokens[:1] == ["constexpr"] and tokens[-1] == ";":
-        is_enumeration = any(name.startswith(f"{tokens[1]}::") for name in known)
-        for declarator in _declarators(nodes[:-1]) if is_enumeration or tokens[1] in _SIGNED_TYPES else ():
+        for declarator in _declarators(nodes[:-1]) if is_signed(tokens[1], known) else ():
             if (value := evaluate(declarator[2:], known)) is not None:
                 known[scope + declarator[0].text] = bool(value) if tokens[1] == "bool" else value
+
+
+def is_signed(type_name: str, known: Known) -> bool:
+    """Whether Python's arithmetic holds for its values, as it also does for an enumeration's."""
+    return type_name in _SIGNED_TYPES or any(name.startswith(f"{type_name}::") for name in known)
 
 
 def _declarators(nodes: list[Node]) -> list[list[Node]]:
@@ -156,15 +160,16 @@ def preprocess(source: str, macros: Mapping[str, int]) -> str:
         directive, was_taken = match[1], not match[1].startswith("if") and open_blocks.pop()[1]
         if directive != "endif":
             is_live = all(is_taken for is_taken, _ in open_blocks)
-            is_taken = is_live and not was_taken and _holds(directive, parse(match[2]), known)
+            is_taken = is_live and not was_taken and _holds(directive, match[2], known)
             open_blocks.append((is_taken, was_taken or is_taken))
     return "".join(kept)
 
 
-def _holds(directive: str, condition: list[Node], known: Known) -> bool:
+def _holds(directive: str, text: str, known: Known) -> bool:
+    condition = parse(re.sub(r"defined\((\w+)\)", lambda match: str(int(match[1] in known)), text))
     if directive in ("ifdef", "ifndef"):
         return (condition[0].text in known) == (directive == "ifdef")
     value = 1 if directive == "else" else evaluate(condition, known)
     if value is None:
-        raise ValueError(f"cannot tell whether #{directive} {' '.join(texts(condition))} holds")
+        raise ValueError(f"cannot tell whether #{directive} {text.strip()} holds")
     return bool(value)

@@ -34,14 +34,15 @@ def declarations(nodes: list[Node], struct: str | None = None) -> list[Declarati
     """Those of a file, or of the body of the struct with this name."""
     found, start = [], 0
     while start < len(nodes):
-        head = _after_template(nodes, start)
+        head = after_template(nodes, start)
         end = _declaration_end(nodes, head)
         found.append(_describe(nodes[start:end], nodes[head:end], struct))
         start = end
     return found
 
 
-def _after_template(nodes: list[Node], start: int) -> int:
+def after_template(nodes: list[Node], start: int) -> int:
+    """Where the declaration at `start` goes on after its template's parameters, if it has any."""
     if nodes[start].text != "template":
         return start
     depth = 0
@@ -95,9 +96,9 @@ def _describe(nodes: list[Node], head: list[Node], struct: str | None) -> Declar
 
 
 def empty_functions(found: Sequence[Declaration]) -> set[str]:
-    """As a call spells them, such as "Prologue::for_each_operand". No overload of one does anything."""
+    """As a call spells them, such as "Prologue::for_each_operand" or ".enter". No overload of one does anything."""
     scoped = [("", each) for each in found]
-    scoped += [(f"{each.names[0]}::", member) for each in found for member in each.members]
+    scoped += [(scope, member) for each in found for member in each.members for scope in (f"{each.names[0]}::", ".")]
     functions = [(scope + each.names[0], each.body) for scope, each in scoped if each.parameters and each.names]
     members = {member.names[0] for each in found for member in each.members if member.names}
     return {name for name, _ in functions} - {name for name, body in functions if body is None or body.items} - members
