@@ -45,12 +45,12 @@ def test_boxes_of_planes_slices_rows_and_parts_of_rows(run, bulk):
     run(problem, "staged", shapes, misalign=(1, 5, 3), cells_w=3, bulk=bulk)
 
 
-@pytest.mark.parametrize(("stride", "copies"), [(1, 2), ((2, 1), 1)])
-def test_scattered_tiles_of_planes_rows_and_parts_of_rows(run, stride, copies):
+@pytest.mark.parametrize("stride", [1, (2, 1)])
+def test_scattered_tiles_of_planes_rows_and_parts_of_rows(run, stride):
     problem = gradient("max_pool2d", "float16", kernel_size=(7, 5), stride=stride, padding=(3, 1), ceil_mode=True)
     shapes = [(3, 301, 5, 6), (1, 2, 14, 22), (1, 2, 15, 20), (1, 1, 37, 23), (1, 2, 9, 64)]
     for misalign in (0, (1, 5, 3)):
-        run(problem, "scatter", shapes, misalign=misalign, cells_h=2, cells_w=4, copies=copies, overlap=1)
+        run(problem, "scatter", shapes, misalign=misalign, cells_h=2, cells_w=4, overlap=1)
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])

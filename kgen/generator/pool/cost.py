@@ -17,7 +17,6 @@ class PoolRates:
     overlapping_launch_us: float = 1.0
     barrier_us: float = 0.6
     block_us: float = 0.05  # between the starts of two blocks on one multiprocessor
-    overlapping_block_us: float = 0.16  # the same, if each tells the next launch that it may start
     trip_us: float = 0.2  # to memory and back
     issue_us: float = 4.3e-4  # for a multiprocessor to issue the instructions of 128 threads
     chain_us: float = 1.8e-3  # for a thread's instruction, where no other warp hides it
@@ -50,8 +49,7 @@ def launch_cost(problem: Problem, target: Target, shape: Shape, launch: Launch, 
     starved = dram * RATES.bytes_in_flight / (resident * work.in_flight) * (1 - 1 / (waves * work.trips))
     lifetime = work.trips * RATES.trip_us + work.instructions * RATES.chain_us
     issue = work.instructions * launch.threads / 128 * RATES.issue_us
-    block_us = RATES.overlapping_block_us if launch.overlaps else RATES.block_us
-    busy = overlapped(issue, work.accesses * RATES.access_us, block_us)
+    busy = overlapped(issue, work.accesses * RATES.access_us, RATES.block_us)
     compute = overlapped(per_sm * busy, (waves - 1) * lifetime)
     launch_us = RATES.overlapping_launch_us if launch.overlaps else RATES.launch_us
     latency = launch_us + lifetime / 2 + RATES.barrier_us * (launch.shared_bytes > 0)

@@ -1,4 +1,4 @@
-"""Each output adds its gradient to its winner in shared memory. For contiguous 2D max pools that overlap a lot."""
+"""Each output adds its gradient to its winner in shared memory. For contiguous 2D max pools of about 5x5."""
 
 import itertools
 import math
@@ -18,9 +18,7 @@ from kgen.generator.targets import Target
 from kgen.ops import Pool
 from kgen.problems import Call, Problem, Shape
 
-LEAST_CELL = 20  # outputs. With less overlap, a gather is quicker.
-MOST_CELL_WIDTH = 32  # outputs, which a thread holds in registers
-LONG_WALK = 49  # outputs in a cell. With fewer, further copies of the sums cost more than they save.
+LEAST_CELL, MOST_CELL = 20, 36  # outputs. With fewer a plain gather is quicker, and with more the separable one.
 STORE_RUN = 4  # elements
 INSTRUCTION_CLOCKS = 4  # of a thread that copies or stores, with few other warps beside it
 STEP_CLOCKS, ROW_CLOCKS = 50, 120  # that a thread waits for each output of its cell, and for each row besides
@@ -31,7 +29,6 @@ class ScatterKnobs:
     threads: int
     cells_h: int  # the most in a tile, with a thread for each
     cells_w: int
-    copies: int  # of a tile's sums. Each has threads of its own, which shortens their walk.
     overlap: int
 
 
@@ -47,7 +44,7 @@ class ScatterSizes(PlaneSizes):
     whole: int  # how many of the innermost axes a tile covers from end to end
     tile_items: int  # more than 1 only if it covers both
     out_row_pitch: int  # in shared memory
-    copy_pitch: int
+    sums: int  # in a tile, rounded up to whole vectors
     dy_region: int  # bytes into shared memory
     offsets_region: int
     sums_region: int
@@ -72,22 +69,19 @@ class Scatter(GradientStrategy[ScatterKnobs]):
         layer = pool_layer(problem)
         if not layer.is_max or layer.dilation != (1, 1):
             return {}
-        if math.prod(_cell(layer)) < LEAST_CELL or _cell(layer)[1] > MOST_CELL_WIDTH:
+        if not LEAST_CELL <= math.prod(_cell(layer)) <= MOST_CELL:
             return {}
         return {
             "threads": (64, 128, 256, 512),
             "cells_h": (2, 3, 4, 6, 8, 12, 16),
             "cells_w": (2, 4, 8, 10, 16, 32),
-            "copies": (1, 2, 3, 4, 5),
             "overlap": overlap_space(target),
         }
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[ScatterKnobs]:
-        counts = (1, 2, 3) if math.prod(_cell(pool_layer(problem))) >= LONG_WALK else (1,)
-        for threads, h, w, copies in itertools.product((128, 256, 512), (2, 4, 8), (4, 8, 16), counts):
-            if threads < 512 or copies > 1:
-                yield ScatterKnobs(threads, h, w, copies, overlap_space(target)[-1])
+        for threads, h, w in itertools.product((128, 256), (2, 4, 8), (4, 8, 16)):
+            yield ScatterKnobs(threads, h, w, overlap_space(target)[-1])
 
     @cached_property
     def cell(self) -> Shape:
@@ -108,16 +102,15 @@ class Scatter(GradientStrategy[ScatterKnobs]):
         rows, columns = self._most_outputs
         axes = zip(self._most_outputs, self.axes[1:], strict=True)
         sums = math.prod(axis.span(count + 1) - 2 * axis.padding for count, axis in axes)
-        return (rows + 2) * (columns + 2 * ALIGNMENT) * self.read_bytes + 4 * self.knobs.copies * sums
+        return (rows + 2) * (columns + 2 * ALIGNMENT) * self.read_bytes + 4 * sums
 
     @property
     def _warps(self) -> int:
-        """For each copy of the sums."""
-        return self.knobs.threads // 32 // self.knobs.copies
+        return self.knobs.threads // 32
 
     def legal(self) -> bool:
         k = self.knobs
-        has_threads = k.cells_h <= self._warps * (32 // k.cells_w) and k.copies <= self.cell[0]
+        has_threads = k.cells_h <= self._warps * (32 // k.cells_w)
         return has_threads and self._most_inputs[1] >= STORE_RUN and self._tile_bytes <= self.target.shared_bytes // 2
 
     def _plan(self, shape: Shape) -> tuple[ScatterSizes, Launch, Box]:
@@ -133,7 +126,7 @@ class Scatter(GradientStrategy[ScatterKnobs]):
         cells_h, cells_w = map(ceil_div, outputs, self.cell)
         whole, rows_in_warp = where(all_columns, where(all_rows, 2, 1), 0), 32 // cells_w
 
-        plane_bytes = math.prod(planes) * self.read_bytes + 4 * k.copies * height * width
+        plane_bytes = math.prod(planes) * self.read_bytes + 4 * height * width
         to_fill = ceil_div(e.items, 2 * self.target.sms)
         together = least(self._warps * rows_in_warp // cells_h, self._tile_bytes // plane_bytes, to_fill)
         items = where(whole == 2, most(together, 1), 1)
@@ -142,9 +135,9 @@ class Scatter(GradientStrategy[ScatterKnobs]):
         for size in (self.problem.item_size, self.offset_size):
             regions.append(round_up(regions[-1] + dy.elements * size + 32, 16))  # in whole chunks
         tiles = (ceil_div(height, rows), ceil_div(width, columns))
-        copy_pitch = round_up(items * rows * columns, STORE_RUN)
-        tiling = (*tiles, rows, columns, cells_h, cells_w, rows_in_warp, whole, items, dy.row_pitch, copy_pitch)
-        shared_bytes = regions[-1] + 4 * k.copies * copy_pitch
+        sums = round_up(items * rows * columns, STORE_RUN)
+        tiling = (*tiles, rows, columns, cells_h, cells_w, rows_in_warp, whole, items, dy.row_pitch, sums)
+        shared_bytes = regions[-1] + 4 * sums
         blocks = ceil_div(e.items, items) * math.prod(tiles)
         launch = self.launch(blocks, k.threads, shared_bytes)
         return ScatterSizes(*(*e.source, *e.result, *tiling, *regions, e.items)), launch, dy
@@ -157,12 +150,11 @@ class Scatter(GradientStrategy[ScatterKnobs]):
         threads, (n, launch, dy), steps = self.knobs.threads, self._plan(call.shape), math.prod(self.cell)
         warps, points = ceil_div(n.tile_items * n.cells_h, n.rows_in_warp), n.tile_items * n.tile_rows * n.tile_columns
         storing = points * (5 if n.width % STORE_RUN == 0 else 14) + self.fused_instructions(0, points)
-        storing += 2 * (self.knobs.copies - 1) * points
         copying = 2 * 40 * 32 * dy.runs
         moved = dy.elements * self.read_bytes + points * self.result_bytes
         work = BlockWork(
             instructions=200 + (32 * warps * steps * 20 + storing + copying) / threads,
-            accesses=warps * steps * 9 + self.knobs.copies * points / 16 + moved / 128,
+            accesses=warps * steps * 9 + points / 16 + moved / 128,
             cached_bytes=moved,
             in_flight=self.problem.nbytes(call.shape) / launch.blocks,
             trips=1,
@@ -172,6 +164,6 @@ class Scatter(GradientStrategy[ScatterKnobs]):
         cost = launch_cost(self.problem, self.target, call.shape, launch, work)
         resident = max(1, self.target.blocks_per_sm(threads, launch.shared_bytes, work.registers))
         waves = ceil_div(launch.blocks, resident * self.target.sms)
-        chain_us = ceil_div(self.cell[0], self.knobs.copies) * (self.cell[1] * STEP_CLOCKS + ROW_CLOCKS) / CLOCKS_PER_US
+        chain_us = self.cell[0] * (self.cell[1] * STEP_CLOCKS + ROW_CLOCKS) / CLOCKS_PER_US
         chain_us += (copying + storing) / threads * INSTRUCTION_CLOCKS / CLOCKS_PER_US
         return Cost(cost.memory, cost.compute + (waves - 1) * chain_us, cost.latency + chain_us)

@@ -76,8 +76,10 @@ class Separable(GradientStrategy[SeparableKnobs]):
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterator[SeparableKnobs]:
         space = cls.space(problem, target)
+        walks = (10, 12), (16, 12), (20, 10), (32, 20)
+        runs = [cells for cells in space["cells"] if cells <= max(pool_layer(problem).kernel_size[1], 8)]
         for threads, (rows, loads), cells, channels in itertools.product(
-            space["threads"][:3], ((10, 12), (16, 12), (20, 10), (32, 12), (32, 20)), (4, 8), space["channels"][-3:]
+            space["threads"][:3], walks, runs, space["channels"][-3:]
         ):
             yield SeparableKnobs(threads, rows, loads, cells, channels, space["overlap"][-1])
 
