@@ -1,7 +1,8 @@
 """Chooses the layout of the tensors that pass straight from one 1D convolution to others.
 
-Nothing else sees them, so either layout will do. The tensor cores take their input channels-last, and a kernel that
-finds it so can copy it without transposing. This runs after fusion, and prices the fused kernels.
+Nothing else sees them, so either layout will do. Kernels load contiguous rows slowly where those have an odd length, or
+where a layer strides along them, as in wav2vec 2.0. Channels-last may then be quicker. This runs after fusion, and
+prices the fused kernels. Other tensors are not priced, since that takes long and they gain nothing on average.
 """
 
 import operator
@@ -14,6 +15,7 @@ from torch.fx import Node
 
 from kgen.compile import costs
 from kgen.compile.frames import layout_of
+from kgen.compile.nodes import example_shape, fake
 from kgen.compile.sites import Site, site_of, sites_in
 from kgen.ops import Conv
 
@@ -41,7 +43,7 @@ class _Pass:
 def plan_row_layouts(graph: torch.fx.Graph) -> None:
     """Sets `output_layout` of the sites that write those tensors, if any should be channels-last."""
     passes = _passes(graph)
-    free = {end for each in passes for end in each.ends if all(map(_is_free, end))}
+    free = {end for each in passes for end in each.ends if all(map(_is_free, end)) and any(map(_has_slow_rows, end))}
     passes = [each for each in passes if free.intersection(each.ends)]
     chosen = _without_costly_borders(free, passes)
     if _total_us(passes, chosen) < (1 - LEAST_GAIN) * _total_us(passes, ()):
@@ -91,6 +93,13 @@ def _is_free(tensor: Node) -> bool:
         return False
     is_large = costs.traffic_us([tensor]) >= LEAST_TRAFFIC_US
     return is_large and all(_takes_any_layout(each, tensor) for each in tensor.users)
+
+
+def _has_slow_rows(tensor: Node) -> bool:
+    """For a free tensor."""
+    layers = (site.layer for reader in tensor.users if (site := site_of(reader)) and reader.args[0] is tensor)
+    is_strided = any(isinstance(each, Conv) and not each.transposed and each.row.stride > 1 for each in layers)
+    return is_strided or example_shape(fake(tensor).shape)[2] * fake(tensor).dtype.itemsize % 4 != 0
 
 
 def _takes_any_layout(reader: Node, tensor: Node) -> bool:

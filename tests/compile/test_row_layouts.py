@@ -25,22 +25,21 @@ def dense_layers(count):
 
 
 def planned(model, x, **options):
-    return [site.output_layout for site in rewritten(model.to(x.device), x, **options).sites]
+    return [site.output_layout for site in rewritten(model.to(x), x, **options).sites]
 
 
 @pytest.fixture
 def x(device):
-    return torch.randn(2, 16, 21, device=device)
+    return torch.randn(2, 16, 21, device=device).bfloat16()
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_a_decoder_runs_channels_last_inside_and_copies_nothing(device, dynamic):
+def test_a_decoder_runs_channels_last_inside_and_copies_nothing(x, dynamic):
     def decoder(x, first, up, inner, outer, last):
         y = up(first(x).relu())
         return last(y + outer(inner(F.leaky_relu(y)).tanh()))
 
-    model = Model(decoder, *dense_layers(1), nn.ConvTranspose1d(16, 16, 4, 2, 1), *dense_layers(3))
-    model, x = model.to(device, torch.bfloat16), torch.randn(2, 16, 21, device=device).bfloat16()
+    model = Model(decoder, *dense_layers(1), nn.ConvTranspose1d(16, 16, 3, 2, 1), *dense_layers(3)).to(x)
     with observed_calls() as calls:
         (y,) = assert_as_accurate_as_eager(torch.compile(model, backend=backend, dynamic=dynamic), model, x)
     assert y.is_contiguous()
@@ -52,6 +51,11 @@ def test_a_decoder_runs_channels_last_inside_and_copies_nothing(device, dynamic)
 def test_the_layout_changes_in_a_layer_that_is_quick_at_it(x):
     model = nn.Sequential(nn.Conv1d(1, 16, 3), *dense_layers(3))
     assert planned(model, x[:, :1]) == [CONTIGUOUS, LAST, LAST, ""]
+
+
+def test_rows_of_whole_words_are_priced_only_for_a_layer_that_strides(x):
+    model = nn.Sequential(*dense_layers(2), nn.Conv1d(16, 16, 2, 2), *dense_layers(1))
+    assert planned(model, x[..., :20].contiguous()) == ["", LAST, "", ""]
 
 
 def test_a_tensor_that_anything_else_reads_is_not_planned(x):
