@@ -1,13 +1,19 @@
 """The convolutions on the float32 units, at the edges of their tiles and at sizes that random layers do not reach."""
 
+import random
+from dataclasses import replace
+
 import pytest
 import torch
 
-from kgen.check.checker import check
+from kgen.check.checker import Checker, check, default_backend
+from kgen.check.operands import Operands
 from kgen.generator import H100, TARGETS, Config, plan, ranked_guesses
+from kgen.generator.render import standalone
 from kgen.problems import Call, Problem, make_layer
 from kgen.runtime import compile_cubin
 from tests.generator.test_direct_planar import funnel, scatter
+from tests.support import random_case
 
 FILLS = ("integers", "special")
 
@@ -117,6 +123,25 @@ def test_lengths_around_a_tile(problem, config, tile):
     for length in (tile - 1, tile, tile + 1, 3 * tile, 5 * tile + 2):
         for misalign in (0, (1, 3, 0, 5)):
             check(problem, config, (2, problem.layer.in_channels, length), fills=FILLS, misalign=misalign)
+
+
+def check_without_second_sums(problem, config, shape):
+    backend = default_backend()
+    operands = Operands(problem, shape, backend.device, misalign=(1, 3, 0, 5))
+    planned = plan(problem, config, backend.plan_target, operands.call)
+    source, test = standalone(planned.source, keep=("lib/ptx.cuh", "lib/types.cuh")), "value - value == 0.0f"
+    assert source.count(test) == 1
+    Checker(operands, keep=False).check(backend.bind(replace(planned, source=source.replace(test, "true"))), ["normal"])
+
+
+@pytest.mark.parametrize("strategy", ["direct_toeplitz", "direct_banded", "direct_groups"])
+def test_finite_inputs_need_no_second_sum(strategy):
+    """Shared memory that is read too early holds NaNs in the emulator. Summing those outputs again would hide that."""
+    for seed in range(4):
+        check_without_second_sums(*random_case(random.Random(seed), strategy, default_backend().target))
+    for problem, config, tile in TILES.values():
+        if config.strategy == strategy:
+            check_without_second_sums(problem, config, (2, problem.layer.in_channels, 3 * tile + 1))
 
 
 EXTREMES = {

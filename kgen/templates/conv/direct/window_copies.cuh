@@ -41,9 +41,11 @@ struct InputFetch {
       edges[row] = T{};
       if (has_edge) start_move(windows + edge_slots[row], edges[row], from + edge, (u32)(edge - before) < (u32)n.length);
     }
+    if constexpr (!ASYNC) copy_commit();  // commit_moves() and await_moves() do nothing for halves
   }
 
   DEVICE void finish(T* windows, const Tensors&, const Sizes&, int) const {
+    if constexpr (!ASYNC) copy_wait<0>();
 #pragma unroll
     for (int row = 0; row < DEPTH; ++row)
       if (edge_slots[row] >= 0) finish_move(windows + edge_slots[row], edges[row]);
