@@ -125,6 +125,7 @@ class Work:
 
 class DirectStrategy(Strategy[Knobs]):
     fuses = True
+    may_overlap = True  # whether its launch starts while the one before it ends, on GPUs that can
 
     def __init__(self, problem: Problem, target: Target, knobs: Any) -> None:
         super().__init__(problem, target, knobs)
@@ -132,8 +133,8 @@ class DirectStrategy(Strategy[Knobs]):
         self.planar_layer = problem.layer.rank == 2
 
     def launch(self, blocks: int, threads: int, shared_bytes: int = 0) -> Launch:
-        """The kernel may start while the one before it ends, so it must call take_turn() of lib/overlap.cuh."""
-        return Launch(self.name, blocks, threads, shared_bytes, overlaps=self.target.capability >= 90)
+        """The kernel must call take_turn() of lib/overlap.cuh."""
+        return Launch(self.name, blocks, threads, shared_bytes, overlaps=self.may_overlap and self.target.capability >= 90)
 
     def fused_registers(self, outputs: int) -> int:
         """What the prologue and the epilogue add, where the latter works on `outputs` elements at once."""

@@ -68,6 +68,8 @@ class WindowStrategy(DirectStrategy[Knobs]):
         self.channel_tiles = ceil_div(self.layer.group_out, self.channels)
         self.steps = self.layer.group_in // self.depth
         self.splits = self.spread > 0
+        # Split sums make one wave of long blocks. Starting early, they would pile up where the launch before ends first.
+        self.may_overlap = not self.splits
         self.low_offset = offset_range(self.layer)[0]
 
     def plan_buffers(self, window: int, filter_size: int, weight_loads: int, staged_size: int, sums_pitch: int) -> None:
