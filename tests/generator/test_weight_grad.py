@@ -24,7 +24,7 @@ def gradient(inputs, outputs, taps, dtype="float32", op="conv1d", layout="contig
 def tensor(
     columns, warpgroups=1, repeats=1, units=8, pieces=1, helpers=64, blocks=1, paired=0, bulk=0, wgmma=0, mirror=0
 ):
-    return Config.of("wgrad_tensor", locals() | {"cached": 0, "sectors": 0})
+    return Config.of("wgrad_tensor", locals())
 
 
 def sliding(taps, lanes=8, rows=1, run=4, vector=1, waves=1):
@@ -63,7 +63,7 @@ TILES = {
     "pairs of taps": (gradient(9, 5, 4, "float16", UP, stride=2, padding=2), tensor(16, pieces=8, paired=1), 8),
     "pieces shorter than a unit": (gradient(9, 5, 4, "bfloat16", UP, stride=2), tensor(16, pieces=32, paired=1), 2),
     "pairs of channels": (gradient(70, 8, 1, "float16", layout="channels_last"), tensor(8, paired=1), 64),
-    "rows traded into pairs": (gradient(37, 24, 4, stride=2), tensor(24, repeats=2), 66),
+    "rows traded into pairs": (gradient(38, 24, 4, stride=2), tensor(24, repeats=2), 66),
     "a box for each tap": (gradient(6, 8, 3, dilation=90, padding=90), tensor(8, pieces=2), 16),
     "bias between windows": (gradient(8, 6, 2, op=UP, layout="channels_last", stride=5), tensor(8), 32),
     "mapped padding": (gradient(7, 8, 3, layout="channels_last", padding=2, padding_mode="reflect"), tensor(8), 30),

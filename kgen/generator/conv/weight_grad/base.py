@@ -98,7 +98,7 @@ class SplitStrategy(Strategy[Knobs]):
     FINISH_THREADS = 256
     # Whether it may start during the launch before. Its blocks then pile up on the multiprocessors that finish first.
     OVERLAPS = True
-    PREFETCHED_BYTES = 24 * 2**20  # if x and dy take no more, it first asks L2 for all of them
+    PREFETCHED_BYTES = 8 * 2**20  # if x and dy take no more, it first asks L2 for all of them
     sizes_type: ClassVar[type[SplitSizes]] = SplitSizes
     fuses = True
 

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from kgen.generator.conv.forward import row_conv
 from kgen.generator.conv.weight_grad.base import SplitStrategy, clocks_to_us, is_weight_grad, side_channels
@@ -34,9 +34,9 @@ def product_sides(problem: Problem) -> tuple[int, int] | None:
 class StagedStrategy(SplitStrategy[Knobs]):
     """It multiplies chunks in shared memory. Its knobs include `mirror`: see mirror.py."""
 
-    PREFETCHED_BYTES = 5 * 2**20  # more would only delay the first chunk, and the stages hide the later ones
+    PREFETCHED_BYTES = 2 * 2**20  # more would only delay the first chunk, and the stages hide the later ones
     planar = True
-    knob_changes: ClassVar[tuple[AddedKnob, ...]] = (AddedKnob("mirror", 0),)
+    knob_changes = (AddedKnob("mirror", 0),)
 
     @classmethod
     @abstractmethod

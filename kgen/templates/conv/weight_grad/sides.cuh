@@ -29,8 +29,8 @@ template <class E, bool IS_X> struct Side {
   DEVICE u32 low_offset(u32 item, u32 channel, u32 t) const {
     return item * (u32)item_step() + channel * (u32)channel_step() + t * (u32)position_step();
   }
-  template <int UNITS = 1> DEVICE bool has_aligned_rows() const {
-    return (misalignment<16 * UNITS>(data) | low_offset(1, 0, 0) | low_offset(0, 1, 0) | (PLANAR ? width() : 0)) % (UNITS * UNIT) == 0;
+  DEVICE bool has_aligned_rows() const {
+    return (misalignment<16>(data) | low_offset(1, 0, 0) | low_offset(0, 1, 0) | (PLANAR ? width() : 0)) % UNIT == 0;
   }
   DEVICE bool has_whole_units() const { return (misalignment<16>(data) | misalignment<16>(end())) == 0; }
   DEVICE const E* end() const { return at(n.batch - 1, GROUPS * (IS_X ? GROUP_IN : GROUP_OUT) - 1, length() - 1) + 1; }

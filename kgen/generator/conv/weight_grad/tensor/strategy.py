@@ -17,7 +17,7 @@ from kgen.generator.conv.weight_grad.tensor.tiling import TensorKnobs, Tiling
 from kgen.generator.conv.weight_grad.tensor_cores import product_sides
 from kgen.generator.formula import least
 from kgen.generator.sizes import Divisor, ceil_div, round_up
-from kgen.generator.strategy import AddedKnob, Cost, Launch, Schedule, Space
+from kgen.generator.strategy import Cost, Launch, Schedule, Space
 from kgen.generator.targets import Target
 from kgen.problems import Call, Problem, Shape
 
@@ -34,7 +34,6 @@ class Tensor(Tiling):
     template = "conv/weight_grad/tensor/tensor.cu.jinja"
     knobs_type = TensorKnobs
     sizes_type = TensorSizes
-    knob_changes = (AddedKnob("mirror", 0), AddedKnob("cached", 0), AddedKnob("sectors", 0))
 
     @classmethod
     def posed_space(cls, problem: Problem, target: Target) -> Space:
@@ -52,8 +51,6 @@ class Tensor(Tiling):
             "helpers": (64, 128),
             "blocks": (1, 2),
             "paired": (0, 1) if problem.item_size == 2 else (0,),
-            "sectors": (0, 1),
-            "cached": (0, 1, 2, 3),
             "bulk": (0, 1) if target.capability >= 90 else (0,),
             "wgmma": (0, 1) if target.hopper else (0,),
         }

@@ -28,18 +28,16 @@ class TensorKnobs:
     bulk: int  # 1: each line of the shifted side is one bulk copy
     wgmma: int  # 0: mma.sync
     mirror: int = 0  # 1: the two sides trade places
-    cached: int = 0
-    sectors: int = 0  # 1: plain rows are copied in whole sectors of two units
 
 
 class Tiling(StagedStrategy[TensorKnobs]):
     HELPER_REGISTERS = 64
 
     def __init__(self, problem: Problem, target: Target, knobs: TensorKnobs) -> None:
-        fills_sectors = knobs.paired and math.prod(row_conv(problem).weight_shape[1:]) % 8 == 0  # in the order of dw
-        super().__init__(problem, target, knobs, knobs.mirror, knobs.mirror > 0 or not fills_sectors)
+        # Unless each filter fills whole 32-byte sectors, partial sums in the order of dw are slow to store.
+        splits_sectors = math.prod(row_conv(problem).weight_shape[1:]) % 8 > 0
+        super().__init__(problem, target, knobs, knobs.mirror, by_octets=knobs.mirror > 0 or splits_sectors)
         self.terms = tf32_terms(problem)
-        self.plain_grain = 1 + knobs.sectors
         self.one_row = not problem.is_conv2d or self.layer.is_pointwise
         self.rows = 64 * knobs.warpgroups * knobs.repeats
         self.row_tiles = ceil_div(self.filter, self.rows)
@@ -76,15 +74,10 @@ class Tiling(StagedStrategy[TensorKnobs]):
         if self.layer.bias and self.layer.transposed:
             self.bias_channels = ceil_div(self.box.channels, self.column_tiles)
             self.bias_ways = max(max(knobs.helpers // knobs.pieces, 8) // self.bias_channels, 1) * knobs.pieces
-        plain = (
-            16
-            * (self.terms * knobs.units + (knobs.pieces if self.copies_plain else 1) * self.plain_grain)
-            * knobs.columns
-        )
+        plain = 16 * (self.terms * knobs.units + (knobs.pieces if self.copies_plain else 1)) * knobs.columns
         stage = round_up(plain + knobs.pieces * self.box.nbytes, 1024)
         fixed = round_up(128 + 8 * MAX_STAGES + 4 * self.bias_channels * self.bias_ways, 1024)
         room = (self.target.shared_bytes + 1024) // knobs.blocks - 1024
-        room -= 32 * 1024 * (knobs.cached > 0 and (room - fixed - 32 * 1024) // stage >= 3)
         self.stages = min((room - fixed) // stage, MAX_STAGES)
         self.shared_bytes = fixed + self.stages * stage
 
@@ -108,10 +101,6 @@ class Tiling(StagedStrategy[TensorKnobs]):
         knobs = self.knobs
         return (
             self.stages >= 2
-            and (
-                not knobs.sectors
-                or (self.copies_plain and knobs.pieces * 16 <= knobs.helpers and 2 * knobs.pieces <= knobs.units)
-            )
             and self.launch_registers >= self.HELPER_REGISTERS
             and self.needed_registers <= self.consumer_registers
             and knobs.columns // 2 + 32 <= self.launch_registers  # ptxas fits each wgmma in the registers at launch

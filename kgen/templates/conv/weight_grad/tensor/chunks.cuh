@@ -12,11 +12,10 @@ constexpr int BOX_WINDOW = COLUMN_BOXES > 1 ? 1 : (KERNEL_SIZE - 1) * DILATION +
 
 struct alignas(1024) Stage {
   uint4 plain[TERMS * UNITS * COLUMNS];
-  uint4 spare[COPIES_PLAIN ? PIECES : 1][COLUMNS * PLAIN_GRAIN];  // what an unaligned row overlaps at its end
+  uint4 spare[COPIES_PLAIN ? PIECES : 1][COLUMNS];  // an unaligned row overlaps one more unit, which goes here
   uint4 boxes[PIECES][BOX_LINES * LINE_PITCH];
 
   DEVICE uint4* plain_unit(u32 column, u32 unit) { return plain + swizzled_unit(column, unit); }
-  DEVICE uint4* spare_unit(int piece, u32 column, u32 nth) { return spare[piece] + column * PLAIN_GRAIN + (nth ^ column / 4) % PLAIN_GRAIN; }
   DEVICE uint4* box(int piece, int tap_box) { return boxes[piece] + tap_box * BOX_PITCH; }
 };
 
@@ -84,9 +83,8 @@ struct Piece {
 };
 
 // Lines are copied in aligned units, so a line starts in shared memory at an offset equal to its global misalignment.
-template <class Source> constexpr int GRAIN = Source::IS_SHIFTED ? 1 : PLAIN_GRAIN;
 template <class Source> DEVICE int line_shift(const Source& side, int item, int channel, int t) {
-  return (misalignment<16 * GRAIN<Source>>(side.data) + side.low_offset(item, channel, t)) % (GRAIN<Source> * UNIT);
+  return (misalignment<16>(side.data) + side.low_offset(item, channel, t)) % UNIT;
 }
 
 // An element's offset in its box, before its line's shift is added.

@@ -45,10 +45,10 @@ DEVICE constexpr int lines_at_once(int units, int lines, int grain) {
 // Copies units [FIRST_UNIT, FIRST_UNIT + COUNT) of each line, except those outside the region. The nth goes to slot(line, nth).
 template <int FIRST_UNIT, int COUNT, int LINES, int TO_PITCH, class Source, class Slot>
 DEVICE void copy_units(const Region<Source>& region, u32 thread, Slot slot) {
-  constexpr int LINE_STEP = lines_at_once(COUNT, LINES, Source::IS_SHIFTED ? UNIT : HALF ? 8 * PLAIN_GRAIN : 8), LANES = PIECE_THREADS / LINE_STEP;
+  constexpr int LINE_STEP = lines_at_once(COUNT, LINES, Source::IS_SHIFTED ? UNIT : 8), LANES = PIECE_THREADS / LINE_STEP;
   const int line = thread / LANES, lane = thread % LANES;
   const auto* from = region.origin + line * region.pitch();
-  const int element = (FIRST_UNIT + lane) * UNIT - misalignment<16 * GRAIN<Source>>(from);
+  const int element = (FIRST_UNIT + lane) * UNIT - misalignment<16>(from);
   from += element;
   uint4* first_slot = opaque_shared(slot(line, lane));
   auto to = [&](int lines_on, int units_on) { return first_slot + (int)(slot(line, lane + units_on) - slot(line, lane)) + lines_on * TO_PITCH; };
@@ -62,13 +62,7 @@ DEVICE void copy_units(const Region<Source>& region, u32 thread, Slot slot) {
     for (int i = 0; i < LINES; i += LINE_STEP, from = opaque(from + LINE_STEP * region.pitch()))
 #pragma unroll
       for (int j = 0; j < COUNT; j += LANES)
-        if (wanted(i, j)) {
-#if defined(__CUDA_ARCH__) && !defined(KGEN_EMULATED)
-          if constexpr (CACHED >> Source::IS_SHIFTED & 1) asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(to(i, j))), "l"(from + j * UNIT) : "memory");
-          else
-#endif
-          copy_async<16>(to(i, j), from + j * UNIT);
-        }
+        if (wanted(i, j)) copy_async<16>(to(i, j), from + j * UNIT);
     return;
   }
   const auto *start = region.side.data, *end = region.side.end();
@@ -106,8 +100,8 @@ DEVICE void copy_piece(Stage& stage, const Job& job, const Tile& tile, Cursor ch
     constexpr int PIECE_UNITS = (PIECE + UNIT - 1) / UNIT;
     const Region<Plain> rows = {job.plain, job.plain.at(piece.item, tile.plain_channel, piece.t), 0, piece.count, 0, tile.columns};
     copy_units<0, PIECE_UNITS, COLUMNS, 8>(rows, thread, [&](int column, int nth) { return stage.plain_unit(column, index * PIECE_UNITS + nth); });
-    if (!job.plain.has_aligned_rows<PLAIN_GRAIN>())
-      copy_units<PIECE_UNITS, PLAIN_GRAIN, COLUMNS, PLAIN_GRAIN>(rows, thread, [&](int column, int nth) { return stage.spare_unit(index, column, nth); });
+    if (!job.plain.has_aligned_rows())
+      copy_units<PIECE_UNITS, 1, COLUMNS, 1>(rows, thread, [&](int column, int) { return stage.spare[index] + column; });
   }
   if constexpr (COPIES_SHIFTED) {
     for_each_box(job, tile, piece, [&](int tap_box, const Region<Shifted>& region) {

@@ -51,7 +51,7 @@ template <int COUNT, bool FINAL, class E> DEVICE void store_rows(E* weights, con
   }
 }
 
-// Partial sums lie by octets of columns, so a warp's store fills whole lines of the cache.
+// For partial sums that lie BY_OCTETS, where a warp's store fills whole lines of the cache.
 DEVICE void store_partial_sums(float* partial, const Accumulators& acc, const Tile& tile, int warp) {
   float* first_octet = partial + (tile.group * PLAIN_OCTETS + tile.column_tile * (COLUMNS / 8)) * FILTER * 8;
 #pragma unroll

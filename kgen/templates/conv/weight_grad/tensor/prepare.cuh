@@ -32,25 +32,15 @@ DEVICE float prepare_slice(Stage& stage, const Job& job, const Tile& tile, Curso
   } else {
     const Piece piece(job.n, chunk, index);
     const int count = piece.count - t;
-    const bool aligned = job.plain.has_aligned_rows<PLAIN_GRAIN>();
+    const bool aligned = job.plain.has_aligned_rows();
     ready = HALF && !Plain::TAKES_PROLOGUE && aligned && count >= SLICE;
     if (ready && !summed) return 0.0f;
 #pragma unroll
     for (int i = 0; i < SLICE_UNITS; ++i) raw.set_unit(i, *stage.plain_unit(column, slice * SLICE_UNITS + i));
     if (!aligned) {
-      auto following = [&](int nth) {
-        const int past_piece = (t + SLICE - PIECE) / UNIT + nth;
-        return *(past_piece < 0 ? stage.plain_unit(column, (slice + 1) * SLICE_UNITS + nth) : stage.spare_unit(index, column, past_piece));
-      };
-      const int shift = line_shift(job.plain, piece.item, tile.plain_channel + column, piece.t - piece.column);
-      raw.set_unit(SLICE_UNITS, following(0));
-      if constexpr (PLAIN_GRAIN == 2) {
-        const Run<T, UNIT> last = bit_cast<Run<T, UNIT>>(following(1));
-#pragma unroll
-        for (int i = 0; i < raw.WORDS; ++i) raw.words[i] = shift < UNIT ? raw.words[i] : i + 4 < raw.WORDS ? raw.words[i + 4] : last.words[i % 4];
-      }
-      raw.align(shift % UNIT);
-      if constexpr (SLICE < PIECE) sync_threads(1, HELPERS);  // those units start the next slice, which is about to be rewritten
+      raw.set_unit(SLICE_UNITS, t + SLICE < PIECE ? *stage.plain_unit(column, (slice + 1) * SLICE_UNITS) : stage.spare[index][column]);
+      raw.align(line_shift(job.plain, piece.item, tile.plain_channel + column, piece.t - piece.column));
+      if constexpr (SLICE < PIECE) sync_threads(1, HELPERS);  // that unit is the next slice's first, about to be rewritten
     }
     if constexpr (Plain::TAKES_PROLOGUE)
       if (real && count > 0) apply_to_slice(raw, job, {piece.item, tile.plain_channel + column, piece.t + t});
