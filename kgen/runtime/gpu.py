@@ -164,7 +164,7 @@ def _program(gpu: Gpu, launches: Sequence[Launch], functions: list[Any]) -> Prog
         except IndexError:
             frame = _Frame(launches, functions, len(pointers), len(sizes))
         frame.pack(frame.values, 0, *pointers, sizes)
-        if grids is not frame.grids:
+        if grids != frame.grids:
             frame.set_grids(grids, gpu)
         if (stream := current_raw_stream(index)) != frame.stream:
             frame.set_stream(stream)

@@ -24,9 +24,9 @@ DISTANT_MARGIN, UNFUSED_MARGIN = 1.1, 1.3
 # An unmeasured kernel runs only if the cost model predicts at most this share of a low estimate of PyTorch's time.
 LEAD_OVER_PYTORCH = 0.9
 ROW_LEAD = 1.0  # in 1D, where lengths often change, and cuDNN takes milliseconds to plan for each
-# Passing a call on costs the host more than a launch. So a 2D pass that is shorter than the host's time needs no lead,
-# and runs on a kernel up to this multiple of the estimate. 1D models have host time to spare from their other layers.
-SHORT_PASS_MARGIN = 1.15
+# Inside a model, passing a call on costs the host about 20 us more than a launch. So a 2D pass that is shorter than the
+# host's time runs on a kernel unless that loses more than this. 1D models have host time to spare from other layers.
+SHORT_PASS_SLACK_US = 8
 DOUBT = 0.1  # the low estimate lies this share of the way to the floor, since one far above the floor is unreliable
 MAX_BUCKETED_ELEMENTS = 2**29  # larger calls are chosen for one by one, since some configs' grids would be too large
 MAX_BUCKETS = 4096  # that one problem remembers
@@ -201,7 +201,7 @@ class Selector:
             return ours / (theirs * min(Ceilings().floor_us(problem, size) / theirs, 1) ** DOUBT)
 
         ours, theirs = times_us(shape)
-        if problem.is_conv2d and ours <= min(HOST_US, SHORT_PASS_MARGIN * theirs):
+        if problem.is_conv2d and ours <= min(HOST_US, theirs + SHORT_PASS_SLACK_US):
             return False
         most = LEAD_OVER_PYTORCH if problem.is_conv2d else ROW_LEAD
         if winner and winner.config == PYTORCH:

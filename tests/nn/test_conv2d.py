@@ -127,6 +127,7 @@ def test_a_plane_past_the_limit_is_pytorchs():
 
 def test_pytorch_runs_where_it_is_expected_to_be_faster(device, image, launched, monkeypatch):
     monkeypatch.setattr(choice, "pytorch_us", lambda problem, *_: 1e9 if problem.pass_ == "grad_input" else 1e-3)
+    monkeypatch.setattr(choice, "SHORT_PASS_SLACK_US", 0)
     layer, reference = pair(conv(), device)
     for _ in range(2):
         assert_same_training(layer, reference, image)

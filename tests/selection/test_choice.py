@@ -187,7 +187,7 @@ def test_a_fixed_size_gets_its_own_guess_until_there_is_a_winner(configs):
 
 
 POINTWISE = Problem(
-    make_layer("conv2d", {"in_channels": 64, "out_channels": 256, "kernel_size": 1}), "float16", "channels_last"
+    make_layer("conv2d", {"in_channels": 64, "out_channels": 248, "kernel_size": 1}), "float16", "channels_last"
 )
 PLANES = (32, 64, 224, 224)
 
@@ -217,8 +217,9 @@ def test_an_untuned_1d_pass_goes_to_pytorch_where_it_is_behind(rate_pytorch):
 
 
 def test_a_short_2d_pass_needs_no_lead_since_passing_it_on_costs_the_host_more(rate_pytorch):
-    rate_pytorch(lambda batch: 1.0 if batch > 2 else 0.6)
-    assert [choose(POINTWISE, (batch, 64, 14, 14), H100).origin for batch in (4, 1)] == ["default", "expected"]
+    rate_pytorch(lambda batch: 0.5 if batch < 8 else 0.1)
+    shapes = (4, 64, 14, 14), (16, 64, 56, 56)  # of about 4 and 15 us
+    assert [choose(POINTWISE, shape, H100).origin for shape in shapes] == ["default", "expected"]
 
 
 def test_the_estimate_decides_nothing_where_pytorch_is_barred_or_a_compiled_graph_has_decided(rate_pytorch):
