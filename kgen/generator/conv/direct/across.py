@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kgen.generator.conv.direct.base import (
+    RATES,
     DirectStrategy,
     TiledSizes,
     Work,
@@ -88,13 +89,15 @@ class Across(DirectStrategy[AcrossKnobs]):
     def cost(self, call: Call) -> Cost:
         knobs, item_size, taps = self.knobs, self.problem.item_size, self.weights
         words = knobs.width * knobs.run * item_size / 4
-        loads = self.loads * (3 + knobs.width * (item_size == 2))
+        is_word = knobs.width * item_size >= 4  # a lone half is loaded with a clamped index and a mask
+        loads = self.loads * ((3 if is_word else 12) + knobs.width * (item_size == 2))
+        counted = 140 + loads + self.products + words * 11 + knobs.width * taps * (1 + 16 / knobs.warps)
         work = Work(
-            instructions=140 + loads + self.products + words * 11 + knobs.width * taps * (1 + 16 / knobs.warps),
+            instructions=RATES.across_instructions * counted,
             accesses=self.loads * max(knobs.width * self.layer.group_in * item_size / 4, 1)
             + words * 7
             + knobs.width * taps,
-            round_trips=2,
+            round_trips=3,
             flight_bytes=128 * words * in_step(self.layer) / 2,
             registers=self.registers,
             inputs=self.loads * knobs.width,

@@ -17,6 +17,8 @@ from kgen.problems import Call, Problem
 
 @dataclass(frozen=True)
 class DirectRates:
+    """What the cost of a grid of warps depends on. Each rank fits its own values."""
+
     round_trip_us: float = 0.4  # of a load that misses the caches
     block_start_us: float = 0.02
     lone_warp_clocks: float = 1.6  # for each instruction
@@ -28,6 +30,17 @@ class DirectRates:
     few_warps_clocks: float = 1.4  # further ones for each instruction, divided by the warps on a multiprocessor
     lesser_share: float = 0.3  # of instructions or accesses, whichever take less time, that is not hidden
     hiding: float = 3.7  # how well a busy multiprocessor hides a warp's waits
+    block_rate_us: float = 0.0006  # between the starts of two blocks, on the whole GPU
+
+
+@dataclass(frozen=True)
+class RowRates(DirectRates):
+    """Those of 1D layers, and the rates of their own strategies."""
+
+    scattered_accesses: float = 3.0  # for each cache line of a channels-last load that takes a few channels
+    fragment_accesses: float = 3.0  # for each 128 bytes of shared memory that direct_toeplitz reads or writes
+    across_instructions: float = 1.4  # of direct_across, for each one that is counted
+    crowded_slowdown: float = 1.0  # of direct_small, once its blocks take several waves
 
 
 @dataclass(frozen=True)
@@ -48,7 +61,7 @@ class PlanarRates(DirectRates):
     conflict_accesses: float = 1.0  # for each turn that a bank conflict adds
 
 
-RATES, PLANAR_RATES = fitted(DirectRates), fitted(PlanarRates)
+RATES, PLANAR_RATES = fitted(RowRates), fitted(PlanarRates)
 
 
 def in_step(layer: RowConv) -> int:
@@ -134,7 +147,9 @@ class DirectStrategy(Strategy[Knobs]):
 
     def launch(self, blocks: int, threads: int, shared_bytes: int = 0) -> Launch:
         """The kernel must call take_turn() of lib/overlap.cuh."""
-        return Launch(self.name, blocks, threads, shared_bytes, overlaps=self.may_overlap and self.target.capability >= 90)
+        return Launch(
+            self.name, blocks, threads, shared_bytes, overlaps=self.may_overlap and self.target.capability >= 90
+        )
 
     def fused_registers(self, outputs: int) -> int:
         """What the prologue and the epilogue add, where the latter works on `outputs` elements at once."""
@@ -189,7 +204,7 @@ class DirectStrategy(Strategy[Knobs]):
         if work.tensor_products:
             issue = overlapped(issue, ceil_div(blocks * warps, 4) * work.tensor_products * rates.product_clocks)
         lesser, greater = sorted((issue, blocks * warps * work.accesses * rates.access_clocks))
-        compute = (greater + rates.lesser_share * lesser) / CLOCKS_PER_US
+        compute = max((greater + rates.lesser_share * lesser) / CLOCKS_PER_US, launch.blocks * rates.block_rate_us)
         # A warp's own time counts only as far as other warps do not fill it.
         warp_us = work.round_trips * rates.round_trip_us + work.instructions * rates.lone_warp_clocks / CLOCKS_PER_US
         waiting = warp_us * ceil_div(blocks, resident) + blocks * rates.block_start_us

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from kgen.generator.conv.direct.base import DirectStrategy, Work, in_step, out_step, points
+from kgen.generator.conv.direct.base import RATES, DirectStrategy, Work, in_step, out_step, points
 from kgen.generator.conv.forward import ConvSizes, conv_sizes, forward_layer, is_forward_like
 from kgen.generator.sizes import Divisor, Long, ceil_div
 from kgen.generator.strategy import Cost, Schedule, Space
@@ -122,18 +122,16 @@ class Small(DirectStrategy[SmallKnobs]):
         weight_lines = 5 if layer.transposed else weight_rows * min(max(knobs.depth * self.slots * size / 32, 1), 4)
         products = self.weights * knobs.column_tiles * size // 16
         outputs = min(self.block_rows, self.rows) * knobs.column_tiles / 4 / knobs.warps
+        # Each input channel has its own prologue, and each output its own epilogue.
+        row_loads = turns * knobs.depth * knobs.column_tiles * len(self.io.prologue.row_loads)
+        row_loads += math.ceil(outputs) * len(self.io.epilogue.row_loads)
+        piece = products + 3 * (input_loads + weight_loads) + (self.inputs + self.weights) * size / 4
+        storing = self.sums + math.ceil(outputs) * (25 + 2 * knobs.slices)
+        loaded_lines = turns * (input_loads * input_lines + weight_loads * weight_lines)
+        stored_lines = 2 * self.sums + outputs * (knobs.slices + 6 / knobs.column_tiles)
         work = Work(
-            instructions=70
-            + 20 * knobs.column_tiles
-            + self.sums
-            + math.ceil(outputs) * (25 + 2 * knobs.slices)
-            + turns * (products + 3 * (input_loads + weight_loads) + (self.inputs + self.weights) * size / 4),
-            accesses=2
-            * (
-                turns * (input_loads * input_lines + weight_loads * weight_lines)
-                + 2 * self.sums
-                + outputs * (knobs.slices + 6 / knobs.column_tiles)
-            ),
+            instructions=1.6 * (70 + 20 * knobs.column_tiles + turns * piece + storing + 4 * row_loads),
+            accesses=3 * (loaded_lines + stored_lines + row_loads),
             round_trips=turns + 0.5,
             flight_bytes=32 * size * max(self.inputs + self.weights, outputs),
             registers=self.registers,
@@ -142,4 +140,7 @@ class Small(DirectStrategy[SmallKnobs]):
             stores_along_rows=False,
             tensor_products=turns * products,
         )
-        return self.launch_cost(call, launch, work, traffic=1.1)
+        cost = self.launch_cost(call, launch, work)
+        # Blocks that follow one another overlap little, since each loads, multiplies and stores in turn.
+        later_waves = min(max(launch.blocks / (self.target.sms * self.least_blocks) - 1, 0), 4)
+        return replace(cost, compute=cost.compute * (1 + RATES.crowded_slowdown * later_waves / 4))

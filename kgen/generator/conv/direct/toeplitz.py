@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
-from kgen.generator.conv.direct.base import Work, depths, in_step, out_step, points, span
+from kgen.generator.conv.direct.base import RATES, Work, depths, in_step, out_step, points, span
 from kgen.generator.conv.direct.toeplitz_layout import conflicts, plan_table, sums_pitch_residue
 from kgen.generator.conv.direct.window import MOST_WINDOW, WindowSizes, WindowStrategy
 from kgen.generator.conv.forward import forward_layer, is_forward_like
@@ -146,25 +146,24 @@ class Toeplitz(WindowStrategy[ToeplitzKnobs]):
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterable[ToeplitzKnobs]:
         space, layer = cls.space(problem, target), forward_layer(problem)
-        per_word = 4 // problem.item_size
         depth = space["depth"][-1:] if problem.channels_last else space["depth"][:2]
+        copies = (
+            (0, 1) if problem.item_size == 4 else (0,)
+        )  # those of halves have no trials yet, so tuning must find them
         for channels, columns in cls._full_tiles(problem, space["channels"], space["columns"]):
             teams: list[Space] = [{"shares": (int(channels >= 8),), "warps": (4,), "spread": (0,)}]
             if layer.group_in >= 32:
                 teams.append({"shares": (0,), "warps": (8, 16), "spread": (16,)})
-            repeats = (1, 3, 4, 6, 8, 9) if columns * in_step(layer) % 4 == 0 else (2, 4, 8, 12)
+            tile = {
+                "channels": (channels,),
+                "columns": (columns,),
+                "repeats": (1, 3, 4, 6, 8, 9) if columns * in_step(layer) % 4 == 0 else (2, 4, 8, 12),
+                "vectors": (int(columns * out_step(layer) >= 4),),  # with shorter frames, aligned sums share banks
+            }
             for team in teams:
-                chosen = points(
-                    space,
-                    channels=(channels,),
-                    columns=(columns,),
-                    repeats=repeats,
-                    depth=depth,
-                    copies=(1,),
-                    vectors=(int(per_word == 2),),
-                    **team,
+                yield from (
+                    ToeplitzKnobs(**point) for point in points(space, depth=depth, copies=copies, **tile, **team)
                 )
-                yield from (ToeplitzKnobs(**point) for point in chosen)
 
     @staticmethod
     def _full_tiles(problem: Problem, channels: tuple[int, ...], columns: tuple[int, ...]) -> list[tuple[int, int]]:
@@ -210,21 +209,19 @@ class Toeplitz(WindowStrategy[ToeplitzKnobs]):
         starts = tuple(column * self.first_run * self.frame_words for column in range(8))
         conversions = (inputs + weights) * self.terms * (size == 4) + self.sums * (self.terms > 1)
         chunk = self.chunk_products + inputs / vector + weights + conversions + 8
-        moves = (self.input_loads + knobs.depth * knobs.copies) * (1 + knobs.copies) + self.weight_loads * (
-            1 + (self.table.odd_copy > 0) / 2
-        )
-        lines = 32 / knobs.depth if self.problem.channels_last else 5 if knobs.copies else 2
-        step_accesses = chunks * (inputs * conflicts(starts, vector, vector) + weights * self.table.conflicts)
-        step_accesses += self.input_loads * (1 + lines) + 3 * self.weight_loads
+        reads = inputs * conflicts(starts, vector, vector) + weights * self.table.conflicts
+        input_moves = 2 * (self.input_loads + knobs.depth) if knobs.copies else self.input_loads
+        moves = input_moves + self.weight_loads * (1.5 if self.table.odd_copy else 1)
+        step = chunks * chunk + moves * (3.5 if size == 2 else 1.7) + 30
         rows = ceil_div(knobs.channels, self.team_warps)
         stores = rows * (self.stores + 1)
+        storing = 3 * self.sums + (2 if knobs.vectors else 4) * stores + 20 * rows
+        shared = turns * chunks * reads + self.sums_conflicts * self.sums + stores
         work = Work(
-            instructions=120
-            + turns * (chunks * chunk + moves * (3.5 if size == 2 else 1.7) + 30)
-            + 3 * self.sums
-            + (2 if knobs.vectors else 4) * stores
-            + 20 * rows,
-            accesses=2 * (turns * step_accesses + self.sums_conflicts * self.sums + 2.5 * stores),
+            instructions=120 + turns * step + storing,
+            accesses=RATES.fragment_accesses * shared
+            + turns * (self.input_loads * self.load_accesses + 4 * self.weight_loads)
+            + 2 * stores,
             round_trips=turns + (sizes.slices > 1) / 2,
             flight_bytes=size * max(knobs.depth * self.window / self.team_warps, 32 * self.sums / turns),
             registers=self.registers,
@@ -232,4 +229,4 @@ class Toeplitz(WindowStrategy[ToeplitzKnobs]):
             outputs=self.sums / sizes.slices,
             tensor_products=turns * chunks * self.chunk_products,
         )
-        return self.launch_cost(call, schedule.launches[0], work, traffic=1.04)
+        return self.launch_cost(call, schedule.launches[0], work)

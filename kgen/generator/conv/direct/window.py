@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from kgen.generator.conv.direct.base import (
+    RATES,
     DirectStrategy,
     TiledSizes,
     Work,
@@ -68,7 +69,7 @@ class WindowStrategy(DirectStrategy[Knobs]):
         self.channel_tiles = ceil_div(self.layer.group_out, self.channels)
         self.steps = self.layer.group_in // self.depth
         self.splits = self.spread > 0
-        # Split sums make one wave of long blocks. Starting early, they would pile up where the launch before ends first.
+        # Split sums make one wave of long blocks. Starting early, they would pile up on the first free SMs.
         self.may_overlap = not self.splits
         self.low_offset = offset_range(self.layer)[0]
 
@@ -119,6 +120,15 @@ class WindowStrategy(DirectStrategy[Knobs]):
         blocks = ceil_div(tasks * slices, self.warps // self.team_warps)
         own = WindowSizes(**vars(sizes), tiles=tiles, tasks=tasks, slices=slices)
         return Schedule(own, (self.launch(blocks, 32 * self.warps, self.shared_bytes),))
+
+    @property
+    def load_accesses(self) -> float:
+        """Of one load of inputs by a warp, with its way into shared memory."""
+        if not self.problem.channels_last:
+            return 6 if self.copies else 3
+        positions = 32 / self.depth
+        lines = min(positions, 1 + positions * self.layer.in_channels * self.problem.item_size / 128)
+        return 3 + RATES.scattered_accesses * lines
 
     def reached_share(self, sizes: WindowSizes) -> float:
         """The share of a long filter's chunks that a warp multiplies. It skips those that meet only padding."""
@@ -227,9 +237,8 @@ class Window(WindowStrategy[WindowKnobs]):
         code = (self.chunk + layer.kernel_size % self.chunk) * knobs.channels * knobs.columns
         chunk *= 1 + 0.1 * max(code / UNROLLED_PRODUCTS - 1, 0)  # misses of the instruction cache
         step = chunks * chunk + loads * (4 if item_size == 2 else 1.7) + 25
-        lines = 32 / knobs.depth if self.problem.channels_last else 2
         accesses = chunks * (inputs * _conflicts(knobs.columns * in_step(layer)) + 2 * weights)
-        accesses += self.input_loads * (1 + lines) + self.weight_loads * (1 + knobs.channels)
+        accesses += self.input_loads * self.load_accesses + self.weight_loads * (1 + knobs.channels)
         stores = self.sums + knobs.channels
         work = Work(
             instructions=90 + turns * step + stores * (4 + 1 / self.output_vector) + 12 * knobs.channels,
