@@ -180,7 +180,9 @@ class LargeFilter(DirectStrategy[LargeKnobs]):
         unused = max(32 / (knobs.channels * self.item_size) - 1, 0) * is_last  # of each sector
         launch = schedule.launches[0]
         is_prefetched = knobs.prefetch and sizes.is_prefetched(launch.blocks)
-        in_turn = 0 if is_prefetched else PLANAR_RATES.few_blocks_traffic / self.least_blocks**0.5
+        # A prefetched slice is whole rows, so it holds only part of a narrower tile's input.
+        missed = 1 - 1 / sizes.tiles if is_prefetched else 1
+        in_turn = missed * PLANAR_RATES.few_blocks_traffic / self.least_blocks**0.5
         return self.launch_cost(call, launch, work, traffic=1 + 0.5 * unused + 2 * in_turn)
 
 

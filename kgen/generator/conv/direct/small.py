@@ -13,6 +13,7 @@ from kgen.problems import Call, Problem, Shape
 
 MOST_SLOTS = 16  # inputs of one column in one channel
 MOST_LOADS = 128  # of one lane at once
+INSTRUCTION_OVERHEAD = 1.6  # for the address arithmetic and predicates around each counted instruction
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,8 @@ class Small(DirectStrategy[SmallKnobs]):
         loaded_lines = turns * (input_loads * input_lines + weight_loads * weight_lines)
         stored_lines = 2 * self.sums + outputs * (knobs.slices + 6 / knobs.column_tiles)
         work = Work(
-            instructions=1.6 * (70 + 20 * knobs.column_tiles + turns * piece + storing + 4 * row_loads),
+            instructions=INSTRUCTION_OVERHEAD
+            * (70 + 20 * knobs.column_tiles + turns * piece + storing + 4 * row_loads),
             accesses=3 * (loaded_lines + stored_lines + row_loads),
             round_trips=turns + 0.5,
             flight_bytes=32 * size * max(self.inputs + self.weights, outputs),
