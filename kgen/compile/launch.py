@@ -67,14 +67,13 @@ class CompiledLayer:
         example_shape: Shape | None,
         dynamic: bool,
         name: str | None,
-        front_first: int | None,
         is_given_result: bool = False,
     ) -> None:
-        """With an example shape, it starts to compile its kernels. `front_first` is that of its calls.
+        """With an example shape, it starts to compile its kernels.
 
         With `is_given_result`, its one result follows its inputs. Inductor can then reuse a tensor that it has.
         """
-        self._front_first, self._is_given_result = front_first, is_given_result
+        self._is_given_result = is_given_result
         self._problem, self.device, self._name = Problem.from_json(json.loads(problem)), torch.device(device), name
         self._settings: Hashable = None
         self._runs = SizeCache[Run]()
@@ -122,7 +121,7 @@ class CompiledLayer:
         prepared = self._prepare(call)
         if prepared.fallback_reason or not (choice := prepared.choice):
             return prepared, None
-        packed_call = Call(call.shape, call.x_strides, call.weight_stride, packed=1, front_first=call.front_first)
+        packed_call = Call(call.shape, call.x_strides, call.weight_stride, packed=1)  # quicker than `replace`
         if choice.config.exact:
             if choice.winner and (choice.winner.time_us or 0) > LONG_EXACT_US:
                 return prepared, None
@@ -144,8 +143,6 @@ class CompiledLayer:
         prepared = self._layer_pass.prepare(call, allow_pytorch=self._allows_pytorch)
         if prepared.choice and prepared.choice.origin == "expected":  # which omits cuDNN's planning for a new size
             prepared = self._layer_pass.prepare(call, allow_pytorch=False)
-        if call.front_first and prepared.choice and prepared.choice.config.exact:  # its binary has the order built in
-            return self._prepare(replace(call, front_first=None))
         if self._preloads and not prepared.fallback_reason:
             self._preloads = False  # loading takes milliseconds, which would otherwise fall on some later size
             for config in self._layer_pass.general_configs():
@@ -168,7 +165,7 @@ class CompiledLayer:
             is_readable, weight_stride = layouts.conv_weight(weight.shape, strides, weight.layout)
             if not is_readable:
                 return None
-        return Call(shape, x_strides, weight_stride, front_first=self._front_first)
+        return Call(shape, x_strides, weight_stride)
 
     def _copying_run(self, shape: Shape) -> Run:
         run, operands = self.runner(self._prepare(Call(shape))), self._problem.operands(shape)

@@ -42,7 +42,6 @@ def lower(node: Node, given: Sequence[Buffer | None]) -> list[Buffer | None]:
     shape = [inductor.as_expression(size) for size in site.shape]
     arguments: dict[str, Any] = {"problem": json.dumps(problem.to_json()), "device": str(device)}
     arguments |= {"example_shape": site.example_shape, "dynamic": site.is_dynamic, "name": site.name}
-    arguments["front_first"] = 1 if site.front_first else None
     results = [
         each and _kind(each, example) for each, example in zip(operands[len(tensors) :], fake(node), strict=True)
     ]

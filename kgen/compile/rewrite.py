@@ -1,7 +1,6 @@
 """The pass that Inductor runs on each forward and backward graph, after it has decomposed PyTorch's ops."""
 
 import hashlib
-import operator
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
@@ -23,16 +22,15 @@ from kgen.compile.norms import fold_batch_norm, split_group_norms
 from kgen.compile.padding import fold_margins
 from kgen.compile.pools import find_pools
 from kgen.compile.prologue import fuse_bias_cast, fuse_prologue
-from kgen.compile.readers import base_of, is_inlined, is_view
+from kgen.compile.readers import is_inlined, is_view
 from kgen.compile.row_layouts import plan_row_layouts
 from kgen.compile.saved import save_inputs_unpadded
-from kgen.compile.sites import Site, replace, site_of, sites_in
+from kgen.compile.sites import replace, sites_in
 from kgen.compile.sizes import detach_sizes
 from kgen.compile.statistics import take_statistics_from_input
 from kgen.compile.summed_gradients import prepare_summed_gradients
 from kgen.compile.weight_gradients import fuse_result_casts, join_norm_gradients
 from kgen.compile.weights import derive_weights, share_packing
-from kgen.ops import Conv
 
 
 class KgenPass(inductor.CustomGraphPass):
@@ -107,7 +105,6 @@ def rewrite(graph: torch.fx.Graph) -> None:
                 prepare_summed_gradients(node, site, barrier)
             fuse_epilogue(node, site, barrier)
     plan_row_layouts(graph)
-    _alternate_directions(graph)
     if inductor.writes_python():
         derive_weights(graph, barrier)
         join_norm_gradients(graph, barrier)
@@ -125,23 +122,6 @@ def _split_gates(graph: torch.fx.Graph) -> None:
             value, gate = (emit(node, aten.slice.Tensor, source, dim, start, start + half) for start in (0, half))
             product = emit(node, aten.mul.Tensor, value, emit(node, aten.sigmoid.default, gate))
             replace(node, product)
-
-
-def _alternate_directions(graph: torch.fx.Graph) -> None:
-    """A layer should first read what was written last, which is still in L2.
-
-    Most kernels go from front to back, so a tensor-core kernel starts at the back. After one that does, it is told to
-    start at the front.
-    """
-
-    def uses_tensor_cores(site: Site) -> bool:
-        return isinstance(site.layer, Conv) and site.layer.family == "dense" and site.pass_ != "grad_weight"
-
-    for node, site in sites_in(graph):
-        source = base_of(node.all_input_nodes[0])
-        writer = site_of(source.all_input_nodes[0]) if source.target is operator.getitem else None
-        if writer and uses_tensor_cores(writer) and uses_tensor_cores(site):
-            site.front_first = not writer.front_first
 
 
 @cache

@@ -36,7 +36,6 @@ class Site:
     wanted_layout: str = ""
     weight_layout: str = ""
     output_layout: str = ""  # planned for a 1D layer whose results only other layers read
-    front_first: bool = False  # as in `Call`
     awaits_fusion: bool = False
     shares_packing: bool = False  # whether one launch may pack its weights with those of other layers
     name: str | None = None  # of the module, for KGEN_RECORD, `explain` and `tune`

@@ -283,18 +283,6 @@ def test_weights_are_prepared_together_and_again_in_each_call(device, monkeypatc
     assert names == ["kgen::derive_weights", "kgen::pack_layers", "kgen::Conv1d", "kgen::Conv1d"]
 
 
-def test_dense_layers_in_a_row_walk_their_tiles_in_opposite_directions(device):
-    layers = [nn.Conv1d(16, 16, 3, groups=groups) for groups in (1, 1, 1, 1, 16, 1)]
-    model, x = nn.Sequential(*layers).to(device), torch.randn(2, 16, 40, device=device)
-    calls = checked_calls(compiled(model), model, x)
-    assert [each.call.front_first for each in calls] == [None, 1, None, 1, None, None]
-    second, gpu = calls[1], backend_for(x.device).target.name
-    exact = replace(second.choice.config, exact=True)  # which is compiled for the default direction
-    cache.save_winner(cache.Winner(second.problem, gpu, second.shape, exact, 1.0, 1.0))
-    tuned = checked_calls(compiled(model), model, x)[1]
-    assert (tuned.choice.config, tuned.call.front_first) == (exact, None)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("backward", [False, True])
 def test_cuda_graphs_replay_it(backward):
