@@ -42,7 +42,8 @@ def _repeated_next_op(x: Tensor, w: Tensor, b: Tensor | None, *rest: Any) -> Ker
         if backend == private.CUDNN_BACKEND and is_in_place:
             others = padding, stride, dilation, groups, benchmark, deterministic, tf32
             return lambda x, w, *_: torch.cudnn_convolution(x, w, *others)
-    return lambda *args: private.convolution(*args, *flags)
+    # Once a traced program has run, that op has a kernel of kgen's too.
+    return lambda *args: left_to_pytorch(private.convolution, *args, *flags)
 
 
 def _conv_arguments(w: Tensor, rest: tuple[Any, ...]) -> tuple[str | None, tuple[Any, ...]]:
