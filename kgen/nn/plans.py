@@ -21,7 +21,7 @@ from kgen.problems import Problem
 from kgen.selection.winners import winners_of
 
 MAX_PLANS = 2048  # in each table, at about 4 KB each
-MAX_WINDOWS = 3  # as many as a layer may have default kernels
+MAX_WINDOWS = 3  # of one family, since each compiles kernels of its own
 
 Plan = TypeVar("Plan")
 
