@@ -22,6 +22,7 @@ from kgen.problems.pytorch import tf32_allowed
 from kgen.selection import background
 
 ROUND_SECONDS = 0.05
+MOST_ERROR = 0.5  # eager mode's reaches 0.1 for MobileNetV2 under autocast
 NEW_LENGTHS = 100  # that are timed
 GPU_CLOCKS_PER_SECOND = 2e9  # at most
 LAUNCH_EVENTS, GPU_EVENTS = ("cuda_runtime", "cuda_driver"), ("kernel", "gpu_memcpy", "gpu_memset")
@@ -95,6 +96,8 @@ class Job:
             self.run(way)
         background.finish(spare=self.case.lengths is not None)  # or kernels would compile while it is timed
         facts |= {kind: relative_error(results[kind], exact) for kind, exact in self.exact.items()}
+        if not facts["error"] < MOST_ERROR:
+            raise ValueError(f"its output is wrong, so it is not timed: {facts}")
         del results
         if self.device == "cuda":
             torch.cuda.empty_cache()  # the other jobs share the GPU

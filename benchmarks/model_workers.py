@@ -119,7 +119,7 @@ def measure(models, options):
                     worker.end()
     finally:
         for worker in workers:
-            worker.end()
+            worker.signal(signal.SIGKILL)
 
 
 @contextlib.contextmanager
