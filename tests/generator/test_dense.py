@@ -38,7 +38,7 @@ SMALL_TILE = {
     "copies": 0,
     "paired": 0,
     "across": 0,
-    "trial": 0,
+    "ahead": 0,
 }
 
 
@@ -79,16 +79,25 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_lengths_around_a_tile(case):
     problem, knobs = CASES[case]
+    knobs = knobs | {"ahead": list(CASES).index(case) % 2}
     tile = 32 * (1 if problem.layer.transposed else problem.layer.row.stride)
     for length in (tile - 1, tile, tile + 1, 3 * tile):
         check(problem, config(problem, **knobs), (2, 20, length), fills=FILLS)
 
 
 @pytest.mark.parametrize("op", ["conv1d", "conv_transpose1d"])
-def test_short_rows_share_a_tile_and_their_padding(op):
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_short_rows_share_a_tile_and_their_padding(op, ahead):
     problem = layer(op, 5, padding=2)
     for length in (1, 2, 7):
-        check(problem, config(problem), (19, 20, length), fills=FILLS)
+        check(problem, config(problem, ahead=ahead), (19, 20, length), fills=FILLS)
+
+
+@pytest.mark.parametrize(("stride", "padding"), [(8, 4), (4, 2), (2, 1)])
+def test_short_upsampled_rows_leave_in_runs(stride, padding):
+    problem = layer("conv_transpose1d", 2 * stride, stride=stride, padding=padding, out_channels=40)
+    for misalign in (0, 1):
+        check(problem, config(problem, ahead=1, row_repeats=2), (7, 20, 5), fills=FILLS, misalign=misalign)
 
 
 @pytest.mark.parametrize("misalign", [0, 1])
@@ -107,52 +116,15 @@ def test_a_split_reduction(taps, stride):
     check(problem, split, shape, fills=FILLS)
 
 
-@pytest.mark.parametrize("paired", [0, 1])
-def test_large_weights_are_taken_in_bands(paired, monkeypatch):
-    monkeypatch.setattr(tiling, "BAND_BYTES", 40_000)
-    problem = layer("conv1d", 3, out_channels=310)
-    banded = config(problem, paired=paired, trial=16)
-    assert instantiate(problem, banded, default_backend().target).tiling.band == 3
-    check(problem, banded, (2, 20, 40), fills=FILLS)
-
-
-@pytest.mark.parametrize(
-    ("op", "taps", "args", "depth"),
-    [
-        ("conv1d", 1, {}, 1),
-        ("conv1d", 3, {"padding": 1}, 2),
-        ("conv1d", 4, {"stride": 2, "in_channels": 76}, 4),
-        ("conv1d", 6, {"stride": 3, "padding": 3}, 1),
-        ("conv_transpose1d", 4, {"stride": 2}, 2),
-    ],
-)
-def test_rows_that_are_aligned_in_pairs(op, taps, args, depth):
-    problem = layer(op, taps, "bfloat16", **args)
-    chosen = config(problem, columns=80, depth=depth)
-    assert instantiate(problem, chosen, default_backend().target).tiling.loads_pairs
-    for length in (80 * problem.layer.row.stride + 2, 650):
-        check(problem, chosen, (2, problem.layer.in_channels, length), fills=FILLS, misalign=0)
-
-
 @pytest.mark.parametrize("weights", [Weights.RESIDENT, Weights.PACKED])
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_many_filters_are_loaded_in_vectors(dtype, weights):
+def test_many_filters_are_loaded_in_vectors(dtype, weights, monkeypatch):
+    monkeypatch.setattr(tiling, "LONG_PACKING_BYTES", 1000)
     problem = layer("conv1d", 3, dtype, in_channels=56, out_channels=70)
     chosen = config(problem, weights=weights, depth=2)
     assert instantiate(problem, chosen, default_backend().target).tiling.loads_filters
     for misalign in (0, 1):
         check(problem, chosen, (2, 56, 20), fills=FILLS, misalign=misalign)
-
-
-@pytest.mark.parametrize("knobs", [{}, {"splits": 2, "columns": 16}, {"paired": 1}])
-def test_both_orders_of_the_tiles_give_the_same_bits(knobs):
-    problem = layer("conv1d", 3, in_channels=40)
-    operands = Operands(problem, (3, 40, 50), default_backend().device)
-    operands.fill("normal")
-    expected = run(problem, config(problem, **knobs), operands)["y"].clone()
-    operands.call = replace(operands.call, front_first=1)
-    operands.poison()
-    assert torch.equal(run(problem, config(problem, **knobs), operands)["y"], expected)
 
 
 def run(problem, chosen, operands):

@@ -57,6 +57,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_planes_around_a_strip(case):
     problem, knobs = CASES[case]
+    knobs = knobs | {"ahead": 1 - list(CASES).index(case) % 2}
     channels, (least_height, least_width) = problem.layer.in_channels, problem.layer.least_sizes
     for batch, height, width in ((5, 1, 1), (3, 7, 7), (2, 3, 8), (2, 4, 9), (1, 9, 32), (2, 2, 35)):
         shape = (batch, channels, max(height, least_height), max(width, least_width))

@@ -45,6 +45,7 @@ class TensorRates:
     stage_accumulator: float = 5  # of channels-last output, as are the next two
     store_run: float = 30
     store_piece: float = 100
+    tile_set_up: float = 300  # unless it is done ahead
     store_row: float = 3.3
     store_byte: float = 0.0014
     unhidden: float = 0.5  # the share of the producers' time that adds to the consumers'
@@ -79,7 +80,7 @@ def tensor_cost(s: TensorKernel, call: Call) -> Cost:
         slots -= slots % tiling.row_tiles
     rounds, neighbours = ceil_div(sizes.tiles, slots), min(knobs.blocks, ceil_div(sizes.tiles, s.target.sms))
 
-    store = _store_clocks(s, sizes) + _epilogue_clocks(s)
+    store = _store_clocks(s, sizes) + _epilogue_clocks(s) + RATES.tile_set_up * (1 - knobs.ahead)
     # The vertical phases of a transposed layer have different numbers of taps.
     down = tiling.cut.down
     share = s.layer.vertical.kernel_size / (down.up * down.chunks * knobs.taps_h) if s.layer.transposed else 1
@@ -132,7 +133,7 @@ def _store_clocks(s: TensorKernel, sizes: TensorSizes) -> float:
     if tiling.cut.in_lines and (sizes.strips * tiling.cut.down.up > 1 or sizes.pitch * taps.up != sizes.out_width):
         in_pairs = (sizes.out_width | sizes.pitch * taps.up | taps.crop) % 2 == 0
         scatter = RATES.line_accumulator / (1 + in_pairs)
-    elif s.problem.is_conv2d or taps.up > 1:
+    elif s.problem.is_conv2d or (knobs.ahead and taps.up > 1):
         longest = 2 if taps.halo and taps.up % 4 else 4
         scatter /= math.gcd(sizes.out_length, sizes.item_columns * taps.up, taps.crop, longest)
     rows = knobs.row_repeats * 16 / taps.row_phases * RATES.store_row * (1 + knobs.bulk)
@@ -173,24 +174,13 @@ def _pipe_clocks(s: TensorKernel, sizes: TensorSizes, share: float) -> float:
     if tiling.loads_vectors:
         wavefronts += input_units / min(tiling.units, 8)
     else:
-        loads = input_units * tiling.unit / 32 * (1 - _paired_loads(s, sizes) / 2)
-        wavefronts += loads * min(tiling.taps.position_step, 2 if knobs.fold else 8)
+        wavefronts += input_units * tiling.unit / 32 * min(tiling.taps.position_step, 2 if knobs.fold else 8)
     from_l2 = (input_units + weight_units * tiling.parts / (1 + knobs.paired)) * UNIT_BYTES * RATES.l2_byte
     from_l2 += input_units * RATES.scattered_copy * (knobs.copies and not s.wgmma)
     clocks = max(tensor, wavefronts * RATES.shared_wavefront, from_l2)
     if tiling.raw:
         clocks = clocks * RATES.raw_slowdown + ceil_div(knobs.depth * tiling.chunk_taps, s.raw_steps) * RATES.raw_batch
     return clocks + RATES.chunk * 8 / tiling.consumer_warps + RATES.paired_chunk * knobs.paired
-
-
-def _on_edges(s: TensorKernel, sizes: TensorSizes) -> float:
-    """The share of the windows that do not lie inside one row."""
-    return 1 if s.problem.channels_last or s.tiling.cut.in_lines else min(2 * s.tiling.columns / sizes.item_columns, 1)
-
-
-def _paired_loads(s: TensorKernel, sizes: TensorSizes) -> float:
-    """The share of the windows that are loaded two positions at a time."""
-    return 1 - _on_edges(s, sizes) if s.tiling.loads_pairs and sizes.length % 2 == 0 else 0
 
 
 def _unused_positions(s: TensorKernel, sizes: TensorSizes) -> int:
@@ -211,10 +201,8 @@ def _producer_clocks(s: TensorKernel, sizes: TensorSizes) -> float:
     positions = ceil_div(tiling.window, 128 // unit_threads) * tiling.cut.down.planes
     units = tiling.units // unit_threads * positions
     loads = units * ((4 if is_vector and s.io.reads_only_x else tiling.unit) + tiling.unit * len(s.io.prologue.streams))
-    per_load = RATES.inside_load + _on_edges(s, sizes) * RATES.edge_load
-    if in_pairs := _paired_loads(s, sizes):
-        pairs = ceil_div(tiling.window + tiling.taps.first_position % 2, 256 // unit_threads)
-        loads = round(loads * (1 - in_pairs + in_pairs * pairs / positions))
+    on_edges = 1 if is_last or tiling.cut.in_lines else min(2 * tiling.columns / sizes.item_columns, 1)
+    per_load = RATES.inside_load + on_edges * RATES.edge_load
     if is_vector:
         per_load = RATES.copy_word if knobs.copies else RATES.vector_word
     elif takes_all:
@@ -239,8 +227,7 @@ def _producer_clocks(s: TensorKernel, sizes: TensorSizes) -> float:
         batches = ceil_div(ceil_div(s.chunk_units, 128 * vectors), max(s.loads_in_flight // (4 * vectors), 1))
         clocks += batches * RATES.load_latency + s.chunk_units / 128 * RATES.filter_unit * math.sqrt(tiling.parts)
     elif tiling.weights == Weights.DIRECT:
-        in_order = pointwise or knobs.fold or s.problem.weight_layout == "channels_last"
-        unit_loads = 1 if in_order and tiling.cut.run % tiling.unit == 0 and not layer.transposed else tiling.unit
+        unit_loads = 1 if tiling.has_weights_in_units else tiling.unit
         clocks += ceil_div(s.chunk_units, 128 * s.weight_batch) * RATES.load_latency
         clocks += s.chunk_units / 128 * RATES.weight_unit * math.sqrt(tiling.parts * unit_loads / 4)
     return clocks

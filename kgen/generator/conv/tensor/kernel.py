@@ -7,7 +7,14 @@ from typing import ClassVar
 from kgen.generator.conv.forward import ConvSizes, conv_sizes, forward_layer
 from kgen.generator.conv.io import conv_io
 from kgen.generator.conv.tensor.cut import cut_layer
-from kgen.generator.conv.tensor.tiling import UNIT_BYTES, WGMMA_SPARE_REGISTERS, Knobs, Tiling, Weights
+from kgen.generator.conv.tensor.tiling import (
+    LONG_PACKING_BYTES,
+    UNIT_BYTES,
+    WGMMA_SPARE_REGISTERS,
+    Knobs,
+    Tiling,
+    Weights,
+)
 from kgen.generator.formula import least, most, where
 from kgen.generator.sizes import Divisor, ceil_div, round_up
 from kgen.generator.strategy import SCRATCH_BYTES, AddedKnob, Launch, Schedule, Strategy
@@ -21,7 +28,6 @@ class TensorSizes(ConvSizes):
     tiles: int  # splits counted
     splits: Divisor
     split_chunks: int
-    first_tile: int  # of the columns; the blocks count down from it, unless it is 0
     packed: int  # 1 if `w` holds the weights already packed
     strips: int  # these four are a `Lines`
     strip_columns: int
@@ -41,7 +47,7 @@ class TensorKernel(Strategy[Knobs]):
         *(AddedKnob("taps_h", 1), AddedKnob("strip", 0), AddedKnob("fold", 0), AddedKnob("copies", 0)),
         AddedKnob("paired", 0),
         AddedKnob("across", 0),
-        AddedKnob("trial", 0),
+        AddedKnob("ahead", 0),
     )
     PACK_THREADS = 256
 
@@ -60,7 +66,7 @@ class TensorKernel(Strategy[Knobs]):
         self.registers = min(65536 // (self.threads * knobs.blocks), 255) // 8 * 8
         held = round_up(tiling.accumulators * tiling.parts, 8)
         self.consumer_registers = held + (40 if knobs.bulk or held > 104 else 56) if self.wgmma else held + 48
-        self.consumer_registers += 8 * (self.io.has_epilogue or knobs.trial == 32)
+        self.consumer_registers += 8 * (self.io.has_epilogue or (knobs.ahead and self.wgmma and knobs.producers == 1))
         if tiling.raw:  # two batches of fragments, and one as it was loaded
             batches = min(ceil_div(knobs.depth * tiling.chunk_taps, self.raw_steps), 2) + 0.5
             fragments = round_up(int(batches * 4 * knobs.row_repeats * self.raw_steps), 8)
@@ -72,9 +78,10 @@ class TensorKernel(Strategy[Knobs]):
         self.loads_in_flight = min(max(self.producer_registers - 48 - row_values, 16), 96)
 
         self.chunk_units = tiling.units * tiling.chunk_taps * tiling.rows
-        self.pack_count = tiling.chunk_taps if tiling.loads_filters else 4 if tiling.packed_bytes > 2**22 else 1
-        # Waiting delays each wave of blocks, which costs a long packing more than its early start gains.
-        self.pack_overlaps = target.capability >= 90 and (tiling.packed_bytes <= 2**21) != (knobs.trial == 4)
+        is_long = tiling.packed_bytes > LONG_PACKING_BYTES
+        self.pack_count = tiling.chunk_taps if tiling.loads_filters else 4 if is_long else 1
+        # An early start gained nothing for a long packing, and lost for one that needs L1 to gather its units.
+        self.pack_overlaps = target.capability >= 90 and tiling.has_weights_in_units and not is_long
         self.pack_blocks = ceil_div(tiling.chunks * self.chunk_units, self.PACK_THREADS * self.pack_count)
 
     @property
@@ -155,7 +162,6 @@ class TensorKernel(Strategy[Knobs]):
             tiles=tiles * splits,
             splits=splits,
             split_chunks=split_chunks,
-            first_tile=0 if call.front_first is not None else tiles // tiling.row_tiles - 1,
             packed=int(call.packed is not None),
             **vars(lines),
         )

@@ -91,7 +91,7 @@ def space(problem: Problem, wgmma: bool) -> Space:
         "copies": (0, 1) if can_copy else (0,),
         "paired": (0, 1) if wgmma else (0,),
         "across": (0,) if problem.channels_last or problem.is_conv2d else (0, 1),
-        "trial": (0, 1, 2, 4, 8, 16, 32),
+        "ahead": (0, 1),
     }
 
 
@@ -214,19 +214,24 @@ def _widths(problem: Problem, target: Target, cut: Cut, columns: int, knobs: Kno
     def tiles(width: int) -> int:
         return row_tiles * ceil_div(columns, width * knobs.column_warps)
 
+    def sized(width: int) -> Knobs:
+        """With more accumulators than these, working ahead makes the consumers spill."""
+        room = 112 if knobs.producers == 1 and knobs.blocks == 1 and knobs.row_warps < 12 else 96
+        return replace(knobs, columns=width, ahead=int(wgmma and width * per_column // 2 <= room))
+
     fitting = min(widths, key=lambda width: ceil_div(tiles(width), slots) * (width + 32))
-    yield replace(knobs, columns=fitting)
+    yield sized(fitting)
     io = conv_io(problem)
     if io.has_prologue and tiles(fitting) > slots and fitting - 32 in widths:  # a shorter window is less to convert
-        yield replace(knobs, columns=fitting - 32)
+        yield sized(fitting - 32)
     takes_room = planes > 1 or knobs.fold or bool(io.epilogue.streams) or len(io.results) > 1
     if tiles(fitting) > slots and takes_room and len(widths) > 2:
-        yield replace(knobs, columns=widths[len(widths) * 2 // 3 - 1])
+        yield sized(widths[len(widths) * 2 // 3 - 1])
     if problem.fusion.epilogue and takes_room and len(widths) > 3:
-        yield replace(knobs, columns=widths[len(widths) // 2 - 1])
+        yield sized(widths[len(widths) // 2 - 1])
     widest = min(widths, key=lambda width: (tiles(width), width))
     if 2 * tiles(widest) <= slots:
-        yield replace(knobs, columns=widest, splits=32)
+        yield replace(sized(widest), splits=32)
 
 
 def _window_units(cut: Cut) -> int:

@@ -18,7 +18,7 @@ from kgen.problems import Problem
 RING_BYTES = 128
 PIECE_COLUMNS = 64  # of channels-last output, that are staged at once
 UNROLLED_STEPS = 36
-BAND_BYTES = 12 * 2**20  # of weights, that stay in L2 while the input passes
+LONG_PACKING_BYTES = 4 * 2**20
 # ptxas fits each wgmma's accumulators, and this many more, in the registers that a thread has at launch.
 WGMMA_SPARE_REGISTERS = 26
 
@@ -53,7 +53,7 @@ class Knobs:
     copies: int  # whether whole vectors go to shared memory by asynchronous copies
     paired: int  # whether two blocks share each load of their weights
     across: int  # whether lanes lie across a contiguous input's channels, which suits rows of a few positions
-    trial: int
+    ahead: int  # whether consumers spend registers to work out a tile's set-up before they need it
 
 
 def parts(problem: Problem) -> int:
@@ -81,10 +81,6 @@ class Tiling:
         self.rows = 16 * knobs.row_warps * knobs.row_repeats
         self.group_row_tiles = ceil_div(group_rows(problem), self.rows)
         self.row_tiles = layer.groups * down.phases * self.group_row_tiles
-        row_tile_bytes = self.rows * layer.group_in * layer.kernel_area // taps.row_phases * size
-        bands = ceil_div(self.row_tiles * row_tile_bytes, BAND_BYTES)
-        is_banded = knobs.trial == 16 and layer.groups * down.phases * knobs.splits == 1 and knobs.weights > 0
-        self.band = ceil_div(self.row_tiles, bands if is_banded else 1)
         self.advance = knobs.columns - knobs.overlap
         self.columns = knobs.column_warps * self.advance
         self.consumer_warps = knobs.row_warps * knobs.column_warps
@@ -141,25 +137,27 @@ class Tiling:
         layer = self.layer
         if self.weights == Weights.RAW or self.problem.weight_layout != "contiguous":
             return False
-        if self.weights != Weights.DIRECT:  # few weights take one round of loads either way
-            weights = self.chunks * self.units * self.unit * self.chunk_taps * self.rows
-            if layer.transposed or weights <= 48 * 32 * self.consumer_warps or self.knobs.trial == 2:
+        if self.weights != Weights.DIRECT:  # few weights are sooner done by many threads, an element at a time
+            if self.weights == Weights.PACKED:
+                are_few = self.packed_bytes <= LONG_PACKING_BYTES
+            else:
+                are_few = self.chunks * self.w_stage * self.unit <= 48 * 32 * self.consumer_warps * self.parts
+            if layer.transposed or are_few:
                 return False
         in_vectors = (layer.group_in | layer.group_out * layer.transposed) % self.unit == 0
         return in_vectors and self.cut.down.up == 1 and 1 < self.chunk_taps == layer.kernel_area <= 12
 
     @property
+    def has_weights_in_units(self) -> bool:
+        """Whether each unit of aligned weights is one load."""
+        layer = self.layer
+        in_order = layer.kernel_area == 1 or self.knobs.fold > 0 or self.problem.weight_layout == "channels_last"
+        return in_order and self.cut.run % self.unit == 0 and not layer.transposed
+
+    @property
     def weights_in_bulk(self) -> bool:
         """Whether Hopper's copy engine brings the weights."""
         return self.weights == Weights.PACKED or bool(self.raw and self.raw.in_bulk)
-
-    @property
-    def loads_pairs(self) -> bool:
-        """Whether two positions of an aligned row can be one load."""
-        problem, taps, io = self.problem, self.taps, conv_io(self.problem)
-        in_rows = not (problem.channels_last or self.cut.in_lines or self.knobs.fold or self.knobs.across)
-        in_step = taps.position_step == 1 and (taps.chunks == 1 or taps.chunk_shift % 2 == 0)
-        return problem.item_size == 2 and io.reads_only_x and in_rows and in_step and self.knobs.trial != 1
 
     @property
     def folds_vectors(self) -> bool:

@@ -112,7 +112,7 @@ DEVICE void gather_folded_vectors(Unit* to, const Tensors& io, const Sizes& n, c
             column < window_columns(n) ? input_slot(thread % UNITS, plane * PLANE_PITCH + column) : -1};
   };
   if constexpr (ASYNC_COPIES) copy_units<PLANES_H * PER_PLANE>(to, locate, ready);
-  else gather<PLANES_H * PER_PLANE, LOADS_IN_FLIGHT / 4, Loads::vector>(to, X_STAGE / PARTS, 1, locate, AsLoaded{}, ready);
+  else gather<PLANES_H * PER_PLANE, LOADS_IN_FLIGHT / 4, true>(to, X_STAGE / PARTS, 1, locate, AsLoaded{}, ready);
 }
 
 template <class Ready>

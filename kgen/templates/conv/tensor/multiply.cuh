@@ -18,7 +18,7 @@ DEVICE int tap_offset_h(int tap, int pitch) {
 }
 
 // Whether a tile's first product overwrites the accumulators, which then need no clearing.
-constexpr bool OVERWRITES = WGMMA && PARTS == 1 && PHASES * PHASES_H == 1 && TRIAL != 8;
+constexpr bool OVERWRITES = AHEAD && WGMMA && PARTS == 1 && PHASES * PHASES_H == 1;
 
 // The vertical taps that one call of `start_products` takes: all of the chunk's, or only tap `first`.
 struct TapLines {

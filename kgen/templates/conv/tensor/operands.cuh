@@ -45,56 +45,37 @@ struct AsLoaded {
   }
 };
 
-// How a unit is loaded: an element at a time; as one aligned vector; or, with the next position's, as words of two 16-bit
-// elements. In the last case units come in twos, and `first` is the word's address.
-enum class Loads { elements, vector, pairs };
-
-// Moves COUNT units a thread, BATCH at a time. Their channels are `step` apart. `ready` runs once the first loads are under
-// way, and before anything is stored: it must hold a barrier, to keep them there. If `swapped`, the first unit of a pair is the words' upper halves.
-template <int COUNT, int BATCH, Loads LOADS, class Locate, class Convert, class Ready>
-DEVICE void gather(Unit* tile, int part_pitch, int step, Locate locate, Convert convert, Ready ready, bool swapped = false) {
-  constexpr int WORDS = LOADS == Loads::elements ? UNIT : 4;
+// Moves COUNT units a thread, BATCH at a time. Their channels are `step` apart, or one aligned vector if VECTOR.
+// `ready` runs once the first loads are under way, and before anything is stored. If ORDERED, no load moves past a barrier in it.
+template <int COUNT, int BATCH, bool VECTOR, bool ORDERED = false, class Locate, class Convert, class Ready>
+DEVICE void gather(Unit* tile, int part_pitch, int step, Locate locate, Convert convert, Ready ready) {
+  constexpr int LOADS = VECTOR ? 4 : UNIT;
+  const auto read = [](auto* from) { return ORDERED ? load_in_order(from) : load(from); };
   convert.enter(0, locate(0));
 #pragma unroll
   for (int first = 0; first < COUNT; first += BATCH) {
-    u32 loaded[BATCH][WORDS];
+    u32 loaded[BATCH][LOADS];
     typename Convert::Operands operands[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH && first + i < COUNT; ++i) {
       const auto source = locate(first + i);
-      if constexpr (LOADS == Loads::vector) {
-        const uint4 v = source.channels > 0 ? load_in_order((const uint4*)source.first) : uint4{};
+      if constexpr (VECTOR) {
+        const uint4 v = source.channels > 0 ? read((const uint4*)source.first) : uint4{};
         loaded[i][0] = v.x, loaded[i][1] = v.y, loaded[i][2] = v.z, loaded[i][3] = v.w;
       } else {
-        using Bits = typename BitsOf<LOADS == Loads::pairs ? 4 : sizeof(*source.first)>::type;
 #pragma unroll
-        for (int word = 0; word < WORDS; ++word) {
-          const int e = LOADS == Loads::pairs ? i % 2 * WORDS + word : word;
-          loaded[i][word] = e < source.channels ? load_in_order((const Bits*)(source.first + (i64)e * step)) : 0;
-        }
+        for (int e = 0; e < UNIT; ++e) loaded[i][e] = e < source.channels ? read((const typename BitsOf<sizeof(*source.first)>::type*)source.first + (i64)e * step) : 0;
       }
       operands[i] = convert.load_operands(source);
     }
     if (first == 0) ready();
-    else __syncwarp();
 #pragma unroll
     for (int i = 0; i < BATCH && first + i < COUNT; ++i) {
       const auto source = locate(first + i);
       if (first + i > 0) convert.enter(first + i, source);
-      u32 words[WORDS];
-#pragma unroll
-      for (int word = 0; word < WORDS; ++word) {
-        if constexpr (LOADS == Loads::pairs) {
-          const u32* channels = loaded[i / 2 * 2 + word / 2] + word % 2 * 2;
-          words[word] = __byte_perm(channels[0], channels[1], swapped == (i % 2 == 0) ? 0x7632 : 0x5410);
-        } else {
-          words[word] = loaded[i][word];
-        }
-      }
-      const Unit unit = convert.finish(source, words, operands[i]);
+      const Unit unit = convert.finish(source, loaded[i], operands[i]);
       if (source.slot >= 0) put_unit(tile + source.slot, part_pitch, unit);
     }
-    if (first + BATCH < COUNT) __syncwarp();  // else the next batch's loads would start early, and spill
   }
 }
 

@@ -103,7 +103,7 @@ DEVICE void store_tile(u8* staging, const Tensors& io, const Accumulators& acc, 
       for_each_result(io, [&](auto result) {
         const auto* staged = staged_piece(result, staging, index);
         auto* out = piece.rows(result, n) + start.offset;
-        if (aligned) store_aligned_rows(out, staged, n, piece.channels);
+        if (!BULK_STORES && aligned) store_aligned_rows(out, staged, n, piece.channels);
         else store_rows(out, staged, n, start.t, piece.channels);
       });
     } else {

@@ -72,10 +72,10 @@ DEVICE void load_resident_weights(Shared& shared, const T* w, const Sizes& n) {
   sync_threads(1, THREADS);
 }
 
-// It calls `meanwhile` once: while the tensor cores work on the first chunk, if they do so on their own.
+// It calls `meanwhile` once: first, or else while the tensor cores work on the first chunk.
 template <class Work>
 DEVICE void sum_tile(Accumulators& acc, Shared& shared, const Sizes& n, const Tile& tile, int warp, u32& step, Work meanwhile) {
-  constexpr bool HIDES_WORK = WGMMA && PARTS == 1 && PHASES_H == 1 && TRIAL != 8;
+  constexpr bool HIDES_WORK = AHEAD && WGMMA && PARTS == 1 && PHASES_H == 1;
   if constexpr (!HIDES_WORK) meanwhile();
   if constexpr (!OVERWRITES) clear(acc);
   if (PHASES_H > 1 && tile.end_chunk <= tile.first_chunk) await_without_branch();  // which no producer does for this tile
@@ -114,14 +114,14 @@ DEVICE void consume(Shared& shared, const Tensors& io, u8* scratch, const Sizes&
   u32 step = 0;
   Tile next = locate_tile(n, blockIdx.x);
   for (int index = blockIdx.x; index < n.tiles; index += gridDim.x) {
-    const Tile tile = WGMMA ? next : locate_tile(n, index);
+    const Tile tile = AHEAD && WGMMA ? next : locate_tile(n, index);
     LaneRows rows[ROW_REPEATS];
     Accumulators acc;
     sum_tile(acc, shared, n, tile, warp, step, [&] {
 #pragma unroll
       for (int m = 0; m < ROW_REPEATS; ++m) rows[m] = LaneRows::at(io, n, tile, warp, m);
       if (!SPLIT || n.splits == 1) prepare_tile((u8*)shared.staging[warp], io, n, tile, warp);
-      next = locate_tile(n, min(index + gridDim.x, (u32)n.tiles - 1));
+      if constexpr (AHEAD && WGMMA) next = locate_tile(n, min(index + gridDim.x, (u32)n.tiles - 1));
     });
 #if SPLIT
     if (n.splits > 1) {

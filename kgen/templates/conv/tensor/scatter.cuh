@@ -1,15 +1,15 @@
 #pragma once
 // Stores staged rows that span lines or batch items. A lane takes every 32nd run of 4, 2 or 1 outputs. Where those go is
-// costly to work out, so it is kept from one piece to the next if that takes few registers.
+// costly to work out, so AHEAD keeps it from one piece to the next if that takes few registers.
 
 struct Scatter {
-  static constexpr int MOST_KEPT = TRIAL == 8 ? 0 : 8;
+  static constexpr int MOST_KEPT = AHEAD ? 8 : 0;
+  static constexpr bool IN_RUNS = (PLANAR || (AHEAD && UP > 1)) && CROP % 2 == 0;  // of more than one output
   i64 offsets[MOST_KEPT + 1];
   int phase_h;  // that they are for
 
   // The longest run that no edge cuts.
   DEVICE static int run_length(const Tensors& io, const Sizes& n) {
-    if constexpr (!(PLANAR || UP > 1) || CROP % 2) return 1;
     const int in_lines = outputs_are_in_order(n) ? n.out_length : n.out_width | (n.pitch | n.strip_columns) * UP;
     const int edges = in_lines | n.item_columns * UP | CROP;
     if ((HALO == 0 || UP % 4 == 0) && edges % 4 == 0 && results_are_aligned<4>(io)) return 4;
@@ -43,9 +43,11 @@ struct Scatter {
   }
 
   DEVICE void store(u8* staging, const Tensors& io, const Sizes& n, const WarpStart& start, const Piece& piece) {
-    const int length = run_length(io, n);
-    if (length == 4) store_runs<4>(staging, io, n, start, piece);
-    else if (length == 2) store_runs<2>(staging, io, n, start, piece);
-    else store_runs<1>(staging, io, n, start, piece);
+    if constexpr (IN_RUNS) {
+      const int length = run_length(io, n);
+      if (length == 4) return store_runs<4>(staging, io, n, start, piece);
+      if (length == 2) return store_runs<2>(staging, io, n, start, piece);
+    }
+    store_runs<1>(staging, io, n, start, piece);
   }
 };

@@ -24,25 +24,16 @@ struct Tile {
 };
 
 // Neighbouring blocks share their input first, then their rows of output. If PAIRED, they share their weights before
-// that, and the last pair's second tile may lie past the last batch item. The columns are usually taken from the end,
-// since L2 still holds what the kernel before wrote last.
+// that, and the last pair's second tile may lie past the last batch item.
 DEVICE Tile locate_tile(const Sizes& n, int index) {
-  constexpr int SHARERS = PAIRED ? 2 : 1;
-  const int sharer = index % SHARERS;
-  index /= SHARERS;
-  int rest = index / ROW_TILES, row_tile = index % ROW_TILES;
-  if constexpr (BAND < ROW_TILES) {
-    const int band_tiles = n.tiles / (SHARERS * ROW_TILES) * BAND, band = index / band_tiles, in_band = index - band * band_tiles;
-    const int width = ROW_TILES % BAND ? min(BAND, ROW_TILES - band * BAND) : BAND;
-    rest = in_band / width, row_tile = band * BAND + in_band % width;
-  }
-  rest = rest * SHARERS + sharer;
+  const int rest = PAIRED ? index / 2 / ROW_TILES * 2 + index % 2 : index / ROW_TILES;
+  if constexpr (PAIRED) index /= 2;
   const int split = SPLIT ? rest % n.splits : 0;
-  const u64 column = (u64)(u32)abs(n.first_tile - (SPLIT ? rest / n.splits : rest)) * (COLUMN_WARPS * ADVANCE);
+  const u64 column = (u64)(SPLIT ? rest / n.splits : rest) * (COLUMN_WARPS * ADVANCE);
   int item = column >> 31 ? (int)(column / (u32)n.item_columns) : (int)column / n.item_columns;
   if constexpr (PAIRED) item = min(item, n.batch - 1);
   const int chunks = PHASES_H > 1 ? weight_layout().chunks(index / GROUP_ROW_TILES % PHASES_H) : CHUNKS;
-  return {row_tile, item, (int)(column - (u64)item * (u32)n.item_columns),
+  return {index % ROW_TILES, item, (int)(column - (u64)item * (u32)n.item_columns),
           SPLIT ? split * n.split_chunks : 0, SPLIT ? min((split + 1) * n.split_chunks, chunks) : chunks};
 }
 

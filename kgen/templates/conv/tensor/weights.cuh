@@ -29,7 +29,7 @@ DEVICE void gather_weights(Unit* to, const T* w, const Sizes& n, const Tile& til
     return source;
   };
   if constexpr (!TRANSPOSED && (KERNEL_AREA == 1 || FOLD > 0 || WEIGHTS_CHANNELS_LAST)) {
-    if (layout.has_whole_vectors(w, n.w_pitch)) return gather<COUNT, COUNT, Loads::vector>(to, W_STAGE / PARTS, 1, locate, AsLoaded{}, [] { __syncwarp(); });
+    if (layout.has_whole_vectors(w, n.w_pitch)) return gather<COUNT, COUNT, true, true>(to, W_STAGE / PARTS, 1, locate, AsLoaded{}, [] { __syncwarp(); });
   }
-  gather<COUNT, COUNT, Loads::elements>(to, W_STAGE / PARTS, layout.channel_step(n.w_pitch), locate, AsLoaded{}, [] { __syncwarp(); });
+  gather<COUNT, COUNT, false, true>(to, W_STAGE / PARTS, layout.channel_step(n.w_pitch), locate, AsLoaded{}, [] { __syncwarp(); });
 }

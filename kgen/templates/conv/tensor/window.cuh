@@ -37,11 +37,6 @@ template <int RUN> struct ThroughPrologue {
   }
 };
 
-template <int RUN> DEVICE auto input_converter(const Tensors& io, const Sizes& n, int channel_step) {
-  if constexpr (HAS_PROLOGUE) return ThroughPrologue<RUN>{io, n, channel_step};
-  else return AsLoaded{};
-}
-
 // A group of 128 producer threads gathers one chunk. INSIDE: the window is all real elements, evenly spaced in memory.
 template <bool INSIDE, bool VECTOR, class Ready>
 DEVICE void gather_window(Unit* to, const Tensors& io, const Sizes& n, const Tile& tile, int chunk, int thread, Ready ready) {
@@ -84,14 +79,13 @@ DEVICE void gather_window(Unit* to, const Tensors& io, const Sizes& n, const Til
             wanted ? input_slot(first_unit + units_on, (plane_h * PLANES + plane) * PLANE_PITCH + column) : -1, place};
   };
   constexpr int UNIT_LOADS = (VECTOR ? 4 : UNIT) + UNIT * Prologue::OPERANDS, BATCH = LOADS_IN_FLIGHT > UNIT_LOADS ? LOADS_IN_FLIGHT / UNIT_LOADS : 1;
-  const auto convert = input_converter<(Prologue::BY_ITEM && !INSIDE) ? 1 : THREAD_POSITIONS>(io, n, channel_step);
+  const auto convert = [&] {
+    if constexpr (HAS_PROLOGUE) return ThroughPrologue<(Prologue::BY_ITEM && !INSIDE) ? 1 : THREAD_POSITIONS>{io, n, channel_step};
+    else return AsLoaded{};
+  };
   if constexpr (VECTOR && ASYNC_COPIES) copy_units<COUNT>(to, locate, ready);
-  else gather<COUNT, BATCH, VECTOR ? Loads::vector : Loads::elements>(to, X_STAGE / PARTS, channel_step, locate, convert, ready);
+  else gather<COUNT, BATCH, VECTOR>(to, X_STAGE / PARTS, channel_step, locate, convert(), ready);
 }
-
-#if LOADS_PAIRS
-#include "conv/tensor/pairs.cuh"
-#endif
 
 // Whether the window lies within one batch item's row.
 DEVICE bool window_is_inside(const Sizes& n, const Tile& tile, int chunk) {
@@ -119,12 +113,7 @@ DEVICE void gather_input(Unit* to, const Tensors& io, const Sizes& n, const Tile
     }
   }
   if constexpr (!CHANNELS_LAST && !IN_LINES) {
-    if (window_is_inside(n, tile, chunk)) {
-#if LOADS_PAIRS
-      if (window_is_in_pairs(io, n, tile, chunk)) return gather_pairs(to, io, n, tile, chunk, thread, ready);
-#endif
-      return gather_window<true, false>(to, io, n, tile, chunk, thread, ready);
-    }
+    if (window_is_inside(n, tile, chunk)) return gather_window<true, false>(to, io, n, tile, chunk, thread, ready);
   }
   gather_window<false, false>(to, io, n, tile, chunk, thread, ready);
 }
