@@ -20,6 +20,12 @@ template <class E> DEVICE E* opaque(E* global) {
   __builtin_assume(__isGlobal(global));
   return global;
 }
+// `global + count * step`, in one instruction. The compiler's own takes two to four, as it works in elements and 64 bits.
+template <class E> DEVICE const E* stepped(const E* global, int count, int step) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(global) : "r"(count * (int)sizeof(E)), "r"(step));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
 template <class E> DEVICE E* opaque_shared(E* p) { return (E*)__cvta_shared_to_generic((u32)opaque((int)shared_address(p))); }
 // Like opaque_shared, and the address is also worked out here, not again behind each condition that guards an access.
 template <class E> DEVICE E* pinned_shared(E* p) {

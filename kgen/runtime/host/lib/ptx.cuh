@@ -63,6 +63,7 @@ template <int BYTES> DEVICE void copy_async_if(bool wanted, void* to, const void
 }
 template <int BYTES> DEVICE void copy_async_sharing_line(void* to, const void* from, bool real) { copy_async_if<BYTES>(true, to, from, real); }
 template <class V> DEVICE V load_in_order(const V* from) { return __ldg(from); }
+template <class E> DEVICE const E* stepped(const E* global, int count, int step) { return global + (i64)(int)(count * sizeof(E)) / (int)sizeof(E) * step; }
 DEVICE void copy_commit() { emulator::copy_commit(); }
 template <int PENDING> DEVICE void copy_wait() { emulator::copy_wait(PENDING); }
 

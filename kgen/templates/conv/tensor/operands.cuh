@@ -46,8 +46,10 @@ struct AsLoaded {
 };
 
 // Moves COUNT units a thread, BATCH at a time. Their channels are `step` apart, or one aligned vector if VECTOR.
-// `ready` runs once the first loads are under way, and before anything is stored. If ORDERED, no load moves past a barrier in it.
-template <int COUNT, int BATCH, bool VECTOR, bool ORDERED = false, class Locate, class Convert, class Ready>
+// `ready` runs once the first loads are under way, and before anything is stored. If ORDERED, it holds a barrier, and the
+// compiler must keep each batch's loads together, ahead of its stores.
+// APART: the units' addresses are not a constant apart, so their loads can share no arithmetic.
+template <int COUNT, int BATCH, bool VECTOR, bool ORDERED = false, bool APART = false, class Locate, class Convert, class Ready>
 DEVICE void gather(Unit* tile, int part_pitch, int step, Locate locate, Convert convert, Ready ready) {
   constexpr int LOADS = VECTOR ? 4 : UNIT;
   const auto read = [](auto* from) { return ORDERED ? load_in_order(from) : load(from); };
@@ -63,12 +65,14 @@ DEVICE void gather(Unit* tile, int part_pitch, int step, Locate locate, Convert 
         const uint4 v = source.channels > 0 ? read((const uint4*)source.first) : uint4{};
         loaded[i][0] = v.x, loaded[i][1] = v.y, loaded[i][2] = v.z, loaded[i][3] = v.w;
       } else {
+        const auto* from = (const typename BitsOf<sizeof(*source.first)>::type*)source.first;
 #pragma unroll
-        for (int e = 0; e < UNIT; ++e) loaded[i][e] = e < source.channels ? read((const typename BitsOf<sizeof(*source.first)>::type*)source.first + (i64)e * step) : 0;
+        for (int e = 0; e < UNIT; ++e) loaded[i][e] = e < source.channels ? read(APART && e ? stepped(from, e, step) : from + (i64)e * step) : 0;
       }
       operands[i] = convert.load_operands(source);
     }
     if (first == 0) ready();
+    else if (ORDERED) __syncwarp();
 #pragma unroll
     for (int i = 0; i < BATCH && first + i < COUNT; ++i) {
       const auto source = locate(first + i);
@@ -76,6 +80,7 @@ DEVICE void gather(Unit* tile, int part_pitch, int step, Locate locate, Convert 
       const Unit unit = convert.finish(source, loaded[i], operands[i]);
       if (source.slot >= 0) put_unit(tile + source.slot, part_pitch, unit);
     }
+    if (ORDERED && first + BATCH < COUNT) __syncwarp();
   }
 }
 

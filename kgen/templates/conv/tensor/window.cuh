@@ -73,7 +73,9 @@ DEVICE void gather_window(Unit* to, const Tensors& io, const Sizes& n, const Til
       const int t = plane_position(n, point.y, point.x);
       real = t >= 0 && point.exists && (wanted || !HALO_H);
       if (real) place.item = point.item, place.t = t;
-      first += (u32)(place.item - tile.item) * n.x_batch_stride + (u64)(u32)place.t * (u32)position_step;
+      first = (const X*)((const u8*)opaque(origin) + (u32)(place.item - tile.item) * (n.x_batch_stride * sizeof(X)));
+      first = CHANNELS_LAST ? first + (u64)(u32)place.t * (u32)position_step : stepped(first, 1, place.t);
+      first = CHANNELS_LAST ? first + units_on * UNIT : units_on ? stepped(first, units_on * UNIT, channel_step) : first;
     }
     return {first, wanted || !INSIDE ? weight_layout().real_channels(first_channel + units_on * UNIT) : 0, real,
             wanted ? input_slot(first_unit + units_on, (plane_h * PLANES + plane) * PLANE_PITCH + column) : -1, place};
@@ -83,8 +85,9 @@ DEVICE void gather_window(Unit* to, const Tensors& io, const Sizes& n, const Til
     if constexpr (HAS_PROLOGUE) return ThroughPrologue<(Prologue::BY_ITEM && !INSIDE) ? 1 : THREAD_POSITIONS>{io, n, channel_step};
     else return AsLoaded{};
   };
+  constexpr bool WOULD_SPILL = !VECTOR && sizeof(X) == 2 && COUNT * UNIT_LOADS > LOADS_IN_FLIGHT + 32;  // if all loads started at once
   if constexpr (VECTOR && ASYNC_COPIES) copy_units<COUNT>(to, locate, ready);
-  else gather<COUNT, BATCH, VECTOR>(to, X_STAGE / PARTS, channel_step, locate, convert(), ready);
+  else gather<COUNT, BATCH, VECTOR, WOULD_SPILL, !INSIDE && !CHANNELS_LAST>(to, X_STAGE / PARTS, channel_step, locate, convert(), ready);
 }
 
 // Whether the window lies within one batch item's row.
