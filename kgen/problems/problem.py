@@ -37,7 +37,6 @@ class Call:
     x_strides: Shape | None = None  # a convolution's `x` may be a slice with any batch stride and pitch
     weight_stride: int | None = None  # of the first axis of `w`: 0 for expanded weights
     packed: int | None = None  # 1 if `w` is not the weight but its copy from `kgen.generator.conv.tensor.packing`
-    front_first: int | None = None  # 1 to start at the first batch item, where a kernel would start at the last
     starts_early: int | None = None  # 1 if a weight gradient follows kgen's input gradient, so x and dy are complete
 
 
