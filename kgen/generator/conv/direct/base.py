@@ -147,9 +147,8 @@ class DirectStrategy(Strategy[Knobs]):
 
     def launch(self, blocks: int, threads: int, shared_bytes: int = 0) -> Launch:
         """The kernel must call take_turn() of lib/overlap.cuh."""
-        return Launch(
-            self.name, blocks, threads, shared_bytes, overlaps=self.may_overlap and self.target.capability >= 90
-        )
+        overlaps = self.may_overlap and self.target.capability >= 90
+        return Launch(self.name, blocks, threads, shared_bytes, overlaps=overlaps)
 
     def fused_registers(self, outputs: int) -> int:
         """What the prologue and the epilogue add, where the latter works on `outputs` elements at once."""

@@ -88,7 +88,10 @@ class Funnel(DirectStrategy[FunnelKnobs]):
 
     @classmethod
     def guesses(cls, problem: Problem, target: Target, shape: Shape) -> Iterable[FunnelKnobs]:
-        return (FunnelKnobs(**point) for point in points(cls.space(problem, target), warps=(4, 8), waves=(1,)))
+        # With one tile, a lane would load contiguous halves at most two at a time.
+        tiles = (2, 3, 4) if problem.item_size == 2 and not problem.channels_last else (1, 2, 3, 4)
+        chosen = points(cls.space(problem, target), warps=(4, 8), tiles=tiles, waves=(1,))
+        return (FunnelKnobs(**point) for point in chosen)
 
     def legal(self) -> bool:
         return (

@@ -9,6 +9,7 @@ from kgen.generator.conv.forward import ConvSizes, conv_sizes, forward_layer, is
 from kgen.generator.sizes import Divisor, Long, ceil_div
 from kgen.generator.strategy import Cost, Schedule, Space
 from kgen.generator.targets import Target
+from kgen.ops import MAX_EXTENT
 from kgen.problems import Call, Problem, Shape
 
 MOST_SLOTS = 16  # inputs of one column in one channel
@@ -67,6 +68,7 @@ class Small(DirectStrategy[SmallKnobs]):
         layer = forward_layer(problem)
         has_even_phases = not layer.transposed or (layer.dilation == 1 and layer.kernel_size % layer.stride == 0)
         fits = layer.groups == 1 and layer.kernel_size <= MOST_SLOTS * out_step(layer)
+        fits &= layer.group_out * out_step(layer) <= MAX_EXTENT  # rows are counted in 32 bits
         # A lane has at least two words of channels.
         depths = tuple(
             depth for depth in (2, 4, 8, 16, 32) if depth * problem.item_size >= 8 and layer.group_in % depth == 0

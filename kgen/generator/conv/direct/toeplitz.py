@@ -157,7 +157,7 @@ class Toeplitz(WindowStrategy[ToeplitzKnobs]):
             tile = {
                 "channels": (channels,),
                 "columns": (columns,),
-                "repeats": (1, 3, 4, 6, 8, 9) if columns * in_step(layer) % 4 == 0 else (2, 4, 8, 12),
+                "repeats": (3, 4, 6, 8, 9) if columns * in_step(layer) % 4 == 0 else (2, 4, 8, 12),
                 "vectors": (int(columns * out_step(layer) >= 4),),  # with shorter frames, aligned sums share banks
             }
             for team in teams:

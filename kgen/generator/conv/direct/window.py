@@ -55,7 +55,7 @@ def _conflicts(lane_stride: int) -> int:
 
 
 class WindowStrategy(DirectStrategy[Knobs]):
-    """Teams that each copy windows of the input to shared memory. Its knobs include those of `WindowKnobs`."""
+    """Teams that each copy windows of the input to shared memory. A subclass says how they multiply."""
 
     sizes_type = WindowSizes
     products_header: ClassVar[str]
