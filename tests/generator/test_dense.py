@@ -116,8 +116,9 @@ def test_a_split_reduction(taps, stride):
     check(problem, split, shape, fills=FILLS)
 
 
-@pytest.mark.parametrize("weights", [Weights.RESIDENT, Weights.PACKED])
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    ("dtype", "weights"), [("float16", Weights.RESIDENT), ("float16", Weights.PACKED), ("float32", Weights.PACKED)]
+)
 def test_many_filters_are_loaded_in_vectors(dtype, weights, monkeypatch):
     monkeypatch.setattr(tiling, "LONG_PACKING_BYTES", 1000)
     problem = layer("conv1d", 3, dtype, in_channels=56, out_channels=70)

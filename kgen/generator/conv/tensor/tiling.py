@@ -141,7 +141,8 @@ class Tiling:
             if self.weights == Weights.PACKED:
                 are_few = self.packed_bytes <= LONG_PACKING_BYTES
             else:
-                are_few = self.chunks * self.w_stage * self.unit <= 48 * 32 * self.consumer_warps * self.parts
+                loads = self.chunks * self.w_stage * self.unit // (32 * self.consumer_warps)
+                are_few = loads <= 48 or self.problem.item_size == 4  # float32 takes half as many loads for its bytes
             if layer.transposed or are_few:
                 return False
         in_vectors = (layer.group_in | layer.group_out * layer.transposed) % self.unit == 0

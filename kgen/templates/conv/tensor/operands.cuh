@@ -72,7 +72,7 @@ DEVICE void gather(Unit* tile, int part_pitch, int step, Locate locate, Convert 
       operands[i] = convert.load_operands(source);
     }
     if (first == 0) ready();
-    else if (ORDERED) __syncwarp();
+    else if constexpr (ORDERED) __syncwarp();
 #pragma unroll
     for (int i = 0; i < BATCH && first + i < COUNT; ++i) {
       const auto source = locate(first + i);

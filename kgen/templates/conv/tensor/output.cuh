@@ -78,11 +78,13 @@ DEVICE void store_tile(u8* staging, const Tensors& io, const Accumulators& acc, 
                        const Tile& tile, int warp) {
   const WarpStart start(io, n, tile, warp);
   if (start.item >= n.batch) return;
-  bool aligned = !BULK_STORES && ADVANCE == COLUMNS && start.t >= 0 && start.t + PIECE_OUTPUTS <= n.out_length &&
-                 ((HELD_PIECES == 0 && !IN_LINES) || start.in_vectors);
-  for_each_result(io, [&](auto result) {
-    aligned = aligned && (misalignment<16>(result.data) | n.out_length | start.t) % PER_VECTOR<ElementOf<decltype(result)>> == 0;
-  });
+  bool aligned = false;
+  if constexpr (!BULK_STORES && ADVANCE == COLUMNS) {
+    aligned = start.t >= 0 && start.t + PIECE_OUTPUTS <= n.out_length && ((HELD_PIECES == 0 && !IN_LINES) || start.in_vectors);
+    for_each_result(io, [&](auto result) {
+      aligned = aligned && (misalignment<16>(result.data) | n.out_length | start.t) % PER_VECTOR<ElementOf<decltype(result)>> == 0;
+    });
+  }
   Scatter scatter;
 #pragma unroll
   for (int index = 0; index < PIECES; ++index) {

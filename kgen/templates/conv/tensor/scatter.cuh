@@ -2,10 +2,11 @@
 // Stores staged rows that span lines or batch items. A lane takes every 32nd run of 4, 2 or 1 outputs. Where those go is
 // costly to work out, so AHEAD keeps it from one piece to the next if that takes few registers.
 
+constexpr int MOST_KEPT = 8;
+constexpr bool IN_RUNS = (PLANAR || (AHEAD && UP > 1)) && CROP % 2 == 0;  // of more than one output
+
 struct Scatter {
-  static constexpr int MOST_KEPT = AHEAD ? 8 : 0;
-  static constexpr bool IN_RUNS = (PLANAR || (AHEAD && UP > 1)) && CROP % 2 == 0;  // of more than one output
-  i64 offsets[MOST_KEPT + 1];
+  i64 offsets[MOST_KEPT];
   int phase_h;  // that they are for
 
   // The longest run that no edge cuts.
@@ -18,7 +19,7 @@ struct Scatter {
 
   template <int COUNT> DEVICE void store_runs(u8* staging, const Tensors& io, const Sizes& n, const WarpStart& start, const Piece& piece) {
     constexpr int STEPS = (PIECE_OUTPUTS + 32 * COUNT - 1) / (32 * COUNT);
-    constexpr bool KEEPS = STEPS <= MOST_KEPT;
+    constexpr bool KEEPS = AHEAD && STEPS <= MOST_KEPT;
     const auto output = [](int step) { return (int)(step * 32 + threadIdx.x % 32) * COUNT; };
     if (KEEPS && (piece.index == 0 || (ROW_PHASES_H > 1 && piece.phase_h != phase_h))) {
       phase_h = piece.phase_h;
@@ -37,7 +38,8 @@ struct Scatter {
 #pragma unroll
         for (int c = 0; c < PIECE_CHANNELS; ++c) runs[c] = Run<E, COUNT>::read(staged + c * ROW_PITCH<E>);
 #pragma unroll
-        for (int c = 0; c < PIECE_CHANNELS; ++c) runs[c].write_if(offset >= 0 && c < piece.channels, to + (i64)c * n.out_length);
+        for (int c = 0; c < PIECE_CHANNELS; ++c)
+          if (offset >= 0 && c < piece.channels) runs[c].write(to + (i64)c * n.out_length);
       });
     }
   }
