@@ -68,3 +68,13 @@ def test_added_trials_replace_those_of_their_call_and_held_out_layers_stay_out(t
     latest = add(listed, 4.5, 5.25)
     add(held_out, 6.0, 7.0)
     assert [{sample.strategy.config: sample.time_us for sample in call} for call in read_calls(tmp_path)] == [latest]
+
+
+def test_the_fitted_constants_are_what_the_stored_trials_give():
+    """After a change to a cost model or to its trials, run `python benchmarks/fit_cost.py`."""
+    fit = Fit(read_calls())
+    found, stored = json.loads(fit.text(fit.fit(range(len(fit.calls))))), json.loads(fitted.FITTED.read_bytes())
+    for part in ("weights", "rates"):
+        assert found[part].keys() == stored[part].keys()
+        for name, constants in stored[part].items():
+            assert found[part][name] == pytest.approx(constants, rel=0.03), name
