@@ -94,7 +94,7 @@ def test_an_overlapping_launch_must_await_the_one_before(small_plan):
 def test_an_overlapping_launch_writes_nothing_before_it_waits(small_plan):
     bodies = "", "if (n.count) await_previous_launch(); y[t] = x[t];"
     assert run(small_plan(*bodies, overlap=True, count=1)).equal(X)
-    with pytest.raises(LaunchError, match="writes argument .* without await_previous_launch"):
+    with pytest.raises(LaunchError, match=r"writes argument .* without await_previous_launch"):
         run(small_plan(*bodies, overlap=True))
 
 

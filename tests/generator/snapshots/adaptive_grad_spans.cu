@@ -6,6 +6,7 @@ constexpr int RANK = 3;
 constexpr bool IS_MAX = false, CHANNELS_LAST = false;
 [[maybe_unused]] constexpr bool HAS_PROLOGUE = false, HAS_EPILOGUE = false, OUT_CHANNELS_LAST = false;
 [[maybe_unused]] constexpr bool STAGED = false;  // whether the epilogue's tensors pass through shared memory
+constexpr bool OVERLAPS = true;  // whether it starts while the kernel before it ends
 constexpr int THREADS = 128;
 constexpr int STORES = 1;  // of 16 bytes, by each thread
 // Whether the epilogue depends on an element's plane or position, and not just on its index.
@@ -45,6 +46,12 @@ template <class E> DEVICE E* opaque(E* global) {
   __builtin_assume(__isGlobal(global));
   return global;
 }
+// `global + count * step`, in one instruction. The compiler's own takes two to four, as it works in elements and 64 bits.
+template <class E> DEVICE const E* stepped(const E* global, int count, int step) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(global) : "r"(count * (int)sizeof(E)), "r"(step));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
 template <class E> DEVICE E* opaque_shared(E* p) { return (E*)__cvta_shared_to_generic((u32)opaque((int)shared_address(p))); }
 // Like opaque_shared, and the address is also worked out here, not again behind each condition that guards an access.
 template <class E> DEVICE E* pinned_shared(E* p) {
@@ -66,6 +73,15 @@ template <class V> DEVICE void store_if(bool wanted, V* to, const V& v) {
 #undef KGEN_STORE
 }
 
+// A load that stays between the barriers around it. The compiler may move a `load` next to its use, and wait for it there.
+template <class V> DEVICE V load_in_order(const V* from) {
+  V v;
+  if constexpr (sizeof(V) == 16) asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+  else if constexpr (sizeof(V) == 4) asm volatile("ld.global.b32 %0, [%1];" : "=r"(v) : "l"(from));
+  else asm volatile("ld.global.b16 %0, [%1];" : "=h"(v) : "l"(from));
+  return v;
+}
+
 // A predicated load through the read-only cache, or zero if `wanted` is 0. One or two bytes are widened to a word. A load
 // behind a branch is often followed by a move of its result, which waits for it there, however much later it is used.
 template <class V> DEVICE void load_or_zero(u32 wanted, u32* words, const V* from) {
@@ -80,6 +96,9 @@ template <class V> DEVICE void load_or_zero(u32 wanted, u32* words, const V* fro
   else KGEN_LOAD("%1, 0; @p ld.global.nc.u8 %0, [%2]", "+r"(words[0]));
 #undef KGEN_LOAD
 }
+
+// Drops 128 aligned bytes from L2 without writing them to memory. Their contents are then undefined.
+DEVICE void discard_line(void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
 
 // ---- Numbers
 
@@ -232,10 +251,26 @@ DEVICE void release_next_launch() {
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
+// Compilers may move a load of read-only memory before the wait, but not before a branch that depends on it. No grid is empty.
 DEVICE void await_previous_launch() {
+#if __CUDA_ARCH__ >= 900
+  u32 blocks;
+  asm volatile("griddepcontrol.wait; mov.u32 %0, %%nctaid.x;" : "=r"(blocks)::"memory");
+  if (blocks == 0) __trap();
+#endif
+}
+
+// The same, where only stores and asynchronous copies must wait. Inside a loop, the branch would cost the uniform registers.
+DEVICE void await_without_branch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// For a kernel that reads what earlier launches wrote without waiting itself: L1 may still hold what they read.
+// An acquiring load of any byte empties it. A fence would too, but takes a thousand clocks.
+DEVICE void forget_cached_loads(const void* readable) {
+  asm volatile("{ .reg .b32 unused; ld.acquire.gpu.global.u8 unused, [%0]; }" ::"l"(readable) : "memory");
 }
 
 // ---- Bulk copies (sm_90 and later). Addresses and sizes are multiples of 16 bytes.
@@ -258,6 +293,25 @@ DEVICE void bulk_prefetch(const void* from, int bytes) { asm volatile("cp.async.
 DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Waits until all but PENDING groups of this thread's stores have read their source. Call it before the block ends.
 template <int PENDING> DEVICE void bulk_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+
+// ---- Pairs of blocks (sm_90 and later): kernels with `__cluster_dims__(2, 1, 1)`
+
+// Among all threads of both blocks. After it, each may use the barriers that the other has initialised.
+DEVICE void sync_pair() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+// Arrives at the barrier that lies at the same place in block `rank` of the pair.
+DEVICE void barrier_arrive_in(int rank, Barrier* b) {
+  asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }"
+               ::"r"(shared_address(b)), "r"(rank) : "memory");
+}
+// A bulk_load of a multiple of 32 bytes, which both blocks make alike. Each fetches half, and delivers it to both.
+DEVICE void bulk_load_in_pair(void* to, const void* from, int bytes, Barrier* b) {
+  const int half = bytes / 2, on = blockIdx.x % 2 * half;
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(b)), "r"(bytes) : "memory");
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
+               ::"r"(shared_address(to) + on), "l"((const u8*)from + on), "r"(half), "r"(shared_address(b)), "h"((u16)3) : "memory");
+}
 
 // ---- Tensor cores, one warp at a time
 
@@ -319,13 +373,13 @@ template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.d
 
 // Division by a run-time size, as a multiply and a shift. Right for 0 <= i < 2^31.
 struct Divisor {
-  int value;
+  int divisor;
   u32 multiplier;
   int shift;
-  DEVICE operator int() const { return value; }
+  DEVICE operator int() const { return divisor; }
 };
 DEVICE int operator/(int i, const Divisor& d) { return (int)((u64)(u32)i * d.multiplier >> d.shift); }
-DEVICE int operator%(int i, const Divisor& d) { return i - i / d * d.value; }
+DEVICE int operator%(int i, const Divisor& d) { return i - i / d * d.divisor; }
 
 // N elements that move as one access of 2, 4, 8 or 16 bytes.
 template <class E, int N> struct alignas(sizeof(E) * N) Vec {
@@ -471,6 +525,17 @@ DEVICE Window joined(const Window& window, const Sizes& n) {
   if (RANK < 2 || n.out_width > 1) return window;
   if (RANK < 3 || n.out_height > 1) return {window.corner, window.slices, 1, window.rows * window.columns};
   return {window.corner, 1, 1, window.taps()};
+}
+
+// For a kernel that may start while the one before it ends: see `Launch.overlaps`.
+
+// Comes before any access to global memory. The next kernel may then find its own work while this one runs.
+// An H100 ends blocks that release at only half its usual rate, and a block that ends has released anyway. So in a grid
+// of more blocks than can run at once, only the last ones release early.
+DEVICE void take_turn() {
+  constexpr u32 MOST_AT_ONCE = 2112, LAST_BLOCKS = 528;
+  await_previous_launch();
+  if (gridDim.x <= MOST_AT_ONCE || gridDim.x - blockIdx.x <= LAST_BLOCKS) release_next_launch();
 }
 
 // Elements of 2 or 4 bytes, packed into an array of 32-bit registers as vector loads leave them.
@@ -700,14 +765,6 @@ template <class Visit> DEVICE void for_each_result(const Tensors& io, Visit visi
 
 // Only a fused kernel tells a contiguous tensor's channels from its batch items.
 DEVICE auto channel_count(const Sizes& n) { return 1; }
-// For a kernel that may start while the one before it ends: see `Launch.overlaps`.
-
-// Comes before any access to global memory. The next kernel may then find its own work while this one runs.
-DEVICE void take_turn() {
-  await_previous_launch();
-  release_next_launch();
-}
-
 // Runs a pool's prologue and epilogue. It needs `Tensors`, `Prologue`, `Epilogue` and the constants of pool/fusion.jinja.
 //
 // Both work on runs: N neighbouring channels if the pool is channels-last, and otherwise N neighbours in a row. N is a
@@ -841,7 +898,7 @@ adaptive_grad_spans(const T* __restrict__ dy, const Offset* __restrict__ offsets
   const i64 first_span = n.elements <= 0x7FFFFFFF - CHUNK ? quotient((int)start + first, n.span) : quotient(start + first, n.span);
   const int skipped = (int)(start - first_span * n.span);
   const bool in_vectors = n.span >= VECTOR && (!HAS_EPILOGUE || fused_tensors_aligned<Epilogue>(io)) && (!READS_PLACE || input_volume(n) % VECTOR == 0);
-  take_turn();
+  if constexpr (OVERLAPS) take_turn();
 
   if (!in_vectors || first > 0 || end < CHUNK) {
 #pragma unroll 4

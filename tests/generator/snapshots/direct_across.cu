@@ -46,6 +46,8 @@ constexpr int LOW_OFFSET = -6, WINDOW = 15;  // the inputs of a run
 constexpr int KEPT = 120;  // outputs that a block stores in each row
 constexpr int ROW_WORDS = 129, FILTER_PITCH = 9;  // in shared memory: odd, to spread over the banks
 
+[[maybe_unused]] constexpr bool BACKWARDS = false;  // see block_number()
+
 // All inline PTX, but for wgmma's operand lists. The host emulator has a twin of each function.
 
 // The block's dynamic shared memory. Kernels declare no other.
@@ -63,6 +65,12 @@ DEVICE int opaque(int v) {
 }
 template <class E> DEVICE E* opaque(E* global) {
   asm("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+// `global + count * step`, in one instruction. The compiler's own takes two to four, as it works in elements and 64 bits.
+template <class E> DEVICE const E* stepped(const E* global, int count, int step) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(global) : "r"(count * (int)sizeof(E)), "r"(step));
   __builtin_assume(__isGlobal(global));
   return global;
 }
@@ -87,6 +95,15 @@ template <class V> DEVICE void store_if(bool wanted, V* to, const V& v) {
 #undef KGEN_STORE
 }
 
+// A load that stays between the barriers around it. The compiler may move a `load` next to its use, and wait for it there.
+template <class V> DEVICE V load_in_order(const V* from) {
+  V v;
+  if constexpr (sizeof(V) == 16) asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+  else if constexpr (sizeof(V) == 4) asm volatile("ld.global.b32 %0, [%1];" : "=r"(v) : "l"(from));
+  else asm volatile("ld.global.b16 %0, [%1];" : "=h"(v) : "l"(from));
+  return v;
+}
+
 // A predicated load through the read-only cache, or zero if `wanted` is 0. One or two bytes are widened to a word. A load
 // behind a branch is often followed by a move of its result, which waits for it there, however much later it is used.
 template <class V> DEVICE void load_or_zero(u32 wanted, u32* words, const V* from) {
@@ -101,6 +118,9 @@ template <class V> DEVICE void load_or_zero(u32 wanted, u32* words, const V* fro
   else KGEN_LOAD("%1, 0; @p ld.global.nc.u8 %0, [%2]", "+r"(words[0]));
 #undef KGEN_LOAD
 }
+
+// Drops 128 aligned bytes from L2 without writing them to memory. Their contents are then undefined.
+DEVICE void discard_line(void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
 
 // ---- Numbers
 
@@ -253,10 +273,26 @@ DEVICE void release_next_launch() {
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
+// Compilers may move a load of read-only memory before the wait, but not before a branch that depends on it. No grid is empty.
 DEVICE void await_previous_launch() {
+#if __CUDA_ARCH__ >= 900
+  u32 blocks;
+  asm volatile("griddepcontrol.wait; mov.u32 %0, %%nctaid.x;" : "=r"(blocks)::"memory");
+  if (blocks == 0) __trap();
+#endif
+}
+
+// The same, where only stores and asynchronous copies must wait. Inside a loop, the branch would cost the uniform registers.
+DEVICE void await_without_branch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// For a kernel that reads what earlier launches wrote without waiting itself: L1 may still hold what they read.
+// An acquiring load of any byte empties it. A fence would too, but takes a thousand clocks.
+DEVICE void forget_cached_loads(const void* readable) {
+  asm volatile("{ .reg .b32 unused; ld.acquire.gpu.global.u8 unused, [%0]; }" ::"l"(readable) : "memory");
 }
 
 // ---- Bulk copies (sm_90 and later). Addresses and sizes are multiples of 16 bytes.
@@ -279,6 +315,25 @@ DEVICE void bulk_prefetch(const void* from, int bytes) { asm volatile("cp.async.
 DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Waits until all but PENDING groups of this thread's stores have read their source. Call it before the block ends.
 template <int PENDING> DEVICE void bulk_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+
+// ---- Pairs of blocks (sm_90 and later): kernels with `__cluster_dims__(2, 1, 1)`
+
+// Among all threads of both blocks. After it, each may use the barriers that the other has initialised.
+DEVICE void sync_pair() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+// Arrives at the barrier that lies at the same place in block `rank` of the pair.
+DEVICE void barrier_arrive_in(int rank, Barrier* b) {
+  asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }"
+               ::"r"(shared_address(b)), "r"(rank) : "memory");
+}
+// A bulk_load of a multiple of 32 bytes, which both blocks make alike. Each fetches half, and delivers it to both.
+DEVICE void bulk_load_in_pair(void* to, const void* from, int bytes, Barrier* b) {
+  const int half = bytes / 2, on = blockIdx.x % 2 * half;
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(b)), "r"(bytes) : "memory");
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
+               ::"r"(shared_address(to) + on), "l"((const u8*)from + on), "r"(half), "r"(shared_address(b)), "h"((u16)3) : "memory");
+}
 
 // ---- Tensor cores, one warp at a time
 
@@ -340,13 +395,13 @@ template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.d
 
 // Division by a run-time size, as a multiply and a shift. Right for 0 <= i < 2^31.
 struct Divisor {
-  int value;
+  int divisor;
   u32 multiplier;
   int shift;
-  DEVICE operator int() const { return value; }
+  DEVICE operator int() const { return divisor; }
 };
 DEVICE int operator/(int i, const Divisor& d) { return (int)((u64)(u32)i * d.multiplier >> d.shift); }
-DEVICE int operator%(int i, const Divisor& d) { return i - i / d * d.value; }
+DEVICE int operator%(int i, const Divisor& d) { return i - i / d * d.divisor; }
 
 // N elements that move as one access of 2, 4, 8 or 16 bytes.
 template <class E, int N> struct alignas(sizeof(E) * N) Vec {
@@ -756,6 +811,17 @@ template <int COUNT, bool ALONG_ROW> struct OutputRun {
   }
 };
 
+// For a kernel that may start while the one before it ends: see `Launch.overlaps`.
+
+// Comes before any access to global memory. The next kernel may then find its own work while this one runs.
+// An H100 ends blocks that release at only half its usual rate, and a block that ends has released anyway. So in a grid
+// of more blocks than can run at once, only the last ones release early.
+DEVICE void take_turn() {
+  constexpr u32 MOST_AT_ONCE = 2112, LAST_BLOCKS = 528;
+  await_previous_launch();
+  if (gridDim.x <= MOST_AT_ONCE || gridDim.x - blockIdx.x <= LAST_BLOCKS) release_next_launch();
+}
+
 // Splits a flat index into coordinates.
 
 // A base is an int or a Divisor. A Divisor's multiplication serves only indices below 2^31.
@@ -788,6 +854,10 @@ template <class... Bases> DEVICE Digits<sizeof...(Bases) + 1> digits_of(i64 inde
 
 
 DEVICE constexpr int floor_div(int a, int b) { return a / b - (a % b < 0); }
+
+// An input gradient takes its blocks from last to first. The end of its input was written last, so it may still be in L2.
+// And the weight gradient, which follows, begins with what this kernel read last.
+DEVICE u32 block_number() { return BACKWARDS ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
 
 // Both ops as a walk over the columns of one axis. A column is one output of a convolution, or `stride` neighbouring
 // outputs (its phases) of a transposed one. Tap k adds input `column * IN_STEP + offset(k)` to output
@@ -905,8 +975,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 direct_across(const X* __restrict__ x, const T* __restrict__ w, const Bias* __restrict__ bias, float* __restrict__ y, const Sizes n) {
   const Tensors io = {x, w, bias, y};
   constexpr int CHANNEL_TILES = (OUT_CHANNELS + ROWS - 1) / ROWS;
-  const int thread = threadIdx.x, lane = thread % 32, warp = thread / 32, block = blockIdx.x / CHANNEL_TILES;
-  const int first_channel = blockIdx.x % CHANNEL_TILES * ROWS, channels = min(OUT_CHANNELS - first_channel, ROWS);
+  const int thread = threadIdx.x, lane = thread % 32, warp = thread / 32, block = block_number() / CHANNEL_TILES;
+  const int first_channel = block_number() % CHANNEL_TILES * ROWS, channels = min(OUT_CHANNELS - first_channel, ROWS);
   const int item = block / n.tiles, first = block % n.tiles * KEPT - SECTOR;
   u32* results = (u32*)shared_memory();
   float* filters = (float*)(results + ROWS * ROW_WORDS);  // the weights, then the bias
@@ -915,6 +985,7 @@ direct_across(const X* __restrict__ x, const T* __restrict__ w, const Bias* __re
   Inputs windows[GROUP_IN][WINDOW];
   const int first_in = (first_channel + lane * WIDTH) / GROUP_OUT * GROUP_IN;
   const int start = (first + warp * RUN) / OUT_STEP * IN_STEP + LOW_OFFSET;
+  take_turn();
   if (active) {
 #pragma unroll
     for (int in = 0; in < GROUP_IN; ++in) fetch_window(windows[in], x, n, item, first_in + in, start);

@@ -46,6 +46,8 @@ constexpr int OWN_A = 4, OWN_B = 10;  // a thread's
 constexpr int CHUNK = 16;  // of each row, in one step
 constexpr int PITCH = 20;  // floats between rows in shared memory: neighbours fall in different banks
 
+[[maybe_unused]] constexpr bool BACKWARDS = false;  // see block_number()
+
 // All inline PTX, but for wgmma's operand lists. The host emulator has a twin of each function.
 
 // The block's dynamic shared memory. Kernels declare no other.
@@ -63,6 +65,12 @@ DEVICE int opaque(int v) {
 }
 template <class E> DEVICE E* opaque(E* global) {
   asm("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+// `global + count * step`, in one instruction. The compiler's own takes two to four, as it works in elements and 64 bits.
+template <class E> DEVICE const E* stepped(const E* global, int count, int step) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(global) : "r"(count * (int)sizeof(E)), "r"(step));
   __builtin_assume(__isGlobal(global));
   return global;
 }
@@ -87,6 +95,15 @@ template <class V> DEVICE void store_if(bool wanted, V* to, const V& v) {
 #undef KGEN_STORE
 }
 
+// A load that stays between the barriers around it. The compiler may move a `load` next to its use, and wait for it there.
+template <class V> DEVICE V load_in_order(const V* from) {
+  V v;
+  if constexpr (sizeof(V) == 16) asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+  else if constexpr (sizeof(V) == 4) asm volatile("ld.global.b32 %0, [%1];" : "=r"(v) : "l"(from));
+  else asm volatile("ld.global.b16 %0, [%1];" : "=h"(v) : "l"(from));
+  return v;
+}
+
 // A predicated load through the read-only cache, or zero if `wanted` is 0. One or two bytes are widened to a word. A load
 // behind a branch is often followed by a move of its result, which waits for it there, however much later it is used.
 template <class V> DEVICE void load_or_zero(u32 wanted, u32* words, const V* from) {
@@ -101,6 +118,9 @@ template <class V> DEVICE void load_or_zero(u32 wanted, u32* words, const V* fro
   else KGEN_LOAD("%1, 0; @p ld.global.nc.u8 %0, [%2]", "+r"(words[0]));
 #undef KGEN_LOAD
 }
+
+// Drops 128 aligned bytes from L2 without writing them to memory. Their contents are then undefined.
+DEVICE void discard_line(void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
 
 // ---- Numbers
 
@@ -253,10 +273,26 @@ DEVICE void release_next_launch() {
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
+// Compilers may move a load of read-only memory before the wait, but not before a branch that depends on it. No grid is empty.
 DEVICE void await_previous_launch() {
+#if __CUDA_ARCH__ >= 900
+  u32 blocks;
+  asm volatile("griddepcontrol.wait; mov.u32 %0, %%nctaid.x;" : "=r"(blocks)::"memory");
+  if (blocks == 0) __trap();
+#endif
+}
+
+// The same, where only stores and asynchronous copies must wait. Inside a loop, the branch would cost the uniform registers.
+DEVICE void await_without_branch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// For a kernel that reads what earlier launches wrote without waiting itself: L1 may still hold what they read.
+// An acquiring load of any byte empties it. A fence would too, but takes a thousand clocks.
+DEVICE void forget_cached_loads(const void* readable) {
+  asm volatile("{ .reg .b32 unused; ld.acquire.gpu.global.u8 unused, [%0]; }" ::"l"(readable) : "memory");
 }
 
 // ---- Bulk copies (sm_90 and later). Addresses and sizes are multiples of 16 bytes.
@@ -279,6 +315,25 @@ DEVICE void bulk_prefetch(const void* from, int bytes) { asm volatile("cp.async.
 DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Waits until all but PENDING groups of this thread's stores have read their source. Call it before the block ends.
 template <int PENDING> DEVICE void bulk_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+
+// ---- Pairs of blocks (sm_90 and later): kernels with `__cluster_dims__(2, 1, 1)`
+
+// Among all threads of both blocks. After it, each may use the barriers that the other has initialised.
+DEVICE void sync_pair() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+// Arrives at the barrier that lies at the same place in block `rank` of the pair.
+DEVICE void barrier_arrive_in(int rank, Barrier* b) {
+  asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }"
+               ::"r"(shared_address(b)), "r"(rank) : "memory");
+}
+// A bulk_load of a multiple of 32 bytes, which both blocks make alike. Each fetches half, and delivers it to both.
+DEVICE void bulk_load_in_pair(void* to, const void* from, int bytes, Barrier* b) {
+  const int half = bytes / 2, on = blockIdx.x % 2 * half;
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(b)), "r"(bytes) : "memory");
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
+               ::"r"(shared_address(to) + on), "l"((const u8*)from + on), "r"(half), "r"(shared_address(b)), "h"((u16)3) : "memory");
+}
 
 // ---- Tensor cores, one warp at a time
 
@@ -340,13 +395,13 @@ template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.d
 
 // Division by a run-time size, as a multiply and a shift. Right for 0 <= i < 2^31.
 struct Divisor {
-  int value;
+  int divisor;
   u32 multiplier;
   int shift;
-  DEVICE operator int() const { return value; }
+  DEVICE operator int() const { return divisor; }
 };
 DEVICE int operator/(int i, const Divisor& d) { return (int)((u64)(u32)i * d.multiplier >> d.shift); }
-DEVICE int operator%(int i, const Divisor& d) { return i - i / d * d.value; }
+DEVICE int operator%(int i, const Divisor& d) { return i - i / d * d.divisor; }
 
 // N elements that move as one access of 2, 4, 8 or 16 bytes.
 template <class E, int N> struct alignas(sizeof(E) * N) Vec {
@@ -756,6 +811,17 @@ template <int COUNT, bool ALONG_ROW> struct OutputRun {
   }
 };
 
+// For a kernel that may start while the one before it ends: see `Launch.overlaps`.
+
+// Comes before any access to global memory. The next kernel may then find its own work while this one runs.
+// An H100 ends blocks that release at only half its usual rate, and a block that ends has released anyway. So in a grid
+// of more blocks than can run at once, only the last ones release early.
+DEVICE void take_turn() {
+  constexpr u32 MOST_AT_ONCE = 2112, LAST_BLOCKS = 528;
+  await_previous_launch();
+  if (gridDim.x <= MOST_AT_ONCE || gridDim.x - blockIdx.x <= LAST_BLOCKS) release_next_launch();
+}
+
 // Splits a flat index into coordinates.
 
 // A base is an int or a Divisor. A Divisor's multiplication serves only indices below 2^31.
@@ -788,6 +854,10 @@ template <class... Bases> DEVICE Digits<sizeof...(Bases) + 1> digits_of(i64 inde
 
 
 DEVICE constexpr int floor_div(int a, int b) { return a / b - (a % b < 0); }
+
+// An input gradient takes its blocks from last to first. The end of its input was written last, so it may still be in L2.
+// And the weight gradient, which follows, begins with what this kernel read last.
+DEVICE u32 block_number() { return BACKWARDS ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
 
 // Both ops as a walk over the columns of one axis. A column is one output of a convolution, or `stride` neighbouring
 // outputs (its phases) of a transposed one. Tap k adds input `column * IN_STEP + offset(k)` to output
@@ -860,12 +930,12 @@ struct InputRow {
   }
 };
 
-// Shared memory holds floats, whatever T is. Floats get there by asynchronous copies. Halves wait in a register between
-// start_move() and finish_move(), which converts them.
+// Moves elements to shared memory, which holds them as floats or as T. Floats get there by asynchronous copies. Halves wait
+// in a register between start_move() and finish_move().
 constexpr bool ASYNC = sizeof(T) == 4;
 
 // Moves a zero, and reads nothing, unless `real`.
-DEVICE void start_move(float* to, T& held, const T* from, bool real = true) {
+template <class E> DEVICE void start_move(E* to, T& held, const T* from, bool real = true) {
   if constexpr (ASYNC) copy_async<4>(to, from, real ? 4 : 0);
   else held = real ? load(from) : T{};
 }
@@ -875,8 +945,12 @@ DEVICE void commit_moves() {
 DEVICE void await_moves() {
   if constexpr (ASYNC) copy_wait<0>();
 }
-DEVICE void finish_move(float* to, const T& held) {
-  if constexpr (!ASYNC) *to = to_float(held);
+template <class E> DEVICE void put(E* to, const T& value) {
+  if constexpr (is_same<E, T>) *to = value;
+  else *to = to_float(value);
+}
+template <class E> DEVICE void finish_move(E* to, const T& held) {
+  if constexpr (!ASYNC) put(to, held);
 }
 
 // The same for an input element. With a prologue it always waits in registers, and the prologue runs as it is finished.
@@ -885,13 +959,13 @@ struct InputMove {
   RawInput raw;
 
   // `place.t` counts along the padded row.
-  DEVICE void start(float* to, const Tensors& io, const Sizes& n, const X* from, Place place, bool real) {
+  template <class E> DEVICE void start(E* to, const Tensors& io, const Sizes& n, const X* from, Place place, bool real) {
     place.t = source_position(place.t, n.length);
     if constexpr (HAS_PROLOGUE) raw = RawInput::load_if(real, io, n, from, place);
     else start_move(to, held, (const T*)from, real);
   }
-  DEVICE void finish(float* to, const Prologue& prologue, bool real) const {
-    if constexpr (HAS_PROLOGUE) *to = to_float(after_prologue(prologue, raw, real));
+  template <class E> DEVICE void finish(E* to, const Prologue& prologue, bool real) const {
+    if constexpr (HAS_PROLOGUE) put(to, after_prologue(prologue, raw, real));
     else finish_move(to, held);
   }
 };
@@ -931,7 +1005,7 @@ struct Tile {
   const T* filters;
 
   DEVICE Tile(const X* x, const T* w, const Sizes& n) {
-    const auto digits = digits_of(blockIdx.x, 0, (GROUP_OUT + B_ROWS - 1) / B_ROWS, n.tiles, GROUPS);
+    const auto digits = digits_of(block_number(), 0, (GROUP_OUT + B_ROWS - 1) / B_ROWS, n.tiles, GROUPS);
     first_out = digits.at[0] * B_ROWS, first_frame = digits.at[1] * A_ROWS, group = digits.at[2], item = digits.at[3];
     row = threadIdx.x / CHUNK, column = threadIdx.x % CHUNK;
     rows = x + input_offset(n, item, group * GROUP_IN, 0);
@@ -1011,6 +1085,7 @@ direct_frames(const X* __restrict__ x, const T* __restrict__ w, const Bias* __re
     tile.for_each_load(n, step, input, weight);
   };
 
+  take_turn();
   start(0, slots(0));
   float sums[OWN_B][OWN_A];
 #pragma unroll

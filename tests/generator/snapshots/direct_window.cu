@@ -40,17 +40,21 @@ template <Pad MODE, int BEFORE, int AFTER> DEVICE int padded_position(int t, int
 constexpr Pad PADDING_MODE = Pad::zeros;
 [[maybe_unused]] constexpr bool HAS_PROLOGUE = false, HAS_EPILOGUE = false, OUT_CHANNELS_LAST = true;
 
-constexpr int WARPS = 4;
-constexpr int CHANNELS = 1, COLUMNS = 7;  // a thread's outputs
+constexpr int WARPS = 4, TEAM_WARPS = 1, TEAM = 32 * TEAM_WARPS;  // a team is one warp, or the whole block
+constexpr int CHANNELS = 1, TEAM_COLUMNS = 224;  // a team's outputs
 constexpr int CHANNEL_TILES = 2;  // in a group
 constexpr int DEPTH = 1, STEPS = 1;  // input channels in a step, and steps in a sum
 constexpr bool SPLIT = false;  // whether several warps may share one sum
-constexpr int CHUNK = 7;  // taps that are unrolled together
-constexpr int LOW_OFFSET = -6, WINDOW = 237;  // a warp's inputs in one channel
+constexpr int LOW_OFFSET = -6, WINDOW = 237;  // a team's inputs in one channel
+// A team's shared memory holds one or two buffers, each of DEPTH windows and then DEPTH filters. Its sums replace them.
+constexpr int WINDOW_PITCH = 240, FILTER_PITCH = 8, BUFFER = 248, FILTERS_AT = DEPTH * WINDOW_PITCH;
+constexpr int SUMS_PITCH = 896, TEAM_FLOATS = 896;
+constexpr bool STORES_VECTORS = false;
+constexpr int COLUMNS = TEAM_COLUMNS / 32;  // of a thread
+constexpr int CHUNK = 7, CHUNKS = KERNEL_SIZE / CHUNK;  // taps that are unrolled together
 constexpr int INPUT_VECTOR = 1, OUTPUT_VECTOR = 4;  // floats in one access to shared memory
-// Shared memory, in floats. A buffer is DEPTH windows, then DEPTH filters as [tap][output channel].
-constexpr int WINDOW_PITCH = 240, FILTER_PITCH = 8;
-constexpr int BUFFER = 248, WARP_FLOATS = 896;
+
+[[maybe_unused]] constexpr bool BACKWARDS = false;  // see block_number()
 
 // All inline PTX, but for wgmma's operand lists. The host emulator has a twin of each function.
 
@@ -69,6 +73,12 @@ DEVICE int opaque(int v) {
 }
 template <class E> DEVICE E* opaque(E* global) {
   asm("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+// `global + count * step`, in one instruction. The compiler's own takes two to four, as it works in elements and 64 bits.
+template <class E> DEVICE const E* stepped(const E* global, int count, int step) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(global) : "r"(count * (int)sizeof(E)), "r"(step));
   __builtin_assume(__isGlobal(global));
   return global;
 }
@@ -93,6 +103,15 @@ template <class V> DEVICE void store_if(bool wanted, V* to, const V& v) {
 #undef KGEN_STORE
 }
 
+// A load that stays between the barriers around it. The compiler may move a `load` next to its use, and wait for it there.
+template <class V> DEVICE V load_in_order(const V* from) {
+  V v;
+  if constexpr (sizeof(V) == 16) asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+  else if constexpr (sizeof(V) == 4) asm volatile("ld.global.b32 %0, [%1];" : "=r"(v) : "l"(from));
+  else asm volatile("ld.global.b16 %0, [%1];" : "=h"(v) : "l"(from));
+  return v;
+}
+
 // A predicated load through the read-only cache, or zero if `wanted` is 0. One or two bytes are widened to a word. A load
 // behind a branch is often followed by a move of its result, which waits for it there, however much later it is used.
 template <class V> DEVICE void load_or_zero(u32 wanted, u32* words, const V* from) {
@@ -107,6 +126,9 @@ template <class V> DEVICE void load_or_zero(u32 wanted, u32* words, const V* fro
   else KGEN_LOAD("%1, 0; @p ld.global.nc.u8 %0, [%2]", "+r"(words[0]));
 #undef KGEN_LOAD
 }
+
+// Drops 128 aligned bytes from L2 without writing them to memory. Their contents are then undefined.
+DEVICE void discard_line(void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
 
 // ---- Numbers
 
@@ -259,10 +281,26 @@ DEVICE void release_next_launch() {
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
+// Compilers may move a load of read-only memory before the wait, but not before a branch that depends on it. No grid is empty.
 DEVICE void await_previous_launch() {
+#if __CUDA_ARCH__ >= 900
+  u32 blocks;
+  asm volatile("griddepcontrol.wait; mov.u32 %0, %%nctaid.x;" : "=r"(blocks)::"memory");
+  if (blocks == 0) __trap();
+#endif
+}
+
+// The same, where only stores and asynchronous copies must wait. Inside a loop, the branch would cost the uniform registers.
+DEVICE void await_without_branch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// For a kernel that reads what earlier launches wrote without waiting itself: L1 may still hold what they read.
+// An acquiring load of any byte empties it. A fence would too, but takes a thousand clocks.
+DEVICE void forget_cached_loads(const void* readable) {
+  asm volatile("{ .reg .b32 unused; ld.acquire.gpu.global.u8 unused, [%0]; }" ::"l"(readable) : "memory");
 }
 
 // ---- Bulk copies (sm_90 and later). Addresses and sizes are multiples of 16 bytes.
@@ -285,6 +323,25 @@ DEVICE void bulk_prefetch(const void* from, int bytes) { asm volatile("cp.async.
 DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Waits until all but PENDING groups of this thread's stores have read their source. Call it before the block ends.
 template <int PENDING> DEVICE void bulk_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+
+// ---- Pairs of blocks (sm_90 and later): kernels with `__cluster_dims__(2, 1, 1)`
+
+// Among all threads of both blocks. After it, each may use the barriers that the other has initialised.
+DEVICE void sync_pair() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+// Arrives at the barrier that lies at the same place in block `rank` of the pair.
+DEVICE void barrier_arrive_in(int rank, Barrier* b) {
+  asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }"
+               ::"r"(shared_address(b)), "r"(rank) : "memory");
+}
+// A bulk_load of a multiple of 32 bytes, which both blocks make alike. Each fetches half, and delivers it to both.
+DEVICE void bulk_load_in_pair(void* to, const void* from, int bytes, Barrier* b) {
+  const int half = bytes / 2, on = blockIdx.x % 2 * half;
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(b)), "r"(bytes) : "memory");
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
+               ::"r"(shared_address(to) + on), "l"((const u8*)from + on), "r"(half), "r"(shared_address(b)), "h"((u16)3) : "memory");
+}
 
 // ---- Tensor cores, one warp at a time
 
@@ -346,13 +403,13 @@ template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.d
 
 // Division by a run-time size, as a multiply and a shift. Right for 0 <= i < 2^31.
 struct Divisor {
-  int value;
+  int divisor;
   u32 multiplier;
   int shift;
-  DEVICE operator int() const { return value; }
+  DEVICE operator int() const { return divisor; }
 };
 DEVICE int operator/(int i, const Divisor& d) { return (int)((u64)(u32)i * d.multiplier >> d.shift); }
-DEVICE int operator%(int i, const Divisor& d) { return i - i / d * d.value; }
+DEVICE int operator%(int i, const Divisor& d) { return i - i / d * d.divisor; }
 
 // N elements that move as one access of 2, 4, 8 or 16 bytes.
 template <class E, int N> struct alignas(sizeof(E) * N) Vec {
@@ -764,6 +821,17 @@ template <int COUNT, bool ALONG_ROW> struct OutputRun {
   }
 };
 
+// For a kernel that may start while the one before it ends: see `Launch.overlaps`.
+
+// Comes before any access to global memory. The next kernel may then find its own work while this one runs.
+// An H100 ends blocks that release at only half its usual rate, and a block that ends has released anyway. So in a grid
+// of more blocks than can run at once, only the last ones release early.
+DEVICE void take_turn() {
+  constexpr u32 MOST_AT_ONCE = 2112, LAST_BLOCKS = 528;
+  await_previous_launch();
+  if (gridDim.x <= MOST_AT_ONCE || gridDim.x - blockIdx.x <= LAST_BLOCKS) release_next_launch();
+}
+
 // Splits a flat index into coordinates.
 
 // A base is an int or a Divisor. A Divisor's multiplication serves only indices below 2^31.
@@ -796,6 +864,10 @@ template <class... Bases> DEVICE Digits<sizeof...(Bases) + 1> digits_of(i64 inde
 
 
 DEVICE constexpr int floor_div(int a, int b) { return a / b - (a % b < 0); }
+
+// An input gradient takes its blocks from last to first. The end of its input was written last, so it may still be in L2.
+// And the weight gradient, which follows, begins with what this kernel read last.
+DEVICE u32 block_number() { return BACKWARDS ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
 
 // Both ops as a walk over the columns of one axis. A column is one output of a convolution, or `stride` neighbouring
 // outputs (its phases) of a transposed one. Tap k adds input `column * IN_STEP + offset(k)` to output
@@ -868,12 +940,110 @@ struct InputRow {
   }
 };
 
-// Shared memory holds floats, whatever T is. Floats get there by asynchronous copies. Halves wait in a register between
-// start_move() and finish_move(), which converts them.
+
+constexpr int TILE = TEAM_COLUMNS * OUT_STEP;  // a team's outputs in one channel
+
+// A team's outputs: CHANNELS channels from `channel` on, in tile `number` of their rows. It sums every `slices`-th step of
+// them, from step `slice` on.
+struct Task { int item, channel, number, slice, slices; };
+
+DEVICE int team_member() { return threadIdx.x % TEAM; }
+DEVICE void sync_team() {
+  if constexpr (TEAM_WARPS > 1) __syncthreads();
+  else __syncwarp();
+}
+
+
+// Runs the epilogue on COUNT neighbouring channels, or else positions, and stores them if `real`, as aligned vectors. `to`
+// is the first result's address. Only the stores are conditional: a branch around each output would keep outputs from
+// interleaving.
+template <int COUNT, bool ACROSS_CHANNELS = true>
+DEVICE void store_vectors_if(bool real, const Tensors& io, Y* to, const float* sums, const Epilogue* epilogues, const EpilogueOperands* operands) {
+  const auto results = Epilogue::apply<COUNT, ACROSS_CHANNELS>(epilogues, sums, operands);
+  for_each_result(io, [&](auto result) {
+    using E = ElementOf<decltype(result)>;
+    Run<E, COUNT>::rounded(results.at[result.INDEX].at).write_if(real, result.INDEX == 0 ? (E*)to : result.data + (to - io.y));
+  });
+}
+
+// How a team's sums go from shared memory through the epilogue to the results. It needs the constants of window.cu.jinja.
+
+constexpr int STORES = (TILE + 31) / 32;  // of one lane in one channel, and one more where the row is not aligned
+
+// Where the sums of a team's channel `c` start. For STORES_VECTORS, they are aligned like their outputs.
+DEVICE int sums_offset(const Tensors& io, const Sizes& n, const Task& task, int c) {
+  const Y* to = first_result_at(io, n, {task.item, task.channel + c, task.number * TILE});
+  return c * SUMS_PITCH + (STORES_VECTORS ? misalignment<4 * sizeof(Y)>(to) : 0);
+}
+
+// Stores `count` outputs in aligned vectors of four, and those at the two ends singly. It needs one contiguous result.
+DEVICE void store_vectors(const Tensors& io, const Sizes& n, const OutputRow& out, const float* from, int count) {
+  constexpr int TURNS = (TILE + 127) / 128;
+  const int lane = threadIdx.x % 32, head = -misalignment<4 * sizeof(Y)>(out.to) & 3, first = head + 4 * lane, left = opaque(count - first);
+  OutputRun<4, true> runs[TURNS];
+#pragma unroll
+  for (int i = 0; i < TURNS; ++i)
+    runs[i] = OutputRun<4, true>::at(io, n, {out.start.item, out.start.channel, out.start.t + (128 * i + 4 <= left ? first + 128 * i : 0)});
+  Y* to = opaque(out.to + first);
+  const float* own = opaque_shared(from + first);
+#pragma unroll
+  for (int i = 0; i < TURNS; ++i) {
+    const auto staged = 128 * (i + 1) <= TILE || 128 * i + 4 <= left ? Run<float, 4>::read(own + 128 * i) : Run<float, 4>{};
+    const auto sums = each<4>([&](int j) { return staged.value(j); });
+    store_vectors_if<4, false>(128 * i + 4 <= left, io, to + 128 * i, sums.at, &out.epilogue, runs[i].operands);
+  }
+  const int single = lane < head ? lane : lane + (max(count - head, 0) & ~3);
+  if (single < count) out.store(io, n, single, from[single]);
+}
+
+// Stores every 32nd output of a tile. `out` and `from` start at its output `first`, which may lie before it.
+DEVICE void store_run(const Tensors& io, const Sizes& n, OutputRow out, const float* from, int first, int count) {
+  out.to = opaque(out.to);
+  const int left = opaque(count - first);
+  const auto wanted = [&](int i) { return 32 * i < left && (i > 0 || first >= 0); };
+  EpilogueOperands operands[STORES + 1] = {};
+#pragma unroll
+  for (int i = 0; i <= STORES; ++i)
+    if (wanted(i)) operands[i] = out.load_operands(io, n, 32 * i);
+  if (wanted(0)) out.store(io, 0, from[0], operands[0]);
+  float values[STORES];
+#pragma unroll
+  for (int i = 1; i <= STORES; ++i) values[i - 1] = 32 * i + 32 <= TILE || first < TILE - 32 * i ? from[32 * i] : 0.0f;
+#pragma unroll
+  for (int i = 1; i <= STORES; ++i)
+    if (wanted(i)) out.store(io, 32 * i, values[i - 1], operands[i]);
+}
+
+// A team's warps take its channels in turn. The first `repeated` of them belong to the tile of channels before.
+DEVICE void store_tile(const Tensors& io, const Sizes& n, const float* sums, const Task& task, int repeated) {
+  const int count = min(n.out_length - task.number * TILE, TILE), slice = task.slice, slices = task.slices;
+#pragma unroll 1
+  for (int c = repeated + team_member() / 32; c < CHANNELS; c += TEAM_WARPS) {
+    const OutputRow row(io, n, {task.item, task.channel + c, task.number * TILE});
+    const int first = threadIdx.x % 32 - (OUT_CHANNELS_LAST ? 0 : misalignment<32>(row.to));
+    const float* from = sums + sums_offset(io, n, task, c);
+    if (slices == 1) {
+      if constexpr (STORES_VECTORS) store_vectors(io, n, row, from, count);
+      else store_run(io, n, row.from(first), opaque_shared(from + first), first, count);
+    } else {
+#pragma unroll 1
+      for (int t = first + 32 * ((slice + c) % n.slices); t < count; t += 32 * slices) {
+        if (t < 0) continue;
+        float sum = 0.0f;
+#pragma unroll 4
+        for (int part = 0; part < slices; ++part) sum += from[(part - slice) * TEAM_FLOATS + t];
+        row.store(io, n, t, sum);
+      }
+    }
+  }
+}
+
+// Moves elements to shared memory, which holds them as floats or as T. Floats get there by asynchronous copies. Halves wait
+// in a register between start_move() and finish_move().
 constexpr bool ASYNC = sizeof(T) == 4;
 
 // Moves a zero, and reads nothing, unless `real`.
-DEVICE void start_move(float* to, T& held, const T* from, bool real = true) {
+template <class E> DEVICE void start_move(E* to, T& held, const T* from, bool real = true) {
   if constexpr (ASYNC) copy_async<4>(to, from, real ? 4 : 0);
   else held = real ? load(from) : T{};
 }
@@ -883,8 +1053,12 @@ DEVICE void commit_moves() {
 DEVICE void await_moves() {
   if constexpr (ASYNC) copy_wait<0>();
 }
-DEVICE void finish_move(float* to, const T& held) {
-  if constexpr (!ASYNC) *to = to_float(held);
+template <class E> DEVICE void put(E* to, const T& value) {
+  if constexpr (is_same<E, T>) *to = value;
+  else *to = to_float(value);
+}
+template <class E> DEVICE void finish_move(E* to, const T& held) {
+  if constexpr (!ASYNC) put(to, held);
 }
 
 // The same for an input element. With a prologue it always waits in registers, and the prologue runs as it is finished.
@@ -893,13 +1067,13 @@ struct InputMove {
   RawInput raw;
 
   // `place.t` counts along the padded row.
-  DEVICE void start(float* to, const Tensors& io, const Sizes& n, const X* from, Place place, bool real) {
+  template <class E> DEVICE void start(E* to, const Tensors& io, const Sizes& n, const X* from, Place place, bool real) {
     place.t = source_position(place.t, n.length);
     if constexpr (HAS_PROLOGUE) raw = RawInput::load_if(real, io, n, from, place);
     else start_move(to, held, (const T*)from, real);
   }
-  DEVICE void finish(float* to, const Prologue& prologue, bool real) const {
-    if constexpr (HAS_PROLOGUE) *to = to_float(after_prologue(prologue, raw, real));
+  template <class E> DEVICE void finish(E* to, const Prologue& prologue, bool real) const {
+    if constexpr (HAS_PROLOGUE) put(to, after_prologue(prologue, raw, real));
     else finish_move(to, held);
   }
 };
@@ -923,102 +1097,62 @@ template <int VECTOR, int COUNT> DEVICE void write_floats(float* to, const float
   }
 }
 
-// How a warp of direct_window moves one step's inputs and weights to shared memory, as floats.
+// The products of direct_window, on the float32 units. A team is one warp, and each thread sums COLUMNS neighbouring
+// columns of every channel. It needs the constants of window_floats.cu.jinja.
 
-constexpr int FILTERS_AT = DEPTH * WINDOW_PITCH;
+using Staged = float;
+constexpr int RUN = COLUMNS * OUT_STEP;  // neighbouring outputs of a thread
+using Sums = float[CHANNELS][RUN];
 
-struct Fetch {
-  // One load of the warp takes LANE_ROWS input channels at LANE_POSITIONS positions, or LANE_TAPS taps of every filter.
-  static constexpr int LANE_ROWS = CHANNELS_LAST ? DEPTH : 1, LANE_POSITIONS = 32 / LANE_ROWS, LANE_TAPS = 32 / CHANNELS;
-  static constexpr int ROWS = DEPTH / LANE_ROWS, ROW_LOADS = (WINDOW + LANE_POSITIONS - 1) / LANE_POSITIONS;
-  static constexpr int FILTER_LOADS = (KERNEL_SIZE + LANE_TAPS - 1) / LANE_TAPS;
+// Moves one step's filters to shared memory, each input channel's as [tap][output channel].
+struct FilterFetch {
+  static constexpr int LANE_TAPS = 32 / CHANNELS, LOADS = (KERNEL_SIZE + LANE_TAPS - 1) / LANE_TAPS;
 
-  const X* rows;  // this lane's, as are the filters
-  const T* filters;
-  int item, channel;  // of `rows`
-  int lane, position, first, slot;
-  InputMove inputs[ROW_LOADS][ROWS];
-  T weights[FILTER_LOADS][DEPTH];
+  const int lane = team_member();
+  const T* filters;  // this lane's
+  T weights[LOADS][DEPTH];
 
-  DEVICE Fetch(const Tensors& io, const Sizes& n, int item, int group, const T* tile_filters, int window_start) : item(item) {
-    lane = threadIdx.x % 32;
-    channel = group * GROUP_IN + (u32)lane % LANE_ROWS;
-    position = (u32)lane / LANE_ROWS;
-    first = window_start + position;
-    slot = (u32)lane % LANE_ROWS * WINDOW_PITCH + position;
-    rows = io.x + input_offset(n, item, group * GROUP_IN, 0) + (u32)lane % LANE_ROWS + first * position_pitch(n);
-    filters = tile_filters + (u32)lane % CHANNELS * filter_out_pitch(n) + (u32)lane / CHANNELS;
-  }
+  DEVICE FilterFetch(const Sizes& n, const T* first) : filters(first + (u32)lane % CHANNELS * filter_out_pitch(n) + (u32)lane / CHANNELS) {}
 
-  DEVICE bool has_input(int i) const {
-    return (32 % LANE_ROWS == 0 || position < LANE_POSITIONS) && (i < WINDOW / LANE_POSITIONS || position < WINDOW % LANE_POSITIONS);
-  }
   DEVICE bool has_weight(int i) const {
     return (32 % CHANNELS == 0 || lane < LANE_TAPS * CHANNELS) &&
            (i < KERNEL_SIZE / LANE_TAPS || lane < KERNEL_SIZE % LANE_TAPS * CHANNELS);
   }
-  DEVICE float* input_slots(float* buffer) const { return opaque_shared(buffer + slot); }
-  DEVICE float* weight_slots(float* buffer) const { return opaque_shared(buffer + FILTERS_AT + lane); }
-  DEVICE static int input_slot(int i, int row) { return row * WINDOW_PITCH + i * LANE_POSITIONS; }
-  DEVICE static int weight_slot(int i, int in) { return in * FILTER_PITCH + i * LANE_TAPS * CHANNELS; }
-  DEVICE bool interior(const Sizes& n) const { return first >= position && first - position + WINDOW <= n.length; }
+  DEVICE static int slot(int i, int in) { return in * FILTER_PITCH + i * LANE_TAPS * CHANNELS; }
 
-  template <bool INTERIOR> DEVICE void start_inputs(float* slots, const Tensors& io, const Sizes& n, int first_in) {
-    const X* starts[ROWS];
-#pragma unroll
-    for (int row = 0; row < ROWS; ++row)
-      starts[row] = opaque(row ? starts[row - 1] + channel_pitch(n) : rows + first_in * channel_pitch(n));
-#pragma unroll
-    for (int i = 0; i < ROW_LOADS; ++i) {
-      const int offset = i * LANE_POSITIONS;
-      const bool real = INTERIOR || is_real(n, first + offset);
-#pragma unroll
-      for (int row = 0; row < ROWS; ++row) {
-        inputs[i][row] = {};
-        const X* from = INTERIOR ? starts[row] + offset * position_pitch(n) : padded_address(starts[row], n, first, offset);
-        const Place place = {item, channel + first_in + row, first + offset};
-        if (has_input(i)) inputs[i][row].start(slots + input_slot(i, row), io, n, from, place, real);
-      }
-    }
-  }
-
-  DEVICE void start(float* buffer, const Tensors& io, const Sizes& n, int first_in) {
-    if (interior(n)) start_inputs<true>(input_slots(buffer), io, n, first_in);
-    else start_inputs<false>(input_slots(buffer), io, n, first_in);
-    float* slots = weight_slots(buffer);
+  DEVICE void start(float* to, const Sizes& n, int first_in) {
+    to = opaque_shared(to + lane);
     const T* filter = filters + first_in * filter_in_pitch(n);
 #pragma unroll
     for (int in = 0; in < DEPTH; ++in, filter += filter_in_pitch(n)) {
       if (in == 0 || TRANSPOSED) filter = opaque(filter);
 #pragma unroll
-      for (int i = 0; i < FILTER_LOADS; ++i) {
+      for (int i = 0; i < LOADS; ++i) {
         weights[i][in] = T{};
-        if (has_weight(i)) start_move(slots + weight_slot(i, in), weights[i][in], filter + i * LANE_TAPS);
+        if (has_weight(i)) start_move(to + slot(i, in), weights[i][in], filter + i * LANE_TAPS);
       }
     }
-    commit_moves();
   }
 
-  DEVICE void finish(float* buffer, const Tensors& io, const Sizes& n, int first_in) const {
-    await_moves();
-    float *to_inputs = input_slots(buffer), *to_weights = weight_slots(buffer);
-    Prologue prologues[ROWS];
+  DEVICE void finish(float* to) const {
+    to = opaque_shared(to + lane);
 #pragma unroll
-    for (int row = 0; row < ROWS; ++row) prologues[row] = Prologue::for_row(io, item, channel + first_in + row);
-#pragma unroll
-    for (int i = 0; i < ROW_LOADS; ++i)
-#pragma unroll
-      for (int row = 0; row < ROWS; ++row)
-        if (has_input(i)) inputs[i][row].finish(to_inputs + input_slot(i, row), prologues[row], is_real(n, first + i * LANE_POSITIONS));
-#pragma unroll
-    for (int i = 0; i < FILTER_LOADS * DEPTH; ++i)
-      if (has_weight(i / DEPTH)) finish_move(to_weights + weight_slot(i / DEPTH, i % DEPTH), weights[i / DEPTH][i % DEPTH]);
+    for (int i = 0; i < LOADS * DEPTH; ++i)
+      if (has_weight(i / DEPTH)) finish_move(to + slot(i / DEPTH, i % DEPTH), weights[i / DEPTH][i % DEPTH]);
   }
 };
 
+// Each step writes all that it reads.
+DEVICE void prepare_buffers(float*) {}
 
-constexpr int RUN = COLUMNS * OUT_STEP, TILE = 32 * RUN;  // neighbouring outputs of a thread, and of a warp
-using Sums = float[CHANNELS][RUN];
+DEVICE void start_sums(Sums& sums, const Tensors& io, const Task& task) {
+#pragma unroll
+  for (int c = 0; c < CHANNELS; ++c) {
+    const float start = task.slice == 0 ? bias_of(io, task.channel + c) : 0.0f;
+#pragma unroll
+    for (int i = 0; i < RUN; ++i) sums[c][i] = start;
+  }
+}
 
 // Adds the first TAPS taps. Each input is read once, and slides past the taps in registers.
 template <int TAPS> DEVICE void add_taps(Sums& sums, const float* window, const float* filter) {
@@ -1040,7 +1174,8 @@ template <int TAPS> DEVICE void add_taps(Sums& sums, const float* window, const 
 
 // Adds one input channel. `first_input` is where the warp's first column lies in the row.
 DEVICE void add_channel(Sums& sums, const float* window, const float* filter, int first_input, int length) {
-  constexpr int CHUNKS = KERNEL_SIZE / CHUNK, SHIFT = tap_offset(CHUNK) - tap_offset(0);
+  constexpr int SHIFT = tap_offset(CHUNK) - tap_offset(0);
+  window += team_member() * (COLUMNS * IN_STEP);
   if constexpr (CHUNK == KERNEL_SIZE) {
     add_taps<CHUNK>(sums, window, filter);
   } else {
@@ -1059,89 +1194,129 @@ DEVICE void add_channel(Sums& sums, const float* window, const float* filter, in
   }
 }
 
-// Stores every 32nd output of a tile. `out` and `from` start at its output `first`, which may lie before it.
-DEVICE void store_run(const Tensors& io, const Sizes& n, OutputRow out, const float* from, int first, int count) {
-  out.to = opaque(out.to);
-  const int left = opaque(count - first);
-  const auto wanted = [&](int i) { return 32 * i < left && (i > 0 || first >= 0); };
-  EpilogueOperands operands[RUN + 1] = {};
+DEVICE void stage_sums(float* to, const Sums& sums, const Tensors&, const Sizes&, const Task&) {
 #pragma unroll
-  for (int i = 0; i <= RUN; ++i)
-    if (wanted(i)) operands[i] = out.load_operands(io, n, 32 * i);
-  if (wanted(0)) out.store(io, 0, from[0], operands[0]);
-  float values[RUN];
-#pragma unroll
-  for (int i = 1; i <= RUN; ++i) values[i - 1] = i < RUN || first < 0 ? from[32 * i] : 0.0f;
-#pragma unroll
-  for (int i = 1; i <= RUN; ++i)
-    if (wanted(i)) out.store(io, 32 * i, values[i - 1], operands[i]);
+  for (int c = 0; c < CHANNELS; ++c) write_floats<OUTPUT_VECTOR>(to + c * SUMS_PITCH + team_member() * RUN, sums[c]);
 }
 
-// Each warp works alone, on 32 * COLUMNS columns of CHANNELS output channels. It copies their inputs and weights to its
-// own shared memory, DEPTH input channels at a time and one step ahead. Each thread sums COLUMNS neighbouring columns.
-// Results leave through shared memory, so that stores fill whole sectors. Where outputs are few, n.slices warps take the
-// steps of one tile in turn, and their parts are added in order.
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 8)
-direct_window(const X* __restrict__ x, const T* __restrict__ w, const Bias* __restrict__ bias, float* __restrict__ y, const Sizes n) {
-  const Tensors io = {x, w, bias, y};
-  const int lane = threadIdx.x % 32, warp = WARPS > 1 ? __shfl_sync(~0u, threadIdx.x / 32, 0) : 0;
-  const int slices = SPLIT ? n.slices : 1, slice = SPLIT ? warp % n.slices : 0;
-  const i64 task = (i64)blockIdx.x * (SPLIT ? WARPS / n.slices : WARPS) + (SPLIT ? warp / n.slices : warp);
-  const bool active = task < n.tasks;
-  if (!active && slices == 1) return;
-  const auto digits = digits_of(task, n.tasks, CHANNEL_TILES, n.tiles, GROUPS);
-  const int tile_start = digits.at[0] * CHANNELS, group = digits.at[2], item = digits.at[3];
-  const int first_out = min(tile_start, GROUP_OUT - CHANNELS);  // the last tile overlaps the one before it
-  const int channel = group * GROUP_OUT + first_out;
-  int tile = digits.at[1];
-  if (CHUNK < KERNEL_SIZE && GROUPS > 1) tile = (tile + group) % n.tiles;  // deals the tiles that skip taps to every scheduler
-  float* own = opaque_shared((float*)shared_memory() + warp * WARP_FLOATS);
+// How a team moves one step's inputs to shared memory. It needs `Staged` and the constants of window.cu.jinja.
 
-  if (active) {
-    const int first_input = tile * (32 * COLUMNS * IN_STEP);
-    Fetch fetch(io, n, item, group, filter_of(w, n, group, 0, first_out), first_input + LOW_OFFSET);
-    fetch.start(own, io, n, slice * DEPTH);
-    Sums sums;
-#pragma unroll
-    for (int c = 0; c < CHANNELS; ++c) {
-      const float start = slice == 0 ? bias_of(io, channel + c) : 0.0f;
-#pragma unroll
-      for (int i = 0; i < RUN; ++i) sums[c][i] = start;
-    }
-#pragma unroll 1
-    for (int step = slice, at = 0; step < STEPS; step += slices, at = BUFFER - at) {
-      fetch.finish(own + at, io, n, step * DEPTH);
-      __syncwarp();
-      if (step + slices < STEPS) fetch.start(own + (BUFFER - at), io, n, (step + slices) * DEPTH);
-#pragma unroll 1
-      for (int in = 0; in < DEPTH; ++in)
-        add_channel(sums, own + at + in * WINDOW_PITCH + lane * (COLUMNS * IN_STEP), own + at + FILTERS_AT + in * FILTER_PITCH,
-                    first_input, n.length);
-    }
-    __syncwarp();
-#pragma unroll
-    for (int c = 0; c < CHANNELS; ++c) write_floats<OUTPUT_VECTOR>(own + c * TILE + lane * RUN, sums[c]);
+struct InputFetch {
+  // One load of the team takes LANE_ROWS input channels at LANE_POSITIONS positions.
+  static constexpr int LANE_ROWS = CHANNELS_LAST ? DEPTH : 1, LANE_POSITIONS = TEAM / LANE_ROWS;
+  static constexpr int ROWS = DEPTH / LANE_ROWS, ROW_LOADS = (WINDOW + LANE_POSITIONS - 1) / LANE_POSITIONS;
+
+  const X* rows;  // this thread's
+  int item, channel;  // of `rows`
+  int position, first, slot;
+  InputMove inputs[ROW_LOADS][ROWS];
+
+  DEVICE InputFetch(const Tensors& io, const Sizes& n, int item, int group, int window_start) : item(item) {
+    const u32 member = team_member();
+    channel = group * GROUP_IN + member % LANE_ROWS;
+    position = member / LANE_ROWS;
+    first = window_start + position;
+    slot = member % LANE_ROWS * WINDOW_PITCH + position;
+    rows = io.x + input_offset(n, item, group * GROUP_IN, 0) + member % LANE_ROWS + first * position_pitch(n);
   }
-  if (slices > 1) __syncthreads();
-  else __syncwarp();
-  if (!active) return;
 
-  const int count = min(n.out_length - tile * TILE, TILE);
-#pragma unroll 1
-  for (int c = tile_start - first_out; c < CHANNELS; ++c) {
-    const OutputRow row(io, n, {item, channel + c, tile * TILE});
-    const int first = lane - (OUT_CHANNELS_LAST ? 0 : misalignment<32>(row.to));
-    if (slices == 1) {
-      store_run(io, n, row.from(first), opaque_shared(own + c * TILE + first), first, count);
-    } else {
-#pragma unroll 1
-      for (int t = first + 32 * ((slice + c) % n.slices); t < count; t += 32 * slices) {
-        if (t < 0) continue;
-        float sum = 0.0f;
-#pragma unroll 4
-        for (int part = 0; part < slices; ++part) sum += own[(part - slice) * WARP_FLOATS + c * TILE + t];
-        row.store(io, n, t, sum);
+  DEVICE int skew(const Sizes&, int) const { return 0; }
+  DEVICE bool has_input(int i) const {
+    return (TEAM % LANE_ROWS == 0 || position < LANE_POSITIONS) && (i < WINDOW / LANE_POSITIONS || position < WINDOW % LANE_POSITIONS);
+  }
+  DEVICE static int input_slot(int i, int row) { return row * WINDOW_PITCH + i * LANE_POSITIONS; }
+  DEVICE bool interior(const Sizes& n) const { return first >= position && first - position + WINDOW <= n.length; }
+
+  template <bool INTERIOR> DEVICE void start_inputs(Staged* slots, const Tensors& io, const Sizes& n, int first_in) {
+    const X* starts[ROWS];
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row)
+      starts[row] = opaque(row ? starts[row - 1] + channel_pitch(n) : rows + first_in * channel_pitch(n));
+#pragma unroll
+    for (int i = 0; i < ROW_LOADS; ++i) {
+      const int offset = i * LANE_POSITIONS;
+      const bool real = INTERIOR || is_real(n, first + offset);
+#pragma unroll
+      for (int row = 0; row < ROWS; ++row) {
+        inputs[i][row] = {};
+        const X* from = INTERIOR ? starts[row] + offset * position_pitch(n) : padded_address(starts[row], n, first, offset);
+        const Place place = {item, channel + first_in + row, first + offset};
+        if (has_input(i)) inputs[i][row].start(slots + input_slot(i, row), io, n, from, place, real);
       }
     }
   }
+
+  DEVICE void start(Staged* windows, const Tensors& io, const Sizes& n, int first_in) {
+    if (interior(n)) start_inputs<true>(opaque_shared(windows + slot), io, n, first_in);
+    else start_inputs<false>(opaque_shared(windows + slot), io, n, first_in);
+  }
+
+  DEVICE void finish(Staged* windows, const Tensors& io, const Sizes& n, int first_in) const {
+    Staged* slots = opaque_shared(windows + slot);
+    Prologue prologues[ROWS];
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) prologues[row] = Prologue::for_row(io, item, channel + first_in + row);
+#pragma unroll
+    for (int i = 0; i < ROW_LOADS; ++i)
+#pragma unroll
+      for (int row = 0; row < ROWS; ++row)
+        if (has_input(i)) inputs[i][row].finish(slots + input_slot(i, row), prologues[row], is_real(n, first + i * LANE_POSITIONS));
+  }
+};
+
+
+// Each team works alone. It copies its inputs and weights to its own shared memory, DEPTH input channels at a time and one
+// step ahead. Results leave through shared memory, so that stores fill whole sectors. Where outputs are few, n.slices
+// warps take the steps of one tile in turn, and their parts are added in order.
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 8)
+direct_window(const X* __restrict__ x, const T* __restrict__ w, const Bias* __restrict__ bias, float* __restrict__ y, const Sizes n) {
+  const Tensors io = {x, w, bias, y};
+  constexpr int TEAMS = WARPS / TEAM_WARPS;
+  const int team = TEAMS > 1 ? __shfl_sync(~0u, threadIdx.x / 32, 0) : 0;
+  const int slices = SPLIT ? n.slices : 1, slice = SPLIT ? team % n.slices : 0;
+  const i64 index = (i64)block_number() * (SPLIT ? TEAMS / n.slices : TEAMS) + (SPLIT ? team / n.slices : team);
+  const bool active = index < n.tasks;
+  if (!active && slices == 1) return;
+  const auto digits = digits_of(index, n.tasks, CHANNEL_TILES, n.tiles, GROUPS);
+  const int tile_start = digits.at[0] * CHANNELS, group = digits.at[2];
+  const int first_out = min(tile_start, GROUP_OUT - CHANNELS);  // the last tile overlaps the one before it
+  // Tiles at the ends of a row skip some taps. The rotation deals them to every scheduler.
+  const int number = CHUNKS > 1 && GROUPS > 1 ? (digits.at[1] + group) % n.tiles : digits.at[1];
+  const Task task = {digits.at[3], group * GROUP_OUT + first_out, number, slice, slices};
+  float* own = opaque_shared((float*)shared_memory() + team * TEAM_FLOATS);
+  Staged* buffers = (Staged*)own;
+
+  if (active) prepare_buffers(buffers);
+  take_turn();
+  if (active) {
+    const int first_input = task.number * (TEAM_COLUMNS * IN_STEP);
+    InputFetch inputs(io, n, task.item, group, first_input + LOW_OFFSET);
+    FilterFetch filters(n, filter_of(w, n, group, 0, first_out));
+    const auto start_step = [&](Staged* buffer, int step) {
+      inputs.start(buffer, io, n, step * DEPTH);
+      filters.start(buffer + FILTERS_AT, n, step * DEPTH);
+      commit_moves();
+    };
+    start_step(buffers, slice);
+    Sums sums;
+    start_sums(sums, io, task);
+#pragma unroll 1
+    for (int step = slice, at = 0; step < STEPS; step += slices, at = BUFFER - at) {
+      await_moves();
+      inputs.finish(buffers + at, io, n, step * DEPTH);
+      filters.finish(buffers + at + FILTERS_AT);
+      sync_team();
+      if (step + slices < STEPS) start_step(buffers + (BUFFER - at), step + slices);
+#pragma unroll 1
+      for (int in = 0; in < DEPTH; ++in) {
+        const int skew = inputs.skew(n, step * DEPTH + in);  // the filter is shifted to match a window that starts early
+        add_channel(sums, buffers + at + in * WINDOW_PITCH, buffers + at + FILTERS_AT + in * FILTER_PITCH - skew, first_input - skew, n.length);
+      }
+    }
+    sync_team();
+    stage_sums(own, sums, io, n, task);
+  }
+  if (slices > 1) __syncthreads();
+  else sync_team();
+  if (active) store_tile(io, n, own, task, tile_start - first_out);
 }

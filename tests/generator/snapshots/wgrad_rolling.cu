@@ -40,6 +40,11 @@ template <Pad MODE, int BEFORE, int AFTER> DEVICE int padded_position(int t, int
 constexpr Pad PADDING_MODE = Pad::zeros;
 [[maybe_unused]] constexpr bool HAS_PROLOGUE = false, HAS_EPILOGUE = false, OUT_CHANNELS_LAST = false;
 constexpr bool DY_CHANNELS_LAST = false;
+// If MIRRORED, the constants above describe a transposed layer that stands in for the real one, with its filter flipped.
+#define MIRRORED 0
+constexpr int MEMBERS = 8;  // the size of dw's second axis
+constexpr bool BY_OCTETS = false;  // the order of the partial sums: see splits.cuh
+constexpr int PREFETCHED_BYTES = 8388608;
 
 // A team of LANES threads sums CHANNELS plain channels by one shifted channel, each thread RUN columns at a time.
 constexpr int LANES = 32, TEAMS = 1, THREADS = LANES * TEAMS;
@@ -69,6 +74,12 @@ template <class E> DEVICE E* opaque(E* global) {
   __builtin_assume(__isGlobal(global));
   return global;
 }
+// `global + count * step`, in one instruction. The compiler's own takes two to four, as it works in elements and 64 bits.
+template <class E> DEVICE const E* stepped(const E* global, int count, int step) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(global) : "r"(count * (int)sizeof(E)), "r"(step));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
 template <class E> DEVICE E* opaque_shared(E* p) { return (E*)__cvta_shared_to_generic((u32)opaque((int)shared_address(p))); }
 // Like opaque_shared, and the address is also worked out here, not again behind each condition that guards an access.
 template <class E> DEVICE E* pinned_shared(E* p) {
@@ -90,6 +101,15 @@ template <class V> DEVICE void store_if(bool wanted, V* to, const V& v) {
 #undef KGEN_STORE
 }
 
+// A load that stays between the barriers around it. The compiler may move a `load` next to its use, and wait for it there.
+template <class V> DEVICE V load_in_order(const V* from) {
+  V v;
+  if constexpr (sizeof(V) == 16) asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+  else if constexpr (sizeof(V) == 4) asm volatile("ld.global.b32 %0, [%1];" : "=r"(v) : "l"(from));
+  else asm volatile("ld.global.b16 %0, [%1];" : "=h"(v) : "l"(from));
+  return v;
+}
+
 // A predicated load through the read-only cache, or zero if `wanted` is 0. One or two bytes are widened to a word. A load
 // behind a branch is often followed by a move of its result, which waits for it there, however much later it is used.
 template <class V> DEVICE void load_or_zero(u32 wanted, u32* words, const V* from) {
@@ -104,6 +124,9 @@ template <class V> DEVICE void load_or_zero(u32 wanted, u32* words, const V* fro
   else KGEN_LOAD("%1, 0; @p ld.global.nc.u8 %0, [%2]", "+r"(words[0]));
 #undef KGEN_LOAD
 }
+
+// Drops 128 aligned bytes from L2 without writing them to memory. Their contents are then undefined.
+DEVICE void discard_line(void* line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
 
 // ---- Numbers
 
@@ -256,10 +279,26 @@ DEVICE void release_next_launch() {
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
+// Compilers may move a load of read-only memory before the wait, but not before a branch that depends on it. No grid is empty.
 DEVICE void await_previous_launch() {
+#if __CUDA_ARCH__ >= 900
+  u32 blocks;
+  asm volatile("griddepcontrol.wait; mov.u32 %0, %%nctaid.x;" : "=r"(blocks)::"memory");
+  if (blocks == 0) __trap();
+#endif
+}
+
+// The same, where only stores and asynchronous copies must wait. Inside a loop, the branch would cost the uniform registers.
+DEVICE void await_without_branch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// For a kernel that reads what earlier launches wrote without waiting itself: L1 may still hold what they read.
+// An acquiring load of any byte empties it. A fence would too, but takes a thousand clocks.
+DEVICE void forget_cached_loads(const void* readable) {
+  asm volatile("{ .reg .b32 unused; ld.acquire.gpu.global.u8 unused, [%0]; }" ::"l"(readable) : "memory");
 }
 
 // ---- Bulk copies (sm_90 and later). Addresses and sizes are multiples of 16 bytes.
@@ -282,6 +321,25 @@ DEVICE void bulk_prefetch(const void* from, int bytes) { asm volatile("cp.async.
 DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Waits until all but PENDING groups of this thread's stores have read their source. Call it before the block ends.
 template <int PENDING> DEVICE void bulk_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+
+// ---- Pairs of blocks (sm_90 and later): kernels with `__cluster_dims__(2, 1, 1)`
+
+// Among all threads of both blocks. After it, each may use the barriers that the other has initialised.
+DEVICE void sync_pair() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+// Arrives at the barrier that lies at the same place in block `rank` of the pair.
+DEVICE void barrier_arrive_in(int rank, Barrier* b) {
+  asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }"
+               ::"r"(shared_address(b)), "r"(rank) : "memory");
+}
+// A bulk_load of a multiple of 32 bytes, which both blocks make alike. Each fetches half, and delivers it to both.
+DEVICE void bulk_load_in_pair(void* to, const void* from, int bytes, Barrier* b) {
+  const int half = bytes / 2, on = blockIdx.x % 2 * half;
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(b)), "r"(bytes) : "memory");
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
+               ::"r"(shared_address(to) + on), "l"((const u8*)from + on), "r"(half), "r"(shared_address(b)), "h"((u16)3) : "memory");
+}
 
 // ---- Tensor cores, one warp at a time
 
@@ -343,13 +401,13 @@ template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.d
 
 // Division by a run-time size, as a multiply and a shift. Right for 0 <= i < 2^31.
 struct Divisor {
-  int value;
+  int divisor;
   u32 multiplier;
   int shift;
-  DEVICE operator int() const { return value; }
+  DEVICE operator int() const { return divisor; }
 };
 DEVICE int operator/(int i, const Divisor& d) { return (int)((u64)(u32)i * d.multiplier >> d.shift); }
-DEVICE int operator%(int i, const Divisor& d) { return i - i / d * d.value; }
+DEVICE int operator%(int i, const Divisor& d) { return i - i / d * d.divisor; }
 
 // N elements that move as one access of 2, 4, 8 or 16 bytes.
 template <class E, int N> struct alignas(sizeof(E) * N) Vec {
@@ -380,6 +438,7 @@ using T = float;
 
 // The sizes of a call.
 struct alignas(8) Sizes {
+  u32 starts_early;
   int batch;
   int plain_length;
   int shifted_length;
@@ -708,6 +767,7 @@ template <class E, bool IS_X> struct Side {
   }
   DEVICE bool has_whole_units() const { return (misalignment<16>(data) | misalignment<16>(end())) == 0; }
   DEVICE const E* end() const { return at(n.batch - 1, GROUPS * (IS_X ? GROUP_IN : GROUP_OUT) - 1, length() - 1) + 1; }
+  DEVICE i64 bytes() const { return (end() - data) * sizeof(E); }  // with any gaps
   // Which column position t of a padded row comes from, or -1 for a zero.
   DEVICE int source(int t) const { return IS_SHIFTED ? source_position(t, width()) : t < width() ? t : -1; }
   // Which row a row of the padded plane comes from, or -1 for zeros.
@@ -751,30 +811,78 @@ template <int COUNT, class E = T> struct Unaligned {
   DEVICE float value(int i) const { return word_float<E>(words, i); }
 };
 
-// Split-K: the sum over batch and length is split among blocks. Each split writes float32 partial sums to scratch, dw's in
-// the order of its memory and then dbias's. A second kernel adds them in a fixed order. A lone split writes the results itself.
-// Needs sides.cuh.
+// For a kernel that may start while the one before it ends: see `Launch.overlaps`.
 
-constexpr i64 FILTER = (i64)SHIFTED_CHANNELS * KERNEL_AREA, WEIGHTS = FILTER * GROUPS * PLAIN_CHANNELS;
-constexpr i64 SUMS = WEIGHTS + (HAS_BIAS ? GROUPS * GROUP_OUT : 0), SPLIT_PITCH = (SUMS + 3) / 4 * 4;
+// Comes before any access to global memory. The next kernel may then find its own work while this one runs.
+// An H100 ends blocks that release at only half its usual rate, and a block that ends has released anyway. So in a grid
+// of more blocks than can run at once, only the last ones release early.
+DEVICE void take_turn() {
+  constexpr u32 MOST_AT_ONCE = 2112, LAST_BLOCKS = 528;
+  await_previous_launch();
+  if (gridDim.x <= MOST_AT_ONCE || gridDim.x - blockIdx.x <= LAST_BLOCKS) release_next_launch();
+}
 
-constexpr int MEMBER_STEP = WEIGHTS_CHANNELS_LAST ? 1 : KERNEL_AREA, TAP_STEP = WEIGHTS_CHANNELS_LAST ? SHIFTED_CHANNELS : 1;
+// How a weight gradient starts, perhaps while the launch before it still runs. Needs sides.cuh.
+
+DEVICE i64 input_bytes(const Tensors& io, const Sizes& n) { return side_of<true>(io, n).bytes() + side_of<false>(io, n).bytes(); }
+
+// Asks L2 for this block's share of a small tensor. That is harmless even if the tensor is still being written.
+template <class Source> DEVICE void prefetch_share(const Source& side) {
+#if __CUDA_ARCH__ >= 900
+  const u32 units = side.bytes() / 16, share = units / gridDim.x + 1, first = blockIdx.x * share + 1;
+  const uint4* start = (const uint4*)(side.data - misalignment<16>(side.data));
+  if (first < units) bulk_prefetch(start + first, 16 * min(share, units - first));
+#endif
+}
+
+// Comes before any read of global memory. Right after the input gradient, x and dy are known to be complete, so the kernel
+// runs beside that one, and waits for it only in `Destination`.
+DEVICE void await_inputs(const Tensors& io, const Sizes& n) {
+  if (threadIdx.x == 0 && input_bytes(io, n) <= PREFETCHED_BYTES) prefetch_share(side_of<true>(io, n)), prefetch_share(side_of<false>(io, n));
+  if (n.starts_early) forget_cached_loads(io.x);  // as the wait would
+  else await_previous_launch();
+  release_next_launch();
+}
+
+// Split-K: the sum over batch and length is split among blocks. Each split writes float32 partial sums to scratch, first
+// dw's and then dbias's. A second kernel adds them in a fixed order. A lone split writes the results itself, unless MIRRORED.
+// The partial sums of dw lie as dw does. If BY_OCTETS, they lie as tensor cores hold them instead: eight plain channels
+// are innermost, and fillers round a group's channels up to that.
+// Needs sides.cuh, start.cuh and, if MIRRORED, mirror.cuh.
+
+constexpr int LINE = 32;  // floats in a line of the cache
+constexpr int L2_BYTES = 32 << 20;  // that an H100 keeps, roughly
+constexpr i64 FILTER = (i64)SHIFTED_CHANNELS * KERNEL_AREA, PLAIN_OCTETS = (PLAIN_CHANNELS + 7) / 8;
+constexpr i64 WEIGHTS = FILTER * GROUPS * (BY_OCTETS ? 8 * PLAIN_OCTETS : PLAIN_CHANNELS);  // partial sums, fillers included
+constexpr i64 SUMS = WEIGHTS + (HAS_BIAS ? GROUPS * GROUP_OUT : 0), SPLIT_PITCH = (SUMS + LINE - 1) / LINE * LINE;
+
+// The steps along the three axes of dw, and from one plain channel of a group to the next.
+constexpr i64 FIRST_AXIS_STEP = (i64)MEMBERS * KERNEL_AREA;
+constexpr int MEMBER_STEP = WEIGHTS_CHANNELS_LAST ? 1 : KERNEL_AREA, TAP_STEP = WEIGHTS_CHANNELS_LAST ? MEMBERS : 1;
+constexpr i64 PLAIN_STEP = MIRRORED ? MEMBER_STEP : FIRST_AXIS_STEP;
 
 // An offset in dw. `plain_channel` counts through all groups, `member` is a shifted channel within its group, and `tap` is
 // row * KERNEL_SIZE + column.
 DEVICE i64 weight_index(int plain_channel, int member, int tap) {
-  return plain_channel * FILTER + (i64)member * MEMBER_STEP + (i64)tap * TAP_STEP;
+  auto offset = [](int first, int second, int third) { return first * FIRST_AXIS_STEP + (i64)second * MEMBER_STEP + (i64)third * TAP_STEP; };
+  if constexpr (!MIRRORED) return offset(plain_channel, member, tap);
+  else return offset(plain_channel / PLAIN_CHANNELS * SHIFTED_CHANNELS + member, plain_channel % PLAIN_CHANNELS, KERNEL_AREA - 1 - tap);
+}
+
+// The three coordinates of dw[index].
+DEVICE Place weight_place(i64 index) {
+  return {(int)(index / FIRST_AXIS_STEP), (int)(WEIGHTS_CHANNELS_LAST ? index % MEMBERS : index % FIRST_AXIS_STEP / KERNEL_AREA),
+          (int)(WEIGHTS_CHANNELS_LAST ? index % FIRST_AXIS_STEP / MEMBERS : index % KERNEL_AREA)};
 }
 
 // The epilogue's result for dw[index], before it is rounded. Its operands are contiguous, whatever the layout of dw.
 DEVICE float after_epilogue(const Tensors& io, i64 index, float sum) {
-  const Place place = {(int)(index / FILTER), (int)(WEIGHTS_CHANNELS_LAST ? index % SHIFTED_CHANNELS : index % FILTER / KERNEL_AREA),
-                       (int)(WEIGHTS_CHANNELS_LAST ? index % FILTER / SHIFTED_CHANNELS : index % KERNEL_AREA)};
+  const Place place = weight_place(index);
   const Epilogue row = Epilogue::for_row(io, place.item, place.channel);
   Words<Epilogue::OPERANDS> operands = {};
   Epilogue::for_each_operand(io, [&](auto operand) {
     using S = decltype(operand);
-    operands.at[S::INDEX] = load_bits(S::IS_FULL && !WEIGHTS_CHANNELS_LAST ? operand.data + index : operand.at(place, SHIFTED_CHANNELS, KERNEL_AREA));
+    operands.at[S::INDEX] = load_bits(S::IS_FULL && !WEIGHTS_CHANNELS_LAST ? operand.data + index : operand.at(place, MEMBERS, KERNEL_AREA));
   });
   return Epilogue::apply<1, 0>(&row, &sum, &operands).at[0].at[0];
 }
@@ -785,10 +893,17 @@ struct Destination {
   float* partial;  // this split's part of scratch, or null
 
   DEVICE Destination(const Tensors& io, u8* scratch, const Sizes& n, int split)
-      : io(io), partial(n.splits > 1 ? (float*)scratch + split * SPLIT_PITCH : nullptr) {}
+      : io(io), partial(MIRRORED || n.splits > 1 ? (float*)scratch + split * SPLIT_PITCH : nullptr) {
+    await_without_branch();  // the launch before may have used the same memory
+  }
   DEVICE void put_weight(i64 index, float sum) const {
     if (partial) partial[index] = sum;
     else io.dw[index] = from_float<Dw>(after_epilogue(io, index, sum));
+  }
+  // COUNT neighbours, from a multiple of COUNT on.
+  template <int COUNT> DEVICE void put_weights(i64 index, const Floats<COUNT>& sums) const {
+    if (partial) Run<float, COUNT>::rounded(sums.at).write(partial + index);
+    else Run<Dw, COUNT>::rounded(each<COUNT>([&](int i) { return after_epilogue(io, index + i, sums.at[i]); }).at).store_inside(io.dw + index, 1, 0, COUNT);
   }
   DEVICE void put_bias(int channel, float sum) const {
     if (partial) partial[WEIGHTS + channel] = sum;
@@ -796,8 +911,23 @@ struct Destination {
   }
 };
 
+// The offset in dw of partial sum `first + nth`, or -1 if that is a filler. `first` is a multiple of four.
+DEVICE i64 index_from_octets(u64 first, int nth) {
+  const u32 row = first / 8 % FILTER, octet = first / 8 / FILTER, channel = octet % PLAIN_OCTETS * 8 + first % 8 + nth;
+  return channel < PLAIN_CHANNELS ? weight_index(octet / PLAIN_OCTETS * PLAIN_CHANNELS + channel, row / KERNEL_AREA, row % KERNEL_AREA) : -1;
+}
+
+// The value of dw[index], before it is rounded, given the sum of its splits.
+DEVICE float final_weight(const Tensors& io, const Sizes& n, i64 index, float sum) {
+#if MIRRORED
+  const Place place = weight_place(index);
+  if (sum != sum) sum = repaired_sum(io, n, place.item / GROUP_OUT * GROUP_IN + place.channel, place.item, KERNEL_AREA - 1 - place.t, sum);
+#endif
+  return HAS_EPILOGUE ? after_epilogue(io, index, sum) : sum;
+}
+
 // Each group of `n.finish_ways` threads adds up four neighbouring outputs, and shares their splits round-robin.
-template <int THREADS> DEVICE void add_splits(const Tensors& io, const float* partial, const Sizes& n) {
+template <int THREADS> DEVICE void add_splits(const Tensors& io, float* partial, const Sizes& n) {
   using Four = Vec<float, 4>;
   constexpr int BATCH = 8;
   const int thread = threadIdx.x, way = thread / n.finish_width, width = n.finish_width;
@@ -817,6 +947,13 @@ template <int THREADS> DEVICE void add_splits(const Tensors& io, const float* pa
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) add(parts[i]);
   }
+  // Where the inputs overflow L2, the next kernel's would push the partial sums out to memory. Eight threads share a line.
+  if (input_bytes(io, n) > L2_BYTES && width >= 8 && first / LINE * LINE < SUMS) {
+    __syncwarp(0xFFu << thread % 32 / 8 * 8);
+#pragma unroll 1
+    for (int split = way + thread % 8 * n.finish_ways; split < n.splits; split += 8 * n.finish_ways)
+      discard_line(partial + split * SPLIT_PITCH + first / LINE * LINE);
+  }
   if (n.finish_ways > 1) {
     Four* sums = (Four*)shared_memory();
     sums[thread] = sum;
@@ -825,20 +962,14 @@ template <int THREADS> DEVICE void add_splits(const Tensors& io, const float* pa
 #pragma unroll 8
     for (int other = width; other < THREADS; other += width) add(sums[thread + other]);
   }
-  Vec<Dw, 4> rounded;
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-    rounded.at[i] = from_float<Dw>(HAS_EPILOGUE && first + i < WEIGHTS ? after_epilogue(io, first + i, sum.at[i]) : sum.at[i]);
-  if (first + 4 <= WEIGHTS && misalignment<sizeof(rounded)>(io.dw) == 0) {
-    *(Vec<Dw, 4>*)(io.dw + first) = rounded;
+  if (first + 4 <= WEIGHTS && !BY_OCTETS && Run<Dw, 4>::is_aligned(io.dw)) {
+    Run<Dw, 4>::rounded(each<4>([&](int i) { return final_weight(io, n, first + i, sum.at[i]); }).at).write(io.dw + first);
     return;
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    if constexpr (is_same<Dbias, Dw>) {
-      if (first + i < SUMS) *(first + i < WEIGHTS ? io.dw + first + i : (Dw*)io.dbias + (first + i - WEIGHTS)) = rounded.at[i];
-    } else if (first + i < WEIGHTS) {
-      io.dw[first + i] = rounded.at[i];
+    if (first + i < WEIGHTS) {
+      if (const i64 index = BY_OCTETS ? index_from_octets(first, i) : first + i; index >= 0) io.dw[index] = from_float<Dw>(final_weight(io, n, index, sum.at[i]));
     } else if (first + i < SUMS) {
       io.dbias[first + i - WEIGHTS] = from_float<Dbias>(sum.at[i]);
     }
@@ -891,12 +1022,14 @@ struct Band {
   DEVICE auto real_steps(int step) const { return inside_mask<HISTORY + DEPTH>(step - HISTORY, rows); }
 };
 
+
+// False for an infinity and for a NaN.
+DEVICE bool is_finite(float value) { return value - value == 0.0f; }
+
 // Where a tile hangs over the edge of a plane, the plain side is filled with zeros. For finite values that is exact, but 0 * NaN
 // and 0 * infinity are NaN, which would reach taps that never meet the value. Skipping those products takes predicates, which
 // are slow. So a kernel first multiplies everything. Only if one of its sums is not finite does it start again, CAREFUL this
 // time. The careful loop assumes no alignment, so it can also serve misaligned calls.
-
-DEVICE bool is_finite(float value) { return value - value == 0.0f; }
 
 template <class Part, int COUNT> DEVICE bool is_finite(const Part (&parts)[COUNT]) {
   bool finite = true;
@@ -1243,8 +1376,8 @@ template <bool CAREFUL> DEVICE void add_strips(Sums& sums, const Plain& plain, c
 // last few plain rows in registers, so it loads and converts each value once for all the filter's rows.
 extern "C" __global__ void __launch_bounds__(THREADS, 8)
 correlate(const X* __restrict__ x, const T* __restrict__ dy, float* __restrict__ dw, Dbias* __restrict__ dbias, u8* scratch, const Sizes n) {
-  release_next_launch();
   const Tensors io = {x, dy, dw, dbias};
+  await_inputs(io, n);
   const Plain plain = side_of<TRANSPOSED>(io, n);
   const Shifted shifted = side_of<!TRANSPOSED>(io, n);
   const int split = blockIdx.x / SPLIT_BLOCKS, first_tap_row = blockIdx.x % TAP_ROW_TILES * TAP_ROWS;
@@ -1283,9 +1416,9 @@ correlate(const X* __restrict__ x, const T* __restrict__ dy, float* __restrict__
   }
 }
 
-// Adds up the partial sums of split-K. It is launched only if there are several splits.
+// Adds up the partial sums of split-K. It is launched only if the first kernel leaves some.
 extern "C" __global__ void __launch_bounds__(256)
 finish(const X* __restrict__ x, const T* __restrict__ dy, float* __restrict__ dw, Dbias* __restrict__ dbias, u8* scratch, const Sizes n) {
-  await_previous_launch();
-  add_splits<256>({x, dy, dw, dbias}, (const float*)scratch, n);
+  take_turn();
+  add_splits<256>({x, dy, dw, dbias}, (float*)scratch, n);
 }

@@ -242,9 +242,9 @@ def _window_units(cut: Cut) -> int:
 def _pipelines(problem: Problem, target: Target, cut: Cut, knobs: Knobs, wgmma: bool) -> Iterator[Knobs]:
     """For each way to bring the weights, the two deepest chunks that fit."""
     options = space(problem, wgmma)
-    as_they_lie = Weights.RAW in options["weights"]
-    as_they_lie = as_they_lie and Tiling(problem, cut, replace(knobs, weights=int(Weights.RAW)), target, wgmma).raw
-    unpacked = Weights.RAW if as_they_lie else Weights.DIRECT
+    raw = replace(knobs, weights=int(Weights.RAW))
+    stays_raw = raw.weights in options["weights"] and Tiling(problem, cut, raw, target, wgmma).raw is not None
+    unpacked = Weights.RAW if stays_raw else Weights.DIRECT
     for weights in map(int, (Weights.RESIDENT, Weights.PACKED, unpacked)[knobs.splits > 1 :]):
         found = 0
         for depth in reversed(options["depth"]):
