@@ -2,7 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,15 +41,31 @@ def profiled_step(probe: Probe) -> ProfiledStep:
     )
     calls = probe.run(dry_run=False, around=_with_module_ranges(profile, modules))
     events = [event for event in profile.function_events if event.device_type == torch.autograd.DeviceType.CPU]
-    reader = _Reader(calls, modules, probe.names)
+    gpu_us = gpu_us_by_op(profile.kineto_results.events() if profile.kineto_results else ())
+    reader = _Reader(calls, modules, probe.names, gpu_us)
     for event in sorted(events, key=lambda event: event.time_range.start):
         if event.cpu_parent is None:
             reader.read(event, None)
     if not on_gpu:
         return ProfiledStep([(call, None) for call, _ in reader.found], None, complete=True)
-    return ProfiledStep(
-        reader.found, sum(kernel.duration for event in events for kernel in event.kernels), complete=True
-    )
+    return ProfiledStep(reader.found, sum(gpu_us.values()), complete=True)
+
+
+def gpu_us_by_op(kineto_events: Iterable[Any]) -> dict[int, float]:
+    """The GPU's time for each op, by the id of the op's event.
+
+    A kernel may start while the one before it runs, and wait. The profiler counts that time twice. Here it counts for
+    the earlier kernel only.
+    """
+    on_gpu = (event for event in kineto_events if event.device_type() == torch.autograd.DeviceType.CUDA)
+    times: dict[int, float] = defaultdict(float)
+    busy_until: dict[tuple[int, int], int] = defaultdict(int)  # for each stream
+    for work in sorted((each for each in on_gpu if not each.is_user_annotation()), key=lambda each: each.start_ns()):
+        stream = work.device_index(), work.device_resource_id()
+        start = max(work.start_ns(), busy_until[stream])
+        busy_until[stream] = max(work.end_ns(), start)
+        times[work.linked_correlation_id()] += (busy_until[stream] - start) / 1000
+    return times
 
 
 @contextlib.contextmanager
@@ -75,8 +92,10 @@ def _with_module_ranges(profile: Any, modules: list[nn.Module]) -> Iterator[None
 class _Reader:
     """Walks down a profile's events."""
 
-    def __init__(self, calls: list[ObservedCall], modules: list[nn.Module], names: dict[int, str]) -> None:
-        self._calls, self._modules, self._names = calls, modules, names
+    def __init__(
+        self, calls: list[ObservedCall], modules: list[nn.Module], names: dict[int, str], gpu_us: dict[int, float]
+    ) -> None:
+        self._calls, self._modules, self._names, self._gpu_us = calls, modules, names, gpu_us
         self._makers: dict[tuple[int, int], nn.Module | None] = {}  # of autograd's nodes, by thread and number
         self.found: list[tuple[ObservedCall, float | None]] = []
 
@@ -86,7 +105,7 @@ class _Reader:
             ranges = [each for each in _within(event) if each.name.startswith(CALL_RANGE)]
             for each in ranges:
                 call = self._calls[int(each.name.removeprefix(CALL_RANGE))]
-                self.found.append((call, event.device_time_total if each is event else None))
+                self.found.append((call, self._time_us(event) if each is event else None))
             return
         if event.name.startswith(_MODULE_RANGE):
             module = self._modules[int(event.name.removeprefix(_MODULE_RANGE))]
@@ -112,7 +131,11 @@ class _Reader:
             else op
         )
         call = ObservedCall(what, shape, _NO_KERNELS, name=self._names.get(id(module), ""))
-        self.found.append((call, event.device_time_total))
+        self.found.append((call, self._time_us(event)))
+
+    def _time_us(self, event: Any) -> float:
+        """CUDA's own calls are events too, with ids from another series. They have no kernels."""
+        return sum(self._gpu_us.get(each.id, 0) for each in _within(event) if each.kernels)
 
 
 def _within(event: Any) -> Iterator[Any]:

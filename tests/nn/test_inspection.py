@@ -4,6 +4,7 @@ import random
 import shutil
 import types
 from collections import Counter, OrderedDict
+from unittest.mock import Mock
 
 import numpy
 import pytest
@@ -16,6 +17,7 @@ import kgen
 from kgen.cache import Winner
 from kgen.generator import H100, PYTORCH, TARGETS
 from kgen.nn.inspection import layer_calls
+from kgen.nn.profiled import gpu_us_by_op
 from kgen.runtime import compile_cubin
 from kgen.tuner.jobs import Job, Outcome, Result
 from kgen.tuner.model import Results
@@ -196,6 +198,17 @@ def test_explain_times_each_layer_on_a_gpu(device, x):
     model = kgen.convert(nn.Sequential(conv(), nn.Tanh(), nn.AdaptiveMaxPool1d(2))).to(device)
     rows = kgen.explain(model, x, backward=True).rows
     assert all(row.time_us > 0 for row in rows) and 0 < sum(row.share for row in rows) < 1
+
+
+def test_time_in_which_two_kernels_overlap_counts_once():
+    def work(op, start_us, end_us, stream=7, kind=torch.autograd.DeviceType.CUDA, annotation=False):
+        facts = {"linked_correlation_id": op, "start_ns": start_us * 1000, "end_ns": end_us * 1000, "device_type": kind}
+        facts |= {"device_index": 0, "device_resource_id": stream, "is_user_annotation": annotation}
+        return Mock(**{f"{name}.return_value": value for name, value in facts.items()})
+
+    waits, on_host = work(2, 12, 130), work(1, 0, 5, kind=torch.autograd.DeviceType.CPU)
+    events = [waits, work(1, 10, 110), work(2, 140, 145), work(3, 20, 50, stream=8), on_host]
+    assert gpu_us_by_op([*events, work(4, 10, 145, annotation=True)]) == {1: 100, 2: 25, 3: 30}
 
 
 def test_a_compiled_model_is_seen_as_it_runs(strict, x):
