@@ -33,17 +33,17 @@ def test_the_layers_epilogue_normalises(device, norm, dynamic):
 
 
 CASES = {
-    "groups": (nn.Conv1d(2, 64, 3, 2, padding=3, dilation=2), nn.GroupNorm(4, 64), (3, 2, 71)),
-    "one group": (nn.Conv1d(1, 32, 4, bias=False), nn.GroupNorm(1, 32), (1, 1, 30)),
-    "instances": (nn.Conv1d(1, 32, 1), nn.InstanceNorm1d(32), (2, 1, 40)),
-    "planes": (nn.Conv2d(1, 64, (2, 3), (2, 1), (0, 1)), nn.GroupNorm(32, 64), (2, 1, 11, 9)),
+    "groups": lambda: (nn.Conv1d(2, 64, 3, 2, padding=3, dilation=2), nn.GroupNorm(4, 64), (3, 2, 71)),
+    "one group": lambda: (nn.Conv1d(1, 32, 4, bias=False), nn.GroupNorm(1, 32), (1, 1, 30)),
+    "instances": lambda: (nn.Conv1d(1, 32, 2), nn.InstanceNorm1d(32), (2, 1, 40)),
+    "planes": lambda: (nn.Conv2d(1, 64, (2, 3), (2, 1), (0, 1)), nn.GroupNorm(32, 64), (2, 1, 11, 9)),
 }
 
 
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("name", CASES)
 def test_any_window_and_any_group_of_channels(device, name, backward):
-    *layers, shape = CASES[name]
+    *layers, shape = CASES[name]()
     graphs = rewritten(nn.Sequential(*layers).to(device), torch.randn(shape, device=device) + 1, backward=backward)
     assert "var_mean" not in graphs.left
 
