@@ -1,15 +1,12 @@
 """One model in one process, run in one or more ways. models.py calls a job's methods, and collects what they return."""
 
 import copy
-import json
 import random
 import statistics
-import tempfile
 import time
 import warnings
 from collections import Counter, defaultdict
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 
 import torch
 from whole_models import CASES, KGEN_WAYS
@@ -18,6 +15,7 @@ import kgen
 import kgen.compile  # registers the backend where kgen is not installed
 from kgen.nn import aten
 from kgen.nn.passes import KernelWarning
+from kgen.nn.profiled import gpu_work
 from kgen.problems.pytorch import tf32_allowed
 from kgen.selection import background
 
@@ -25,7 +23,6 @@ ROUND_SECONDS = 0.05
 MOST_ERROR = 0.5  # eager mode's reaches 0.1 for MobileNetV2 under autocast
 NEW_LENGTHS = 100  # that are timed
 GPU_CLOCKS_PER_SECOND = 2e9  # at most
-LAUNCH_EVENTS, GPU_EVENTS = ("cuda_runtime", "cuda_driver"), ("kernel", "gpu_memcpy", "gpu_memset")
 
 
 class Job:
@@ -178,18 +175,12 @@ class Job:
             with torch.profiler.profile() as profiler:
                 self.run(way)
                 self.synchronize()
-        with tempfile.NamedTemporaryFile(suffix=".json") as trace:
-            profiler.export_chrome_trace(trace.name)
-            events = json.loads(Path(trace.name).read_text())["traceEvents"]
-        ranges = [
-            event for event in events if event.get("name", "").startswith("kgen::") and event.get("cat") == "cpu_op"
-        ]
-        launched_at = {e["args"]["correlation"]: e["ts"] for e in events if e.get("cat") in LAUNCH_EVENTS}
+        events = profiler.profiler.kineto_results.events()
+        passes = {event.correlation_id(): event.name() for event in events if event.name().startswith("kgen::")}
         times, launches = Counter(), Counter()
-        for kernel in (event for event in events if event.get("cat") in GPU_EVENTS):
-            at = launched_at.get(kernel["args"]["correlation"], -1)
-            name = next((e["name"] for e in ranges if e["ts"] <= at <= e["ts"] + e["dur"]), kernel["name"])
-            times[name] += kernel["dur"]
+        for kernel, us in gpu_work(events):
+            name = passes.get(kernel.linked_correlation_id(), kernel.name())
+            times[name] += us
             launches[name] += 1
         ours = sum(us for name, us in times.items() if name.startswith("kgen::"))
         top = [[round(us, 1), launches[name], name[:170]] for name, us in times.most_common(count)]

@@ -52,20 +52,26 @@ def profiled_step(probe: Probe) -> ProfiledStep:
 
 
 def gpu_us_by_op(kineto_events: Iterable[Any]) -> dict[int, float]:
-    """The GPU's time for each op, by the id of the op's event.
+    """The GPU's time for each op, by the id of the op's event."""
+    times: dict[int, float] = defaultdict(float)
+    for work, time_us in gpu_work(kineto_events):
+        times[work.linked_correlation_id()] += time_us
+    return times
+
+
+def gpu_work(kineto_events: Iterable[Any]) -> Iterator[tuple[Any, float]]:
+    """Each kernel or copy on the GPU, with its microseconds.
 
     A kernel may start while the one before it runs, and wait. The profiler counts that time twice. Here it counts for
     the earlier kernel only.
     """
     on_gpu = (event for event in kineto_events if event.device_type() == torch.autograd.DeviceType.CUDA)
-    times: dict[int, float] = defaultdict(float)
     busy_until: dict[tuple[int, int], int] = defaultdict(int)  # for each stream
     for work in sorted((each for each in on_gpu if not each.is_user_annotation()), key=lambda each: each.start_ns()):
         stream = work.device_index(), work.device_resource_id()
         start = max(work.start_ns(), busy_until[stream])
         busy_until[stream] = max(work.end_ns(), start)
-        times[work.linked_correlation_id()] += (busy_until[stream] - start) / 1000
-    return times
+        yield work, (busy_until[stream] - start) / 1000
 
 
 @contextlib.contextmanager
