@@ -10,7 +10,7 @@ from pathlib import Path
 from whole_models import CASES, GROUPS
 
 ROOT = Path(__file__).parent.parent
-RESULTS = [ROOT / f"benchmarks/results/{name}.json" for name in ("pytorch_models", "models")]  # the later wins
+RESULTS = ROOT / "benchmarks/results/models.json"
 HEADLINES = {
     "hifigan bfloat16": "HiFi-GAN, bfloat16",
     "hifigan_b1 float16": "HiFi-GAN at batch 1, float16",
@@ -27,8 +27,7 @@ WAYS = ("eager", "enable", "compile", "kgen")
 
 
 def table(labels: dict[str, str]) -> str:
-    rows = [row for path in RESULTS for row in json.loads(path.read_bytes())]
-    times = {(row["model"], row["way"]): row["ms"] for row in rows if "ms" in row}
+    times = {(row["model"], row["way"]): row["ms"] for row in json.loads(RESULTS.read_bytes()) if "ms" in row}
     lines = [HEADER, "|---|---:|---:|---:|---:|---:|\n"]
     for name, label in labels.items():
         found = eager, _, inductor, ours = [times.get((name, way)) for way in WAYS]
@@ -42,7 +41,7 @@ def table(labels: dict[str, str]) -> str:
 
 def pages() -> dict[Path, str]:
     """Each page as it should be."""
-    names = [name for group in ("audio", "train", "others", "images") for name in GROUPS[group]]
+    names = [name for group in ("audio", "train", "others", "images", "image_training") for name in GROUPS[group]]
     every = {name: f"{name}, {'x'.join(map(str, CASES[name].shape))}" for name in names}
     return {
         path: re.sub(re.escape(HEADER) + r"(?:\|.*\n)*", table(labels), path.read_text("utf-8"))
