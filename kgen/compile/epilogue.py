@@ -72,6 +72,11 @@ class _Region:
         prices = [(self._price(cut), cut) for cut in every]
         yield from (cut for price, cut in sorted(prices, key=lambda pair: pair[0]) if price < math.inf)
 
+    def unrounded_cuts(self) -> Iterator[Cut]:
+        """Those without the plain output. Its only user is a cast to float32, which is the last resort."""
+        yield from (cut for cut in self.cuts() if not any(self.output in each for each in cut))
+        yield [list(self.output.users)]
+
     def expression(self, cut: Cut) -> tuple[Expression, list[Source]] | None:
         """None if no kernel takes it."""
         for follows_operands in (True, False):
@@ -168,7 +173,8 @@ class _Region:
 
 def fuse_epilogue(node: Node, site: Site, barrier: Node) -> None:
     region = _Region(node, barrier)
-    cut, (expression, sources) = next((cut, found) for cut in region.cuts() if (found := region.expression(cut)))
+    cuts = region.unrounded_cuts() if site.hides_sums else region.cuts()
+    cut, (expression, sources) = next((cut, found) for cut in cuts if (found := region.expression(cut)))
     if not site.layout:
         site.wanted_layout = region.wanted_layout(cut)
     if len(cut) == 1 and cut[0] == [region.output]:

@@ -37,6 +37,7 @@ class Site:
     weight_layout: str = ""
     output_layout: str = ""  # planned for a 1D layer whose results only other layers read
     awaits_fusion: bool = False
+    hides_sums: bool = False  # whether they must reach the work after it unrounded: see statistics.py
     shares_packing: bool = False  # whether one launch may pack its weights with those of other layers
     name: str | None = None  # of the module, for KGEN_RECORD, `explain` and `tune`
 

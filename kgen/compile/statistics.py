@@ -7,6 +7,9 @@ last column of G gives the sum of its outputs, and the last element counts them.
 The norm then no longer waits for the layer's output, so the layer's epilogue can apply it.
 
 All of this is in float64, because the terms cancel where a filter rejects most of a signal.
+
+The norm must then see the very sums that these statistics describe. Where the input is constant, as in silence, it
+multiplies any difference by 1 / sqrt(eps), so one rounding of an operand or of the output would become a signal.
 """
 
 import math
@@ -29,11 +32,13 @@ from kgen.compile.nodes import (
     erase_unused,
     example_shape,
     fake,
+    only_user,
     same_size,
 )
+from kgen.compile.readers import base_of
 from kgen.compile.sites import Site
 from kgen.compile.sizes import size_arguments
-from kgen.ops import DTYPES, Conv
+from kgen.ops import Conv
 
 CHUNK = 256  # positions
 
@@ -46,21 +51,30 @@ def take_statistics_from_input(node: Node, site: Site, barrier: Node) -> None:
     if layer.transposed or layer.groups > 1 or layer.padding_mode != "zeros":
         return
     output = sites.items(node)[0]
+    widened = only_user(output, CAST)
+    if not (widened and dtype_name(widened) == "float32" and _has_exact_products(node, site)):
+        return
     positions, window = costs.elements(output) // layer.out_channels, math.prod(layer.weight_shape[1:]) + 1
     # Otherwise the statistics read the output, and the norm reads it again and writes it.
     if costs.window_products_us(positions, window) > 3 * costs.traffic_us([output]):
         return
-    for reduction in list(_statistics_of(output)):
+    for reduction in list(_statistics_of(widened)):
         if reduction < barrier and (width := _channels_in_a_row(reduction, output)):
             _replace(reduction, _channel_moments(reduction, node, layer), width)
+            site.hides_sums = True
+
+
+def _has_exact_products(node: Node, site: Site) -> bool:
+    """TF32 rounds float32 operands. A computed operand is rounded for the kernel, but not in Inductor's own code."""
+    return site.dtype != "float32" and all(base_of(each).op == "placeholder" for each in node.all_input_nodes)
 
 
 def _statistics_of(tensor: Node) -> Iterator[Node]:
-    """Also of its casts and reshapes, which keep the order of its elements."""
+    """Also of its copies and reshapes, which keep the order of its elements."""
     for user in tensor.users:
         if user.target is aten.var_mean.correction and arguments_of(user)["correction"] == 0:
             yield user
-        elif user.target in (CAST, aten.reshape.default, aten.clone.default) and dtype_name(user) in DTYPES:
+        elif user.target in (aten.reshape.default, aten.clone.default):
             yield from _statistics_of(user)
 
 

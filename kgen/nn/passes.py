@@ -280,7 +280,7 @@ class PreparedPass:
             for operand, tensor in zip(operands, inputs, strict=False)
             if operand and tensor is not None
         }
-        found = left_to_pytorch(pytorch_call(problem, shape, named))
+        found = left_to_pytorch(pytorch_call(problem, shape, named, as_kernel=True))
         if problem.pass_ == "forward_train":
             assert isinstance(problem.layer, PoolLayer)
             found["offsets"] = offsets_from_indices(problem.layer, shape, found["indices"])

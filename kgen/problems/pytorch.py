@@ -22,23 +22,25 @@ Results = dict[str, Tensor]
 _INDICES_AT_ONCE = 2**25  # converting offsets to indices takes several int64 temporaries
 
 
-def pytorch_call(problem: Problem, shape: Shape, operands: Tensors) -> Callable[[], Results]:
+def pytorch_call(problem: Problem, shape: Shape, operands: Tensors, as_kernel: bool = False) -> Callable[[], Results]:
     """A function that runs this pass on the operands that it reads, and returns new results, both by operand name.
 
     The results are laid out as the problem says. Precision follows PyTorch's flags.
 
     PyTorch saves "indices" where kgen saves "offsets". So "forward_train" returns the former, and a max pool's
     "grad_input" takes either, converting them here and not in the call.
+
+    A fused convolution rounds its output to the problem's dtype before the epilogue, as an eager model would. With
+    `as_kernel` it does not, which is slower.
     """
     if problem.fusion:
-        return partial(_run_fused, problem, shape, operands)
+        return partial(_run_fused, problem, shape, operands, as_kernel)
     run = resolve_name(op_of(problem.layer).pytorch)(problem, shape, operands)
     layout = problem.weight_layout if problem.pass_ == "grad_weight" else problem.output_layout
     return lambda: {name: _laid_out(result, layout) for name, result in run().items()}
 
 
-def _run_fused(problem: Problem, shape: Shape, operands: Tensors) -> Results:
-    """As an eager model would: the layer rounds its sums to the problem's dtype, and the epilogue starts from those."""
+def _run_fused(problem: Problem, shape: Shape, operands: Tensors, as_kernel: bool) -> Results:
     fusion, described = problem.fusion, [each for each in problem.operands(shape) if each]
     source, written = described[0].name, [each for each in described if each.written]
     inputs = {name: tensor for name, tensor in operands.items() if all(name != each.name for each in written)}
@@ -46,6 +48,8 @@ def _run_fused(problem: Problem, shape: Shape, operands: Tensors) -> Results:
         (inputs[source],) = evaluate(fusion.prologue, inputs[source], fusion.prologue.pick(operands, "p"))
     inputs[source] = inputs[source].to(getattr(torch, problem.dtype))
     late_bias = inputs.pop("bias", None) if fusion.bias_dtype else None
+    if as_kernel and fusion.epilogue and isinstance(problem.layer, Conv) and problem.pass_ == "forward":
+        inputs |= {name: inputs[name].float() for name in ("x", "w", "bias") if name in inputs}
     plain = resolve_name(op_of(problem.layer).pytorch)(problem.plain, shape, inputs)()
     sums = plain[written[0].name]
     if late_bias is not None:

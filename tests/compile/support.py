@@ -51,7 +51,9 @@ class _Interpreter(torch.fx.Interpreter):
         read = [(each, tensor) for each, tensor in zip(operands, inputs, strict=False) if each]
         read = [(each, x[..., None, None] if x.ndim == 2 else x) for each, x in read]  # a linear layer's weight
         assert [(each.shape, getattr(torch, each.dtype)) for each, _ in read] == [(x.shape, x.dtype) for _, x in read]
-        found = pytorch_call(problem, site.example_shape, {each.name: tensor for each, tensor in read})()
+        found = pytorch_call(
+            problem, site.example_shape, {each.name: tensor for each, tensor in read}, as_kernel=True
+        )()
         if site.pass_ == "forward_train":
             found["offsets"] = offsets_from_indices(site.layer, site.example_shape, found["indices"]).char()
         written = zip(operands[len(inputs) :], fake(node), strict=True)
