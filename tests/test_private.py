@@ -247,7 +247,8 @@ def test_a_tensor_guard_sees_all_but_values_and_addresses(device):
     assert not any(map(matches, (*others, x.to_sparse(), nn.Parameter(x, requires_grad=False), x[None], None)))
     with torch.autocast(device):
         assert not matches(x)
-    assert torch.jit.trace(lambda y: y + int(matches(x)), 0 * x, check_trace=False)(x).equal(x)
+    if hasattr(torch.jit, "trace"):
+        assert torch.jit.trace(lambda y: y + int(matches(x)), 0 * x, check_trace=False)(x).equal(x)
     assert private.tensor_guard(x, x)(x, x) and not private.tensor_guard(x, x)(x, x[:1])
 
 

@@ -1,6 +1,7 @@
 """What the backend asks of Dynamo."""
 
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -44,3 +45,5 @@ def trace_known_items(context: Callable[[], Any]) -> None:
         return breaking(tensor, tracer, *args, **kwargs)
 
     _names.TensorVariable.method_item = method_item
+    if "item" in (table := getattr(_names.TensorVariable, "tp_methods", {})):  # where newer PyTorch looks it up
+        table["item"] = replace(table["item"], handler=method_item)

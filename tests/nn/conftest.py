@@ -1,3 +1,6 @@
+import copy
+import threading
+
 import pytest
 import torch
 
@@ -16,16 +19,18 @@ def full_precision():
 @pytest.fixture
 def launched(monkeypatch):
     """Each launch of a generated kernel, in order."""
-    calls, load, resize = [], PreparedPass._load, ResizedPass.shortcut
+    calls, load, resize, resizing = [], PreparedPass._load, ResizedPass.shortcut, threading.Lock()
 
     def load_logged(prepared):
-        load(prepared)
-        if launch := prepared._launch:
+        load(twin := copy.copy(prepared))  # so that no other thread finds the kernel before it is logged
+        prepared.fallback_reason = twin.fallback_reason
+        if launch := twin._launch:
             prepared._launch = lambda *operands: (calls.append(prepared.observed()), launch(*operands))
 
     def resize_logged(resized, shape, output):
-        known = {choice for choice, *_ in resized._loaded.values()}
-        shortcut = resize(resized, shape, output)
+        with resizing:
+            known = {choice for choice, *_ in resized._loaded.values()}
+            shortcut = resize(resized, shape, output)
         prepared = resized._pass.prepare(Call(shape, None, resized._weight_stride))
         if prepared.choice not in known:  # it went through `_load`
             return shortcut

@@ -96,6 +96,7 @@ def test_a_new_size_runs_what_its_own_plan_would(pair, strict, launched, make):
             assert got == outcome(each)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 def test_a_traced_call_is_no_repeat(pair, x):
     layer, reference = pair(conv())
     with torch.no_grad():
