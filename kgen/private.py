@@ -209,9 +209,16 @@ def has_bias(conv: torch.nn.Module) -> bool:
 
 
 def unregister(library: torch.library.Library) -> None:
+    """The Python dispatcher, which tracing uses, remembers each op's kernels. It must forget the removed ones.
+
+    Otherwise it would take PyTorch's fallback for them, and a compiled pool would pass no gradient on.
+    """
     library._destroy()
+    for op in list(_ops_with_cached_kernels() or ()):
+        op._dispatch_cache.clear()
 
 
+_ops_with_cached_kernels = _find("_ops.get_cached_ops")
 _find("library.Library._destroy")
 _find("library.get_kernel")
 

@@ -133,8 +133,9 @@ def _is_inverse_deviation(node: Any) -> bool:
         node = node.args[0]
     if dtype_name(node) != "float32" or not fake(node).ndim:  # a scalar would take the weight's dtype
         return False
-    for target in (aten.reciprocal.default, aten.sqrt.default):
-        if node.target is not target:
-            return False
+    if node.target is aten.reciprocal.default and node.args[0].target is aten.sqrt.default:
         node = node.args[0]
+    elif node.target is not aten.rsqrt.default:
+        return False
+    node = node.args[0]
     return node.target is aten.add.Tensor and isinstance(node.args[1], float) and node.args[1] > 0

@@ -216,3 +216,19 @@ def test_uninstalling_gives_pytorch_its_kernels_back(device, x, launched):
     kgen.enable()
     layer(x)
     assert len(launched) == 1
+
+
+@pytest.mark.parametrize("pool", [nn.MaxPool1d(2), nn.AdaptiveAvgPool1d(2)], ids=str)
+def test_a_pool_compiled_after_uninstalling_has_its_gradient(device, x, pool):
+    def gradient(function):
+        torch.compiler.reset()
+        leaf = x.detach().requires_grad_()
+        return torch.autograd.grad(function(leaf).square().sum(), leaf)[0]
+
+    def compiled(x):
+        return torch.compile(lambda x: pool(x) * 1, backend="aot_eager")(x)
+
+    with kgen.enabled():
+        gradient(compiled)
+    aten.uninstall()
+    torch.testing.assert_close(gradient(compiled), gradient(pool))
