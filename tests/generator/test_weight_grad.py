@@ -66,6 +66,7 @@ TILES = {
     "rows traded into pairs": (gradient(38, 24, 4, stride=2), tensor(24, repeats=2), 66),
     "a box for each tap": (gradient(6, 8, 3, dilation=90, padding=90), tensor(8, pieces=2), 16),
     "bias between windows": (gradient(8, 6, 2, op=UP, layout="channels_last", stride=5), tensor(8), 32),
+    "eight stages, and a bias that fills the rest": (gradient(8, 24, 1), tensor(24, pieces=8), 32),
     "mapped padding": (gradient(7, 8, 3, layout="channels_last", padding=2, padding_mode="reflect"), tensor(8), 30),
     "mirrored": (
         gradient(40, 2, 7, "float16", padding=[(9, 2)], dilation=2, groups=2),

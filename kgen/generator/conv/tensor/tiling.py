@@ -7,6 +7,7 @@ from functools import cache
 
 from kgen.generator.conv.forward import forward_layer
 from kgen.generator.conv.io import conv_io
+from kgen.generator.conv.ring import ring_bytes
 from kgen.generator.conv.tensor.cut import Cut, vertical_phases
 from kgen.generator.conv.tensor.raw import lay_out_raw
 from kgen.generator.conv.tensor.staging import UNIT_BYTES, lay_out_staging, padded
@@ -15,7 +16,6 @@ from kgen.generator.sizes import ceil_div, round_up
 from kgen.generator.targets import Target
 from kgen.problems import Problem
 
-RING_BYTES = 128
 PIECE_COLUMNS = 64  # of channels-last output, that are staged at once
 UNROLLED_STEPS = 36
 LONG_PACKING_BYTES = 4 * 2**20
@@ -84,6 +84,7 @@ class Tiling:
         self.advance = knobs.columns - knobs.overlap
         self.columns = knobs.column_warps * self.advance
         self.consumer_warps = knobs.row_warps * knobs.column_warps
+        self.turns = self.consumer_warps // 4 if knobs.turns else 1
         self.accumulators = knobs.row_repeats * taps.phases * knobs.columns // 2
 
         is_channels_last = problem.output_layout == "channels_last"
@@ -114,7 +115,7 @@ class Tiling:
         self.seam_bytes = min(1 << (max(knobs.overlap * taps.up, 1) * size).bit_length() - 1, 128)
         weight_stages = self.chunks if self.weights == Weights.RESIDENT else knobs.stages
         alignment = 1024 if self.is_swizzled else UNIT_BYTES
-        pipeline_bytes = round_up(RING_BYTES + weight_stages * self.w_stage * UNIT_BYTES, alignment)
+        pipeline_bytes = round_up(ring_bytes(knobs.stages, self.turns) + weight_stages * self.w_stage * UNIT_BYTES, alignment)
         pipeline_bytes += knobs.stages * self.x_stage * UNIT_BYTES
         if is_channels_last:
             team, piece_rows = min(knobs.row_warps, 4), min(knobs.columns, PIECE_COLUMNS)

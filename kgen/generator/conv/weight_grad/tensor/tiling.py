@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from kgen.generator.conv.forward import row_conv
+from kgen.generator.conv.ring import BARRIER_BYTES, ring_bytes
 from kgen.generator.conv.weight_grad.tensor.boxes import choose_box
 from kgen.generator.conv.weight_grad.tensor_cores import StagedStrategy, launch_registers, registers_left, tf32_terms
 from kgen.generator.sizes import ceil_div, round_up
@@ -76,10 +77,12 @@ class Tiling(StagedStrategy[TensorKnobs]):
             self.bias_ways = max(max(knobs.helpers // knobs.pieces, 8) // self.bias_channels, 1) * knobs.pieces
         plain = 16 * (self.terms * knobs.units + (knobs.pieces if self.copies_plain else 1)) * knobs.columns
         stage = round_up(plain + knobs.pieces * self.box.nbytes, 1024)
-        fixed = round_up(128 + 8 * MAX_STAGES + 4 * self.bias_channels * self.bias_ways, 1024)
+        beside_ring = BARRIER_BYTES * MAX_STAGES + 4 * self.bias_channels * self.bias_ways
         room = (self.target.shared_bytes + 1024) // knobs.blocks - 1024
-        self.stages = min((room - fixed) // stage, MAX_STAGES)
-        self.shared_bytes = fixed + self.stages * stage
+        for stages in range(MAX_STAGES, 0, -1):
+            self.stages, self.shared_bytes = stages, stages * stage + round_up(ring_bytes(stages) + beside_ring, 1024)
+            if self.shared_bytes <= room:
+                break
 
     def _share_registers(self) -> None:
         knobs = self.knobs
