@@ -2,7 +2,8 @@
 
     python -m tests.memcheck [--cases N] [--tool memcheck] [--only REGEX] [--planar]
 
-Every operand is an allocation of its own, of its exact size. The kernels compile outside the sanitizer.
+Every operand is an allocation of its own, of its exact size. Each call runs again with NaNs and infinities, which
+reach the kernels' slow paths. The kernels compile outside the sanitizer.
 """
 
 import argparse
@@ -70,7 +71,7 @@ def run_cases():
             sliced = bool(misalign) and not config.exact and rng.random() < 0.3
             operands = Operands(problem, shape, torch.device("cpu"), misalign=misalign, sliced=sliced)
             kernel = backend.bind(plan(problem, config, backend.plan_target, operands.call), lambda data=cubin: data)
-            Checker(operands, keep=False).check(partial(on_gpu, kernel, operands), ["normal"])
+            Checker(operands, keep=False).check(partial(on_gpu, kernel, operands), ["normal", "special"])
     print(f"All {len(cases)} are right, aligned and misaligned.")
 
 
