@@ -66,7 +66,8 @@ def binary_key(source: str, target: Target) -> str:
     ).hexdigest()
 
 
-def disassemble(cubin: bytes) -> str:
+def disassemble(cubin: bytes, *options: str) -> str:
+    """`options` are further ones for nvdisasm."""
     if not cubin.startswith(b"\x7fELF"):
         raise CompileError("this NVRTC is too old to make machine code for that GPU: the driver makes it from the PTX")
     from cuda.pathfinder import find_nvidia_binary_utility
@@ -77,7 +78,7 @@ def disassemble(cubin: bytes) -> str:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(cubin)
-        result = subprocess.run([nvdisasm, "--print-code", path], capture_output=True, text=True)
+        result = subprocess.run([nvdisasm, "--print-code", *options, path], capture_output=True, text=True)
     if result.returncode:
         raise CompileError(f"nvdisasm failed: {result.stderr.strip()}")
     return result.stdout

@@ -7,7 +7,8 @@ import pytest
 
 from kgen.generator import H100, STRATEGIES, plan, standalone
 from kgen.problems import Call
-from kgen.runtime import compile_cubin, disassemble
+from kgen.runtime import compile_cubin
+from tests.generator.machine_code import control_flow
 from tests.support import random_case
 
 WAIT = "ACQBULK"  # await_previous_launch()
@@ -18,22 +19,13 @@ GLOBAL_ACCESSES = ("LDG", "STG", "LDGSTS", "UBLKCP", "UTMALDG", "UTMASTG", "ATOM
 
 def accesses_before_the_wait(source, kernel):
     """The accesses to global memory that some path from the kernel's start reaches without waiting."""
-    listing = disassemble(compile_cubin(source, H100).cubin)
-    lines = re.findall(r"^(\S+):$|/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", listing, re.MULTILINE)
-    places = {label: place for place, (label, _) in enumerate(lines) if label}
-    waiting, seen, found = [places[f".text.{kernel}"]], set(), []
+    instructions, starts = control_flow(compile_cubin(source, H100).cubin)
+    waiting, seen, found = [starts[kernel]], set(), []
     while waiting:
-        place = waiting.pop()
-        while place not in seen:
+        if (place := waiting.pop()) not in seen and (each := instructions[place]).text != WAIT:
             seen.add(place)
-            text = lines[place][1]
-            opcode = re.sub(r"^@\S+ ", "", text).partition(" ")[0].partition(".")[0]
-            found += [text] * (opcode in GLOBAL_ACCESSES)
-            if opcode in ("BRA", "CALL"):
-                waiting.append(places[re.search(r"`\((.*)\)", text)[1]])
-            if re.fullmatch(rf"{WAIT}|EXIT|RET.*|BRA `\S+", text):
-                break
-            place += 1
+            found += [each.text] * (each.opcode in GLOBAL_ACCESSES)
+            waiting += each.successors
     return found
 
 
