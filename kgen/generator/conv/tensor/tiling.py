@@ -115,7 +115,8 @@ class Tiling:
         self.seam_bytes = min(1 << (max(knobs.overlap * taps.up, 1) * size).bit_length() - 1, 128)
         weight_stages = self.chunks if self.weights == Weights.RESIDENT else knobs.stages
         alignment = 1024 if self.is_swizzled else UNIT_BYTES
-        pipeline_bytes = round_up(ring_bytes(knobs.stages, self.turns) + weight_stages * self.w_stage * UNIT_BYTES, alignment)
+        weight_bytes = weight_stages * self.w_stage * UNIT_BYTES
+        pipeline_bytes = round_up(ring_bytes(knobs.stages, self.turns) + weight_bytes, alignment)
         pipeline_bytes += knobs.stages * self.x_stage * UNIT_BYTES
         if is_channels_last:
             team, piece_rows = min(knobs.row_warps, 4), min(knobs.columns, PIECE_COLUMNS)
