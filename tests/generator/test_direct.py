@@ -10,7 +10,7 @@ from kgen.check.checker import Checker, check, default_backend
 from kgen.check.operands import Operands
 from kgen.generator import H100, TARGETS, Config, plan, ranked_guesses
 from kgen.generator.render import standalone
-from kgen.problems import Call, Problem, make_layer
+from kgen.problems import LAYOUTS, Call, Problem, make_layer
 from kgen.runtime import compile_cubin
 from tests.generator.test_direct_planar import funnel, scatter
 from tests.support import random_case
@@ -123,6 +123,15 @@ def test_lengths_around_a_tile(problem, config, tile):
     for length in (tile - 1, tile, tile + 1, 3 * tile, 5 * tile + 2):
         for misalign in (0, (1, 3, 0, 5)):
             check(problem, config, (2, problem.layer.in_channels, length), fills=FILLS, misalign=misalign)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("inputs", "dtype"), [(1, "float32"), (2, "bfloat16")])
+def test_one_channel_that_is_channels_last_has_rows_that_start_anywhere(inputs, dtype, layout):
+    """Its outputs are neighbours in memory, as if it were contiguous. Mono audio that was transposed gives these."""
+    problem = replace(layer("conv", inputs, 1, 3, dtype, layout, padding=1), output_layout="channels_last")
+    for config in best_guesses(problem, default_backend().target, shape := (3, inputs, 257)):
+        check(problem, config, shape, fills=["integers"])
 
 
 def check_without_second_sums(problem, config, shape):

@@ -1055,7 +1055,8 @@ direct_stream(const X* __restrict__ x, const T* __restrict__ w, const Bias* __re
   take_turn();
   int channel = group * GROUP_OUT + out;
   Y* row = first_result_at(io, n, {item, channel, 0});
-  const int first = run * VECTOR - (OUT_CHANNELS_LAST ? 0 : misalignment<SECTOR * sizeof(Y)>(row)), run_step = n.span * VECTOR;
+  constexpr i64 POSITION_STEP = OUT_CHANNELS_LAST ? OUT_CHANNELS : 1;  // also 1 for a lone channel that is channels-last
+  const int first = run * VECTOR - (POSITION_STEP > 1 ? 0 : misalignment<SECTOR * sizeof(Y)>(row)), run_step = n.span * VECTOR;
   const int column = floor_div(first + PADDING, OUT_STEP), phase = first + PADDING - column * OUT_STEP;
   const int start = TRANSPOSED ? column - BEHIND : first * STRIDE - PADDING, start_step = run_step / OUT_STEP * IN_STEP;
 
@@ -1071,7 +1072,6 @@ direct_stream(const X* __restrict__ x, const T* __restrict__ w, const Bias* __re
   bias += HAS_BIAS ? channel : 0;
   Filter<T, Bias> next;
   next.fetch(filter, bias, n, phase);
-  constexpr i64 POSITION_STEP = OUT_CHANNELS_LAST ? OUT_CHANNELS : 1;
   Y* to = opaque(row + first * POSITION_STEP);
   Epilogue epilogue = Epilogue::for_row(io, item, channel);
   const auto finish = [&](int r, const Filter<float>& weights) {
