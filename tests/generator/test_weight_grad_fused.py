@@ -123,3 +123,13 @@ def test_the_most_norms_of_one_launch_compile():
     assert compile_cubin(kernel.source, H100).spill_bytes == 0
     with pytest.raises(ValueError, match=f"1 to {MOST_NORMS} weights"):
         replace(kernel, shapes=(*kernel.shapes, (1, 1, 1)))
+
+
+@pytest.mark.parametrize("streams", [3, 6])
+def test_a_prologue_that_takes_many_registers_leaves_a_guess_that_runs(streams):
+    """The widest blocks of some guesses then no longer fit a multiprocessor."""
+    steps = "; ".join(f"add {f'v{nth - 1}' if nth else 'x'} a{nth}" for nth in range(streams))
+    fusion = Fusion(expression(steps, *["ncl"] * streams, dtype="bfloat16"))
+    problem, shape = replace(gradient(64, 8, 3, "bfloat16", UP, stride=3, groups=8), fusion=fusion), (3, 64, 8)
+    for config in best_of_each_strategy(problem, default_backend().target, shape):
+        check(problem, config, shape, fills=["integers"])

@@ -122,6 +122,7 @@ class Sliding(SplitStrategy[SlidingKnobs]):
         knobs = self.knobs
         return (
             self.values <= MAX_VALUES
+            and self.resident > 0
             and knobs.rows * knobs.taps * knobs.run <= MAX_PRODUCTS
             and max(self.reach, knobs.run * self.layer.stride) <= MAX_EXTENT  # so that offsets fit in 32 bits
             and self.teams < 2**31
