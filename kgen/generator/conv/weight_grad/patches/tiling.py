@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kgen.generator.conv.ring import ring_bytes
 from kgen.generator.conv.weight_grad.patches.shapes import Features, make_box, unfolded_features
 from kgen.generator.conv.weight_grad.tensor_cores import (
     StagedStrategy,
@@ -143,7 +144,7 @@ class PatchTiling(StagedStrategy[PatchKnobs]):
     def _other_bytes(self, stored_columns: int) -> int:
         """The shared memory beside the stages."""
         sums = self.bias_ways * (self.bias_channels + 4) + stored_columns * self.staging_pitch
-        return round_up(384 + 4 * sums, 1024)
+        return round_up(256 + ring_bytes(self.knobs.stages) + 4 * sums, 1024)  # 256 covers `zeros` and its padding
 
     def _share_registers(self) -> None:
         knobs, consumers = self.knobs, 128 * self.knobs.warpgroups
