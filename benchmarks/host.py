@@ -1,8 +1,8 @@
 """What kgen costs the host. Each part prints a line of JSON, or one for each side that it compares.
 
-    python benchmarks/host.py [calls passed lengths construction import cold]
+    python benchmarks/host.py [calls passed beaten lengths construction import cold]
 
-`calls`, `passed`, `lengths` and `cold` need a GPU, and `cold` needs transformers.
+All but `construction` and `import` need a GPU, and `cold` needs transformers.
 """
 
 import json
@@ -25,9 +25,10 @@ from whole_models import CASES
 
 import kgen
 from kgen import cache
-from kgen.generator import H100, default_config
+from kgen.generator import H100, PYTORCH, default_config
+from kgen.nn.inspection import layer_calls
 from kgen.problems import Problem, make_layer
-from kgen.runtime import binary_key
+from kgen.runtime import binary_key, visible_targets
 from kgen.selection import background, binaries
 
 DEVICE = "cuda"
@@ -82,6 +83,18 @@ def passed(side):
     }
     with torch.inference_mode():
         return {name: microseconds(run, rounds=25) for name, run in runs.items()}
+
+
+def beaten(side):
+    """Microseconds for calls that kgen has kernels for, and passes on because PyTorch's op has won their tuning."""
+    layers = {name: build(name, side) for name in LAYERS}
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, KGEN_CACHE_DIR=folder):
+        if side == "enable":
+            gpu = visible_targets()[0].name
+            entries = [entry for layer, x in layers.values() for entry in layer_calls(layer, x)]
+            cache.merge(cache.Winner(each.problem, gpu, each.shape, PYTORCH, 1.0, 1.0) for each in entries)
+        with torch.inference_mode():
+            return {name: microseconds(partial(*call), rounds=25) for name, call in layers.items()}
 
 
 def calls(side):
@@ -215,9 +228,9 @@ def count_waits(cubin, waits, source, target, *rest):
 
 
 # kgen's kernels stay in the dispatcher once it has run, so PyTorch's side of every part goes first.
-SIDES = {"torch": (calls, lengths, passed), "enable": (passed, calls, lengths), "convert": (calls,)}
+SIDES = {"torch": (calls, lengths, passed, beaten), "enable": (passed, beaten, calls, lengths), "convert": (calls,)}
 OTHERS = {"construction": construction, "import": import_seconds, "cold": cold}
-PARTS = ["calls", "passed", "lengths", *OTHERS]
+PARTS = ["calls", "passed", "beaten", "lengths", *OTHERS]
 
 
 def report(label, measure):

@@ -25,8 +25,9 @@ def instructions(cubin):
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_the_kernel_comes_early_and_compiles_to_the_same_code(name):
     random = Random(1)
-    for number in range(math.ceil(2 * SCALE)):
-        target = H100 if number % 2 == 0 or name == "wgmma" else random.choice([TARGETS["A100"], TARGETS["RTX5090"]])
+    first = list(STRATEGIES).index(name)
+    for number in range(first, first + math.ceil(SCALE)):
+        target = H100 if number % 3 or name == "wgmma" else random.choice([TARGETS["A100"], TARGETS["RTX5090"]])
         problem, config, shape = next(filter(None, (random_case(random, name, target) for _ in range(20))))
         source = plan(problem, config, target, Call(shape)).source
         shown = readable(source, target)

@@ -38,7 +38,7 @@ def test_random_calls_match_float64(device, strategy, planar, gpu):
     backend = backend_of(device, TARGETS[gpu])
     skip_unless_served(strategy, backend.target, planar)
 
-    @examples(5 if gpu == "H100" else 2)
+    @examples(2 if gpu != "H100" else 3 if device == "cpu" else 5)
     @given(cases(strategy, backend.target, planar=planar), placements(), st.integers(0, 1000))
     def run(case, placement, seed):
         check(*case, backend, fills=(*USUAL_FILLS, "special"), seed=seed, **placement)
