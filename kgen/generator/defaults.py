@@ -1,8 +1,9 @@
 """Ranks configs without running them, and picks the default kernel for a call."""
 
 import math
+from dataclasses import replace
 from functools import cache, lru_cache
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from kgen.generator.fitted import term_weights
@@ -10,12 +11,13 @@ from kgen.generator.plans import instantiate, legal_strategy, spaces, with_knobs
 from kgen.generator.registry import ALL_STRATEGIES
 from kgen.generator.strategy import Config, Cost, Strategy
 from kgen.generator.targets import Ceilings, Target
-from kgen.problems import Call, Layer, LayerError, Problem, Shape
+from kgen.problems import Call, Conv, Layer, LayerError, Problem, Shape, make_layer
 
 MOST_DEFAULTS = 4
-# Ranking every guess for every typical shape would delay a layer's first call. So they are ranked for the first shape,
+# Ranking every guess for every typical shape would delay a layer's first call. So they are ranked for the first two,
 # and for those whose floors are nearest to these.
-GUESSED_FLOORS_US, GUESSES_PER_SHAPE = (2, 6, 25, 200), 3
+GUESSED_FLOORS_US, GUESSES_PER_SHAPE = (2, 10, 100), 3
+SHORT_WINDOW = 64  # positions: its halo is a small part of a tile
 SAMPLE_STEP, LEAST_SAMPLE = 5, 4  # a sample is every fifth guess, and says nothing if it has fewer legal ones
 HOPELESS = 2.0  # a sample's best time, over the slowest of the best guesses so far
 RARE_US, RARE_WEIGHT = 2000, 0.2  # few layers meet an input with a floor this long
@@ -87,7 +89,7 @@ class _Ranking:
         found = []
         for knobs in guesses:
             if (key := (name, *vars(knobs).values())) not in self._built:
-                self._built[key] = with_knobs(ALL_STRATEGIES[name], self._problem, self._target, vars(knobs))
+                self._built[key] = with_knobs(ALL_STRATEGIES[name], self._problem, self._target, knobs)
             if strategy := self._built[key]:
                 found.append(strategy)
         return found
@@ -134,17 +136,48 @@ def _defaults(problem: Problem, target: Target) -> tuple[Strategy[Any], ...]:
     for name in spaces(problem, target):
         if (knobs := ALL_STRATEGIES[name].default(problem, target)) is not None:
             return (legal_strategy(problem, Config.of(name, vars(knobs)), target),)
-    shapes = [_within_limits(problem.layer, shape) for shape in problem.layer.typical_shapes()]
-    floors = [Ceilings().floor_us(problem, shape) for shape in shapes]
-    nearest = (min(floors, key=lambda floor: abs(math.log(floor / wanted))) for wanted in GUESSED_FLOORS_US)
-    guessed = dict.fromkeys([shapes[0], *(shapes[floors.index(floor)] for floor in nearest)])
-    ranking = _Ranking(problem, target)
-    weights = [RARE_WEIGHT if floor > RARE_US else TINY_WEIGHT if floor < TINY_US else 1 for floor in floors]
-    losses = {
-        each: [weight * math.log(_time_us(each, Call(shape))) for shape, weight in zip(shapes, weights, strict=True)]
-        for each in dict.fromkeys(chain.from_iterable(ranking.best(shape, GUESSES_PER_SHAPE) for shape in guessed))
+    shared = (instantiate(problem, config, target) for config in _candidates(_undilated(problem), target))
+    candidates = list(filter(None, shared)) or [
+        legal_strategy(problem, config, target) for config in _candidates(problem, target)
+    ]
+    weights = {
+        Call(shape): RARE_WEIGHT if floor > RARE_US else TINY_WEIGHT if floor < TINY_US else 1
+        for shape, floor in _typical_floors(problem).items()
     }
-    return _cover(losses)
+    return _cover(
+        {each: [weight * math.log(_time_us(each, call)) for call, weight in weights.items()] for each in candidates}
+    )
+
+
+@lru_cache(maxsize=256)
+def _candidates(problem: Problem, target: Target) -> tuple[Config, ...]:
+    """The best guesses for a few of the typical shapes."""
+    floors, ranking = _typical_floors(problem), _Ranking(problem, target)
+    nearest = (min(floors, key=lambda shape: abs(math.log(floors[shape] / wanted))) for wanted in GUESSED_FLOORS_US)
+    shapes = dict.fromkeys([*islice(floors, 2), *nearest])
+    return tuple(dict.fromkeys(each.config for shape in shapes for each in ranking.best(shape, GUESSES_PER_SHAPE)))
+
+
+def _typical_floors(problem: Problem) -> dict[Shape, float]:
+    shapes = (_within_limits(problem.layer, shape) for shape in problem.layer.typical_shapes())
+    return {shape: Ceilings().floor_us(problem, shape) for shape in shapes}
+
+
+def _undilated(problem: Problem) -> Problem:
+    """A dense 1D layer with a short window suits the same tiles at any dilation, so such layers share their guesses.
+
+    Vocoders and codecs repeat each layer at several dilations, and their first call would wait for every ranking.
+    A weight gradient ranks its own, since the dilation decides how its loads are aligned.
+    """
+    layer = problem.layer
+    if not isinstance(layer, Conv) or layer.family != "dense" or layer.rank > 1 or layer.transposed:
+        return problem
+    (axis,) = layer.axes
+    if axis.dilation == 1 or axis.stride > 1 or axis.window > SHORT_WINDOW or problem.pass_ == "grad_weight":
+        return problem
+    before, after = (size // axis.dilation for size in axis.padding)
+    args = layer.args() | {"dilation": 1, "padding": [(before, after)]}
+    return replace(problem, layer=make_layer(layer.op, args))
 
 
 def _cover(losses: dict[Strategy[Any], list[float]]) -> tuple[Strategy[Any], ...]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import contains
 from typing import Any
 
 from kgen.generator.registry import ALL_STRATEGIES, strategies_for
@@ -32,19 +33,19 @@ def spaces(problem: Problem, target: Target) -> dict[str, Space]:
 @lru_cache(maxsize=4096)
 def instantiate(problem: Problem, config: Config, target: Target) -> Strategy[Any] | None:
     """The strategy with these knobs, or None if they are not legal here. Safe on a config from any file."""
-    if config.strategy not in spaces(problem, target):
+    space, knobs = spaces(problem, target).get(config.strategy), {name: int(value) for name, value in config.knobs}
+    if space is None or knobs.keys() != space.keys():
         return None
-    return with_knobs(ALL_STRATEGIES[config.strategy], problem, target, dict(config.knobs))
+    kind = ALL_STRATEGIES[config.strategy]
+    return with_knobs(kind, problem, target, kind.knobs_type(**knobs))
 
 
-def with_knobs(
-    kind: type[Strategy[Any]], problem: Problem, target: Target, knobs: dict[str, int]
-) -> Strategy[Any] | None:
-    """`instantiate`, for a strategy that serves the problem."""
-    space = spaces(problem, target)[kind.name]
-    if knobs.keys() != space.keys() or not all(knobs[name] in values for name, values in space.items()):
+def with_knobs(kind: type[Strategy[Any]], problem: Problem, target: Target, knobs: Any) -> Strategy[Any] | None:
+    """`instantiate`, for a strategy that serves the problem and an instance of its `knobs_type`."""
+    space, values = spaces(problem, target)[kind.name], vars(knobs)
+    if not all(map(contains, space.values(), map(values.__getitem__, space))):
         return None
-    strategy = kind(problem, target, kind.knobs_type(**{name: int(value) for name, value in knobs.items()}))
+    strategy = kind(problem, target, knobs)
     return strategy if strategy.legal() else None
 
 

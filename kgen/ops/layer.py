@@ -78,7 +78,7 @@ class Layer(ABC):
 
     @abstractmethod
     def typical_shapes(self) -> list[Shape]:
-        """Inputs from a streaming step to a long batch. The first has short rows."""
+        """Inputs from a streaming step to a long batch. The defaults always consider the first two."""
 
     @property
     def least_sizes(self) -> Shape:

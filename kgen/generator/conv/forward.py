@@ -54,6 +54,7 @@ def forward_layer(problem: Problem) -> RowConv:
     return replace(other, vertical=replace(layer.vertical, output_padding=0))
 
 
+@lru_cache(maxsize=256)
 def conv_sizes(problem: Problem, call: Call) -> ConvSizes:
     layer = forward_layer(problem)
     (plane, out_plane), strides = planes(row_conv(problem), call.shape), call.x_strides

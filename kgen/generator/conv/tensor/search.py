@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 
@@ -116,7 +115,7 @@ def guesses(problem: Problem, target: Target, shape: Shape, wgmma: bool) -> Iter
     least = Knobs(**{name: values[0] for name, values in options.items()})
     is_heavy = wgmma and math.prod(layer.weight_shape) * problem.item_size >= PAIRED_BYTES
     has_short_rows = options["across"][-1] and 1 < sizes.length <= 4
-    cuts = [(cut, replace(knobs, strip=_strip(cut, sizes))) for cut, knobs in _cuts(problem, least, wgmma)]
+    cuts = [(cut, knobs.but(strip=_strip(cut, sizes))) for cut, knobs in _cuts(problem, least, wgmma)]
     for row_warps, row_repeats, column_warps, producers, blocks in WGMMA_SHAPES if wgmma else MMA_SHAPES:
         tile_rows = 16 * row_warps * row_repeats
         too_tall = tile_rows >= 2 * rows and tile_rows > (64 if wgmma else 16)
@@ -124,8 +123,7 @@ def guesses(problem: Problem, target: Target, shape: Shape, wgmma: bool) -> Iter
         if too_tall or too_short or (row_warps == 12 and rows % tile_rows):
             continue
         for cut, start in cuts:
-            base = replace(
-                start,
+            base = start.but(
                 row_warps=row_warps,
                 row_repeats=row_repeats,
                 column_warps=column_warps,
@@ -141,14 +139,14 @@ def guesses(problem: Problem, target: Target, shape: Shape, wgmma: bool) -> Iter
             )
             overlap = round_up(ceil_div(32, problem.item_size * taps.up), 8)
             for tiled in _widths(problem, target, cut, columns, base, wgmma):
-                for knobs in _pipelines(problem, target, cut, tiled, wgmma):
+                for knobs in _pipelines(problem, target, tiled, wgmma):
                     yield knobs
                     if is_heavy and knobs.splits == 1 and knobs.weights in (Weights.PACKED, Weights.RAW):
-                        yield replace(knobs, paired=1)
+                        yield knobs.but(paired=1)
                     if has_short_rows:
-                        yield replace(knobs, across=1)
+                        yield knobs.but(across=1)
                     if has_seams and knobs.splits == 1:
-                        yield replace(knobs, overlap=overlap, bulk=int(wgmma))
+                        yield knobs.but(overlap=overlap, bulk=int(wgmma))
 
 
 @lru_cache(maxsize=1024)
@@ -156,7 +154,7 @@ def _cuts(problem: Problem, knobs: Knobs, wgmma: bool) -> list[tuple[Cut, Knobs]
     """The ways to cut the filter that gather least, of those whose weights make a chunk of moderate size."""
     options, layer = space(problem, wgmma), forward_layer(problem)
     ways = (
-        replace(knobs, taps=taps, taps_h=taps_h, fold=fold)
+        knobs.but(taps=taps, taps_h=taps_h, fold=fold)
         for fold, taps_h, taps in product(options["fold"], options["taps_h"], options["taps"])
     )
     cuts = [(cut, way) for way in ways if (cut := cut_layer(problem, way.taps, way.taps_h, way.fold))]
@@ -217,7 +215,7 @@ def _widths(problem: Problem, target: Target, cut: Cut, columns: int, knobs: Kno
     def sized(width: int) -> Knobs:
         """With more accumulators than these, working ahead makes the consumers spill."""
         room = 112 if knobs.producers == 1 and knobs.blocks == 1 and knobs.row_warps < 12 else 96
-        return replace(knobs, columns=width, ahead=int(wgmma and width * per_column // 2 <= room))
+        return knobs.but(columns=width, ahead=int(wgmma and width * per_column // 2 <= room))
 
     fitting = min(widths, key=lambda width: ceil_div(tiles(width), slots) * (width + 32))
     yield sized(fitting)
@@ -231,7 +229,7 @@ def _widths(problem: Problem, target: Target, cut: Cut, columns: int, knobs: Kno
         yield sized(widths[len(widths) // 2 - 1])
     widest = min(widths, key=lambda width: (tiles(width), width))
     if 2 * tiles(widest) <= slots:
-        yield replace(sized(widest), splits=32)
+        yield sized(widest).but(splits=32)
 
 
 def _window_units(cut: Cut) -> int:
@@ -239,10 +237,13 @@ def _window_units(cut: Cut) -> int:
     return 3000 if cut.down.halo else 2200
 
 
-def _pipelines(problem: Problem, target: Target, cut: Cut, knobs: Knobs, wgmma: bool) -> Iterator[Knobs]:
+@lru_cache(maxsize=256)  # the same tiles come up at several sizes
+def _pipelines(problem: Problem, target: Target, knobs: Knobs, wgmma: bool) -> list[Knobs]:
     """For each way to bring the weights, the two deepest chunks that fit."""
-    options = space(problem, wgmma)
-    raw = replace(knobs, weights=int(Weights.RAW))
+    options, cut = space(problem, wgmma), cut_layer(problem, knobs.taps, knobs.taps_h, knobs.fold)
+    assert cut is not None
+    pipelines = []
+    raw = knobs.but(weights=int(Weights.RAW))
     stays_raw = raw.weights in options["weights"] and Tiling(problem, cut, raw, target, wgmma).raw is not None
     unpacked = Weights.RAW if stays_raw else Weights.DIRECT
     for weights in map(int, (Weights.RESIDENT, Weights.PACKED, unpacked)[knobs.splits > 1 :]):
@@ -250,7 +251,7 @@ def _pipelines(problem: Problem, target: Target, cut: Cut, knobs: Knobs, wgmma: 
         for depth in reversed(options["depth"]):
             if depth > 1 and depth * UNIT_BYTES >= cut.runs * round_up(cut.run * problem.item_size, UNIT_BYTES):
                 continue
-            start = replace(knobs, depth=depth, weights=weights)
+            start = knobs.but(depth=depth, weights=weights)
             tiling = Tiling(problem, cut, start, target, wgmma)
             if weights == Weights.RAW and not tiling.raw:
                 continue
@@ -260,11 +261,12 @@ def _pipelines(problem: Problem, target: Target, cut: Cut, knobs: Knobs, wgmma: 
             stage_bytes = (tiling.x_stage + tiling.w_stage * (weights != Weights.RESIDENT)) * UNIT_BYTES
             # Producers hold a chunk each in registers, so more stages only take room from L1, where loads wait.
             has_room = tiling.shared_bytes + stage_bytes <= tiling.room - L1_BYTES // knobs.blocks
-            yield replace(start, stages=3 if has_room or knobs.producers == 3 else 2)
+            pipelines.append(start.but(stages=3 if has_room or knobs.producers == 3 else 2))
             can_copy = options["copies"][-1] and tiling.loads_vectors and weights != Weights.DIRECT
             if can_copy and knobs.producers == 1:  # copies wait in their stages
                 most = 2 + max(tiling.room - tiling.shared_bytes - 2048, 0) // stage_bytes
-                yield replace(start, copies=1, stages=max(count for count in options["stages"] if count <= most))
+                pipelines.append(start.but(copies=1, stages=max(count for count in options["stages"] if count <= most)))
             found += not tiling.late_pieces
             if found == 2:
                 break
+    return pipelines

@@ -55,6 +55,12 @@ class Knobs:
     across: int  # whether lanes lie across a contiguous input's channels, which suits rows of a few positions
     ahead: int  # whether consumers spend registers to work out a tile's set-up before they need it
 
+    def but(self, **changes: int) -> "Knobs":
+        """`dataclasses.replace` in a tenth of its time. A model's first call makes tens of thousands of guesses."""
+        changed = object.__new__(Knobs)
+        vars(changed).update(vars(self), **changes)
+        return changed
+
 
 def parts(problem: Problem) -> int:
     """Full float32 precision takes two TF32 parts of each operand, and three products."""
