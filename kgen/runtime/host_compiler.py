@@ -28,6 +28,13 @@ _KERNEL_FLAGS = [
     *("--param=asan-instrumentation-with-call-threshold=0", "--param=asan-stack=0", "--param=asan-globals=0"),
     *("-nostdlib", "-fno-threadsafe-statics", "-Wl,-Bsymbolic", "-DKGEN_EMULATED"),
 ]
+# Most kernels take longer to build than to run. These passes are a fifth of the build, and the checks hide their gain.
+_SKIPPED_PASSES = """
+    tree-pta dse tree-dse move-loop-invariants tree-dominator-opts forward-propagate tree-loop-optimize ipa-pure-const
+    tree-slsr tree-sink if-conversion if-conversion2 cprop-registers tree-ch guess-branch-probability tree-reassoc
+    tree-bit-ccp shrink-wrap reorder-blocks
+"""
+_KERNEL_FLAGS += [f"-fno-{name}" for name in _SKIPPED_PASSES.split()]
 
 _DYNAMIC_SHARED = re.compile(r"\bextern\s+__shared__\b([^;]*\]\s*);|\b__shared__\s+extern\b([^;]*\]\s*);")
 

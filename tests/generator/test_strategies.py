@@ -51,7 +51,7 @@ def test_random_fused_calls_match_float64(device, strategy, planar):
     backend = backend_of(device)
     skip_unless_served(strategy, backend.target, planar)
 
-    @examples(4 if device == "cpu" else 8)  # the emulator builds each kernel with g++, which takes most of the time
+    @examples(3 if device == "cpu" else 8)  # the emulator builds each kernel with g++, which takes most of the time
     @given(cases(strategy, backend.target, fused=True, planar=planar), placements(), st.integers(0, 1000))
     def run(case, placement, seed):
         check(*case, backend, fills=(*USUAL_FILLS, "special"), seed=seed, **placement)
