@@ -27,6 +27,7 @@ from kgen.selection.likely import likely_calls
 from kgen.selection.progress import waiting
 
 NEARBY_DOUBLINGS = 2  # of a call's length, within which configs are chosen ahead
+NEARBY_SAMPLE = 11  # every so many of those lengths tell which configs to compile first, before the rest are chosen for
 
 _guessed: set[tuple[Problem, Shape, Target]] = set()
 _fixed_calls: set[tuple[Problem, Shape, Target]] = set()  # announced with no other sizes to come
@@ -170,20 +171,23 @@ def _complete(problem: Problem, shape: Shape, target: Target) -> None:
         return
     _completed.add(chooser)
 
+    nearby = [] if problem.is_conv2d else list(neighbours(shape, NEARBY_DOUBLINGS))
+
     def queue_variants() -> None:
         with _choosing:
-            wanted, near = variants(problem, target), _nearby_configs(chooser, shape)
+            wanted, near = variants(problem, target), _chosen_configs(chooser, nearby[::NEARBY_SAMPLE])
         for is_near in (True, False):
             tasks = [partial(_compile_spare, each, target) for each in wanted if (each.config in near) == is_near]
             background.submit(tasks, soon=False, first=is_near)
+        background.submit([partial(_chosen_configs, chooser, nearby)], soon=False)
 
     background.submit([queue_variants], soon=False)
 
 
-def _nearby_configs(chooser: Selector, shape: Shape) -> set[Config]:
-    """Those that lengths near this one run. The choices are remembered, so no call has to make them."""
+def _chosen_configs(chooser: Selector, shapes: Iterable[Shape]) -> set[Config]:
+    """Those that the valid shapes run. The choices are remembered, so no call has to make them."""
     found = set()
-    for other in () if chooser.problem.is_conv2d else neighbours(shape, NEARBY_DOUBLINGS):
+    for other in shapes:
         with contextlib.suppress(LayerError):
             chooser.problem.layer.output_shape(other)
             found.add(chooser.choose(other).config)
