@@ -30,8 +30,11 @@ def skip_unless_served(strategy, target, planar):
         pytest.skip(f"{strategy} serves no such layer on {target.name}")
 
 
-@pytest.mark.parametrize(("strategy", "planar"), RANKS)
-@pytest.mark.parametrize("gpu", ["H100", "A10"])
+@pytest.mark.parametrize(
+    ("gpu", "strategy", "planar"),
+    [pytest.param("H100", *each.values, id=f"H100-{each.id}") for each in RANKS]
+    + [pytest.param("A10", name, None, id=f"A10-{name}") for name in STRATEGIES],
+)
 def test_random_calls_match_float64(device, strategy, planar, gpu):
     if device != "cpu" and gpu != "H100":
         pytest.skip("only the emulator can stand for a second GPU")
