@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from operator import contains
 from typing import Any
 
 from kgen.generator.registry import ALL_STRATEGIES, strategies_for
@@ -42,8 +41,8 @@ def instantiate(problem: Problem, config: Config, target: Target) -> Strategy[An
 
 def with_knobs(kind: type[Strategy[Any]], problem: Problem, target: Target, knobs: Any) -> Strategy[Any] | None:
     """`instantiate`, for a strategy that serves the problem and an instance of its `knobs_type`."""
-    space, values = spaces(problem, target)[kind.name], vars(knobs)
-    if not all(map(contains, space.values(), map(values.__getitem__, space))):
+    space, given = spaces(problem, target)[kind.name], vars(knobs)
+    if not all(given[name] in values for name, values in space.items()):
         return None
     strategy = kind(problem, target, knobs)
     return strategy if strategy.legal() else None

@@ -171,9 +171,8 @@ def _complete(problem: Problem, shape: Shape, target: Target) -> None:
         return
     _completed.add(chooser)
 
-    nearby = [] if problem.is_conv2d else list(neighbours(shape, NEARBY_DOUBLINGS))
-
     def queue_variants() -> None:
+        nearby = [] if problem.is_conv2d else list(neighbours(shape, NEARBY_DOUBLINGS))
         with _choosing:
             wanted, near = variants(problem, target), _chosen_configs(chooser, nearby[::NEARBY_SAMPLE])
         for is_near in (True, False):

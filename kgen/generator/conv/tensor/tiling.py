@@ -56,7 +56,7 @@ class Knobs:
     ahead: int  # whether consumers spend registers to work out a tile's set-up before they need it
 
     def but(self, **changes: int) -> "Knobs":
-        """`dataclasses.replace` in a tenth of its time. A model's first call makes tens of thousands of guesses."""
+        """`dataclasses.replace` in a fraction of its time. A first call makes tens of thousands of guesses."""
         changed = object.__new__(Knobs)
         vars(changed).update(vars(self), **changes)
         return changed
